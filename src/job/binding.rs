@@ -1,0 +1,112 @@
+//! The CPUs that each rank runs on.
+//!
+//! Flux binds a task after forking it and tells no plugin, so its choice is worked out again here.
+
+use anyhow::{Context, Result, ensure};
+
+use super::IdSet;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Binding {
+    /// The CPUs that the node's ranks inherit.
+    pub cpus: IdSet,
+    /// The shell option `cpu-affinity`.
+    pub option: String,
+}
+
+impl Binding {
+    /// The CPUs of each of `ranks` local ranks, on the machine that the hwloc XML describes.
+    pub fn per_rank(&self, topology: Option<&str>, ranks: usize) -> Result<Vec<IdSet>> {
+        let mut policy = self.option.as_str();
+        while let Some(rest) = policy.strip_prefix("verbose") {
+            policy = rest.strip_prefix(',').unwrap_or(rest);
+        }
+        let sets = match (policy, policy.strip_prefix("map:")) {
+            ("per-task", _) => {
+                let topology = topology.context("cpu-affinity=per-task needs libhwloc")?;
+                let mut cores = cores(topology).context("cannot read the hwloc topology")?;
+                cores.iter_mut().for_each(|core| *core = core.intersection(&self.cpus));
+                cores.retain(|core| !core.is_empty());
+                deal_out(&cores, ranks)
+            }
+            (_, Some(map)) => map.split_terminator(';').map(cpuset).collect::<Result<_>>()?,
+            _ => Vec::new(),
+        };
+        let sets = if sets.is_empty() { vec![self.cpus.clone()] } else { sets };
+        Ok(sets.into_iter().cycle().take(ranks).collect())
+    }
+}
+
+/// The CPUs of every core, in hwloc's logical order.
+fn cores(topology: &str) -> Result<Vec<IdSet>> {
+    let options = roxmltree::ParsingOptions { allow_dtd: true, ..Default::default() };
+    let document = roxmltree::Document::parse_with_options(topology, options)?;
+    let cores = document.descendants().filter(|node| node.attribute("type") == Some("Core"));
+    cores.filter_map(|core| core.attribute("cpuset")).map(cpuset).collect()
+}
+
+/// Shares cores out in proportion to their CPUs, with the outcome of `hwloc_distrib`: a core too
+/// small for a rank of its own goes to the rank before.
+fn deal_out(cores: &[IdSet], ranks: usize) -> Vec<IdSet> {
+    let total: usize = cores.iter().map(|core| core.len() as usize).sum();
+    let mut sets: Vec<IdSet> = Vec::new();
+    let mut dealt = 0;
+    for core in cores {
+        dealt += core.len() as usize;
+        let due = (dealt * ranks).div_ceil(total);
+        match sets.len() == due {
+            true => sets.last_mut().into_iter().for_each(|set| set.insert_all(core)),
+            false => sets.resize(due, core.clone()),
+        }
+    }
+    sets
+}
+
+/// Reads a list (`0-3`), a taskset mask (`0xff`) or hwloc's words (`0x00000001,,0x0`).
+fn cpuset(text: &str) -> Result<IdSet> {
+    if !text.starts_with("0x") {
+        return text.parse();
+    }
+    let words = text.split(',').map(|word| format!("{:0>8}", word.trim_start_matches("0x")));
+    let digits: String = words.collect();
+    ensure!(digits.chars().all(|c| c.is_ascii_hexdigit()), "{text:?} is not a CPU mask");
+    let nibbles = digits.chars().rev().filter_map(|digit| digit.to_digit(16));
+    let bits = nibbles.flat_map(|nibble| (0..4).map(move |bit| nibble >> bit & 1 == 1));
+    Ok((0..).zip(bits).filter_map(|(cpu, set)| set.then_some(cpu)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Four cores of two threads, numbered as Linux does on x86.
+    const TOPOLOGY: &str = r#"<!DOCTYPE topology SYSTEM "hwloc2.dtd"><topology>
+        <object type="Core" cpuset="0x00000011"/><object type="Core" cpuset="0x00000022"/>
+        <object type="Core" cpuset="0x00000044"/><object type="Core" cpuset="0x00000088"/>
+        </topology>"#;
+
+    fn bound(cpus: &str, option: &str, ranks: usize) -> String {
+        let binding = Binding { cpus: cpus.parse().unwrap(), option: option.into() };
+        let sets = binding.per_rank(Some(TOPOLOGY), ranks).unwrap();
+        sets.iter().map(IdSet::to_string).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn ranks_inherit_the_shells_cpus_by_default() {
+        for option in ["", "on", "off", "dry-run,per-task"] {
+            assert_eq!(bound("1,5", option, 2), "1,5 1,5");
+        }
+    }
+
+    #[test]
+    fn per_task_splits_the_allocated_cores() {
+        assert_eq!(bound("0-7", "per-task", 2), "0-1,4-5 2-3,6-7");
+        assert_eq!(bound("0-7", "verbose,per-task", 3), "0,4 1,5 2-3,6-7");
+        assert_eq!(bound("2-3,6-7", "per-task", 3), "2,6 2,6 3,7");
+    }
+
+    #[test]
+    fn a_map_is_reused_when_it_runs_out() {
+        assert_eq!(bound("0-7", "map:0-1;0x30;0x1,,0x2", 4), "0-1 4-5 1,64 0-1");
+    }
+}

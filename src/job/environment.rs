@@ -1,0 +1,106 @@
+//! A rank's environment, apart from what libpmix adds for finding its server.
+
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::{Job, Rank};
+
+/// Changes to the environment that a rank would have had without us. `unset` applies first.
+#[derive(Debug, Default)]
+pub struct Changes {
+    pub unset: Vec<String>,
+    pub set: Vec<(String, String)>,
+}
+
+/// Whether a variable points at another launcher's server or describes a process of its job.
+pub fn is_outer_contact(name: &str) -> bool {
+    const NAMES: [&str; 14] = [
+        "PMIX_BFROP_BUFFER_TYPE",
+        "PMIX_GDS_MODULE",
+        "PMIX_HOSTNAME",
+        "PMIX_ID",
+        "PMIX_KEEPALIVE_PIPE",
+        "PMIX_NAMESPACE",
+        "PMIX_NODEID",
+        "PMIX_PTL_MODULE",
+        "PMIX_RANK",
+        "PMIX_SECURITY_MODE",
+        "PMIX_SYSTEM_TMPDIR",
+        "PMIX_VERSION",
+        "PRTE_LAUNCHED",
+        "OMPI_PARENT_PORT",
+    ];
+    const PREFIXES: [&str; 3] = ["PMIX_SERVER_", "PMIX_DSTORE_", "PMIX_LAUNCHER_"];
+    NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// The key that Omni-Path's PSM2 wants: the same for a job and those it spawns.
+pub fn transport_key(job: &Job) -> String {
+    let key = xxh3_128(job.map.name.base().as_bytes());
+    format!("{:016x}-{:016x}", (key >> 64) as u64, key as u64)
+}
+
+/// The size and first rank of each program, as the space-separated lists that Open MPI reads.
+pub fn app_lists(job: &Job) -> (String, String) {
+    let apps = job.apps.iter().map(|app| (app.ranks.len(), app.ranks.first().unwrap_or(0)));
+    let (sizes, firsts): (Vec<String>, Vec<String>) =
+        apps.map(|(size, first)| (size.to_string(), first.to_string())).unzip();
+    (sizes.join(" "), firsts.join(" "))
+}
+
+pub fn for_rank(job: &Job, rank: Rank) -> Changes {
+    let inherited = job.variables.keys();
+    let unset = inherited.filter(|name| is_outer_contact(name)).cloned().collect();
+    let defaults = defaults(job).into_iter().filter(|(name, _)| !job.variables.contains_key(*name));
+    let set = facts(job, rank).into_iter().chain(defaults);
+    Changes { unset, set: set.map(|(name, value)| (name.to_owned(), value)).collect() }
+}
+
+/// What mpirun tells each rank about itself.
+fn facts(job: &Job, rank: Rank) -> Vec<(&'static str, String)> {
+    let local = job.local_ranks();
+    let local_rank = local.position(rank).unwrap_or(0).to_string();
+    let (sizes, firsts) = app_lists(job);
+    let mut facts = vec![
+        ("OMPI_COMM_WORLD_RANK", rank.to_string()),
+        ("OMPI_COMM_WORLD_SIZE", job.map.size().to_string()),
+        ("OMPI_COMM_WORLD_LOCAL_RANK", local_rank.clone()),
+        ("OMPI_COMM_WORLD_NODE_RANK", local_rank),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE", local.len().to_string()),
+        ("OMPI_WORLD_SIZE", job.map.size().to_string()),
+        ("OMPI_WORLD_LOCAL_SIZE", local.len().to_string()),
+        ("OMPI_UNIVERSE_SIZE", job.universe_size().to_string()),
+        ("OMPI_NUM_APP_CTX", job.apps.len().to_string()),
+        ("OMPI_APP_CTX_NUM_PROCS", sizes),
+        ("OMPI_FIRST_RANKS", firsts),
+        ("OMPI_FILE_LOCATION", job.rank_dir(rank).display().to_string()),
+    ];
+    if let Some((command, arguments)) = job.app_of(rank).and_then(|(_, app)| app.argv.split_first())
+    {
+        facts.push(("OMPI_COMMAND", command.rsplit('/').next().unwrap_or(command).to_owned()));
+        facts.push(("OMPI_ARGV", joined_within_limit(arguments)));
+    }
+    facts
+}
+
+/// Linux refuses to run a program with a variable of 128 KiB, which a command line may exceed.
+fn joined_within_limit(arguments: &[String]) -> String {
+    let mut length = 0;
+    let fitting = arguments.iter().take_while(|argument| {
+        length += argument.len() + 1;
+        length <= 32 << 10
+    });
+    fitting.map(String::as_str).collect::<Vec<_>>().join(" ")
+}
+
+/// Settings that give way to the user's.
+fn defaults(job: &Job) -> Vec<(&'static str, String)> {
+    // Open MPI names shared-memory files by a 16-bit hash of the job, so each job gets a directory.
+    let shm_dir = job.shm_dir.display().to_string();
+    vec![
+        ("OMPI_MCA_btl_sm_backing_directory", shm_dir.clone()),
+        ("OMPI_MCA_osc_sm_backing_directory", shm_dir.clone()),
+        ("OMPI_MCA_osc_rdma_backing_directory", shm_dir.clone()),
+        ("OMPI_MCA_osc_ucx_backing_directory", shm_dir),
+        ("OMPI_MCA_orte_precondition_transports", transport_key(job)),
+    ]
+}

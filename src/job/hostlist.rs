@@ -1,0 +1,81 @@
+//! Lists of host names, written as Flux writes them: `n[0-3,7],login` (RFC 29).
+//!
+//! Order and repeats matter here, as a name's place is its node's number. The hostlist crates
+//! sort and deduplicate.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, ensure};
+
+/// More hosts than any machine has, so that a mistyped range cannot exhaust memory.
+const MAX_HOSTS: u64 = 1 << 20;
+
+pub fn expand(list: &str) -> Result<Vec<String>> {
+    let mut in_brackets = false;
+    let items = list.split(|c| {
+        in_brackets = c == '[' || in_brackets && c != ']';
+        c == ',' && !in_brackets
+    });
+    let mut hosts = Vec::new();
+    for item in items.map(str::trim).filter(|item| !item.is_empty()) {
+        expand_item(item, &mut hosts).with_context(|| format!("{list:?} is not a hostlist"))?;
+    }
+    Ok(hosts)
+}
+
+fn expand_item(item: &str, hosts: &mut Vec<String>) -> Result<()> {
+    let Some((prefix, rest)) = item.split_once('[') else {
+        hosts.push(item.to_owned());
+        return Ok(());
+    };
+    let (ranges, suffix) = rest.split_once(']').context("a bracket is not closed")?;
+    for range in ranges.split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let width = first.len();
+        let (first, last): (u64, u64) = (first.parse()?, last.parse()?);
+        let room = MAX_HOSTS.saturating_sub(hosts.len() as u64);
+        ensure!(first <= last && last - first < room, "{range} runs backwards or is too long");
+        hosts.extend((first..=last).map(|n| format!("{prefix}{n:0width$}{suffix}")));
+    }
+    Ok(())
+}
+
+/// Tells nodes of one host name apart. libpmix merges nodes whose names agree up to the first dot.
+pub fn distinct(hosts: Vec<String>) -> Vec<String> {
+    let label_end = |host: &str| match host.parse::<std::net::IpAddr>() {
+        Ok(_) => host.len(),
+        Err(_) => host.find('.').unwrap_or(host.len()),
+    };
+    let mut labels = HashSet::new();
+    if hosts.iter().all(|host| labels.insert(&host[..label_end(host)])) {
+        return hosts;
+    }
+    let numbered = hosts.iter().enumerate().map(|(index, host)| {
+        let (label, domain) = host.split_at(host.find('.').unwrap_or(host.len()));
+        format!("{label}-{index}{domain}")
+    });
+    numbered.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn expands_in_order_with_repeats_and_padding() {
+        let hosts = expand("b,n[08-10,3].x,b").unwrap();
+        assert_eq!(hosts, ["b", "n08.x", "n09.x", "n10.x", "n3.x", "b"]);
+        for bad in ["n[1", "n[2-1]", "n[a]", "n[0-99999999999]"] {
+            assert!(expand(bad).unwrap_err().to_string().contains(bad));
+        }
+    }
+
+    #[test]
+    fn only_clashing_lists_are_renamed() {
+        let renamed = |list| distinct(expand(list).unwrap()).join(",");
+        assert_eq!(renamed("a,b.x"), "a,b.x");
+        assert_eq!(renamed("127.0.0.[1-2]"), "127.0.0.1,127.0.0.2");
+        assert_eq!(renamed("a,a,a-0"), "a-0,a-1,a-0-2");
+        assert_eq!(renamed("a.x,a.y"), "a-0.x,a-1.y");
+    }
+}
