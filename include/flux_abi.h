@@ -1,0 +1,99 @@
+/* The part of Flux's ABI that the plugin uses, all of it present in flux-core 0.70.
+ *
+ * The shell supplies these symbols when it loads the plugin, so building needs no Flux.
+ * bindgen reads this file and the test fixture implements it. A test compiles it after
+ * Flux's own headers, where any difference is an error.
+ */
+#ifndef FLUX_ABI_H
+#define FLUX_ABI_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define ABI_NODEID_ANY 0xFFFFFFFFu
+#define ABI_RPC_NORESPONSE 1
+#define ABI_POLLIN 1
+#define ABI_PLUGIN_ARG_IN 0
+#define ABI_SHELL_ERROR 3
+#define ABI_SHELL_WARN 4
+#define ABI_SHELL_NOTICE 5
+#define ABI_SHELL_DEBUG 6
+
+typedef struct flux_handle flux_t;
+typedef struct flux_reactor flux_reactor_t;
+typedef struct flux_watcher flux_watcher_t;
+typedef struct flux_future flux_future_t;
+typedef struct flux_msg flux_msg_t;
+typedef struct flux_msg_handler flux_msg_handler_t;
+typedef struct flux_plugin flux_plugin_t;
+typedef struct flux_plugin_arg flux_plugin_arg_t;
+typedef struct flux_shell flux_shell_t;
+typedef struct shell_task flux_shell_task_t;
+typedef struct flux_command flux_cmd_t;
+typedef uint64_t flux_jobid_t;
+struct taskmap;
+
+typedef int (*flux_plugin_f) (flux_plugin_t *, const char *topic, flux_plugin_arg_t *, void *);
+typedef void (*flux_watcher_f) (flux_reactor_t *, flux_watcher_t *, int revents, void *);
+typedef void (*flux_continuation_f) (flux_future_t *, void *);
+typedef void (*flux_msg_handler_f) (flux_t *, flux_msg_handler_t *, const flux_msg_t *, void *);
+
+/* Plugins */
+int flux_plugin_set_name (flux_plugin_t *, const char *name);
+int flux_plugin_add_handler (flux_plugin_t *, const char *topic, flux_plugin_f, void *);
+flux_shell_t *flux_plugin_get_shell (flux_plugin_t *);
+flux_plugin_arg_t *flux_plugin_arg_create (void);
+void flux_plugin_arg_destroy (flux_plugin_arg_t *);
+int flux_plugin_arg_get (flux_plugin_arg_t *, int flags, char **json);
+int flux_plugin_arg_set (flux_plugin_arg_t *, int flags, const char *json);
+
+/* The shell */
+flux_t *flux_shell_get_flux (flux_shell_t *);
+int flux_shell_getopt (flux_shell_t *, const char *name, char **json);
+int flux_shell_get_info (flux_shell_t *, char **json);
+int flux_shell_get_rank_info (flux_shell_t *, int shell_rank, char **json);
+int flux_shell_get_environ (flux_shell_t *, char **json);
+int flux_shell_get_hwloc_xml (flux_shell_t *, const char **xml);
+const struct taskmap *flux_shell_get_taskmap (flux_shell_t *);
+char *taskmap_encode (const struct taskmap *, int flags);
+int flux_shell_add_completion_ref (flux_shell_t *, const char *format, ...);
+int flux_shell_remove_completion_ref (flux_shell_t *, const char *format, ...);
+int flux_shell_service_register (flux_shell_t *, const char *method, flux_msg_handler_f, void *);
+int flux_shell_plugstack_call (flux_shell_t *, const char *topic, flux_plugin_arg_t *);
+void flux_shell_log (const char *component, int level, const char *file, int line,
+                     const char *format, ...);
+void flux_shell_fatal (const char *component, const char *file, int line, int errnum,
+                       int exit_code, const char *format, ...);
+
+/* Tasks */
+flux_shell_task_t *flux_shell_current_task (flux_shell_t *);
+int flux_shell_task_get_info (flux_shell_task_t *, char **json);
+flux_cmd_t *flux_shell_task_cmd (flux_shell_task_t *);
+int flux_cmd_setenvf (flux_cmd_t *, int overwrite, const char *name, const char *format, ...);
+void flux_cmd_unsetenv (flux_cmd_t *, const char *name);
+
+/* The reactor */
+flux_reactor_t *flux_get_reactor (flux_t *);
+flux_watcher_t *flux_fd_watcher_create (flux_reactor_t *, int fd, int events,
+                                        flux_watcher_f, void *);
+void flux_watcher_start (flux_watcher_t *);
+void flux_watcher_destroy (flux_watcher_t *);
+
+/* The broker */
+const char *flux_attr_get (flux_t *, const char *name);
+flux_future_t *flux_rpc (flux_t *, const char *topic, const char *json, uint32_t node, int flags);
+flux_future_t *flux_rpc_raw (flux_t *, const char *topic, const void *data, size_t size,
+                             uint32_t node, int flags);
+int flux_rpc_get (flux_future_t *, const char **json);
+int flux_request_decode_raw (const flux_msg_t *, const char **topic,
+                             const void **data, size_t *size);
+int flux_future_then (flux_future_t *, double timeout, flux_continuation_f, void *);
+const char *flux_future_error_string (flux_future_t *);
+void flux_future_reset (flux_future_t *);
+void flux_future_destroy (flux_future_t *);
+
+/* Jobs */
+int flux_job_id_encode (flux_jobid_t, const char *type, char *buffer, size_t size);
+flux_future_t *flux_job_event_watch (flux_t *, flux_jobid_t, const char *path, int flags);
+
+#endif

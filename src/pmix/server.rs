@@ -1,0 +1,272 @@
+//! The embedded server's life: start, the job's registration, and a stop that cannot deadlock.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::{CString, OsString, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{env, ptr, thread};
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::unistd::{getegid, geteuid};
+
+use super::completion::{end_callbacks, on_progress_thread};
+use super::infos::Infos;
+use super::sys::*;
+use super::topology::Topology;
+use super::upcalls::{self, Upcall, Waker};
+use super::view::{self, Unpacked};
+use super::{Library, registration};
+use crate::job::{Committed, Event, IdSet, Job, Level, Namespace, Proc, Rank, environment};
+
+/// libpmix 4.2.2 sometimes never returns from finalize after a cancelled job.
+const STOP_DEADLINE: Duration = Duration::from_millis(1500);
+
+/// The running server. It owns its event handler and namespaces, so only [`Server::stop`] can end
+/// them, in the one safe order.
+pub struct Server {
+    library: &'static Library,
+    job: Namespace,
+    handler: Option<usize>,
+    namespaces: Vec<CString>,
+    cpus: BTreeMap<Rank, IdSet>,
+}
+
+impl Server {
+    /// Starts the server and registers the job. No other thread may be using the environment.
+    pub fn start(library: &'static Library, job: &Job, wake: Waker) -> Result<Self> {
+        upcalls::open(wake);
+        let topology = Topology::load(library, job.topology.as_deref())
+            .map_err(|error| format!("ranks get no topology: {error:#}"))
+            .map_err(|text| upcalls::post(Upcall::Log(Level::Warning, text)))
+            .ok();
+        let (ranks, xml) = (job.local_ranks(), topology.as_ref().map(|known| known.xml.as_str()));
+        let cpus = ranks.iter().zip(job.binding.per_rank(xml, ranks.len() as usize)?).collect();
+        init(library, job, topology.as_ref())?;
+        let mut server =
+            Self { library, job: job.map.name, handler: None, namespaces: Vec::new(), cpus };
+        match server.register(job, topology.as_ref()) {
+            Ok(()) => Ok(server),
+            Err(error) => {
+                // The first error is the one that explains.
+                let _ = server.stop();
+                Err(error)
+            }
+        }
+    }
+
+    fn register(&mut self, job: &Job, topology: Option<&Topology>) -> Result<()> {
+        let api = &self.library.api;
+        let (codes, infos, handler) =
+            (ptr::null_mut(), ptr::null_mut(), Some(upcalls::on_event as _));
+        // SAFETY: no codes make a default handler, and without a callback the call blocks.
+        let id = unsafe {
+            (api.PMIx_Register_event_handler)(codes, 0, infos, 0, handler, None, ptr::null_mut())
+        };
+        self.library.check("PMIx_Register_event_handler", id.min(SUCCESS))?;
+        self.handler = usize::try_from(id).ok();
+
+        let ranks = job.local_ranks();
+        ensure!(ranks.len() <= 1 << 16, "PMIx cannot number {} ranks on one node", ranks.len());
+        self.register_namespace(
+            self.job,
+            ranks.len(),
+            registration::keys(self.library, job, topology, &self.cpus),
+        )?;
+        let (uid, gid, none) = (geteuid().as_raw(), getegid().as_raw(), ptr::null_mut());
+        for rank in ranks.iter() {
+            // SAFETY: without a callback the call blocks, so the process outlives its use.
+            let status = unsafe {
+                (api.PMIx_server_register_client)(&self.proc(rank), uid, gid, none, None, none)
+            };
+            self.library.check("PMIx_server_register_client", status)?;
+        }
+        Ok(())
+    }
+
+    fn register_namespace(&mut self, name: Namespace, local: u32, mut keys: Infos) -> Result<()> {
+        let name = CString::new(name.to_string())?;
+        let register = self.library.api.PMIx_server_register_nspace;
+        // SAFETY: without a callback the call blocks, so the name and keys outlive their use.
+        let status = unsafe {
+            register(
+                name.as_ptr(),
+                local as i32,
+                keys.as_mut_ptr(),
+                keys.len(),
+                None,
+                ptr::null_mut(),
+            )
+        };
+        self.namespaces.push(name);
+        self.library.check("PMIx_server_register_nspace", status)
+    }
+
+    fn proc(&self, rank: Rank) -> pmix_proc_t {
+        Proc { job: self.job, rank }.into()
+    }
+
+    /// The variables by which a rank finds this server.
+    pub fn contact_variables(&self, rank: Rank) -> Result<Vec<(String, String)>> {
+        let mut list: *mut *mut c_char = ptr::null_mut();
+        // SAFETY: libpmix builds a null-terminated array with malloc, all of which is ours to free.
+        let (status, entries) = unsafe {
+            let status = (self.library.api.PMIx_server_setup_fork)(&self.proc(rank), &mut list);
+            let entries = view::strings(list);
+            view::slice(list, entries.len()).iter().for_each(|entry| libc::free(entry.cast()));
+            libc::free(list.cast());
+            (status, entries)
+        };
+        self.library.check("PMIx_server_setup_fork", status)?;
+        let pairs = entries.iter().filter_map(|entry| entry.split_once('='));
+        Ok(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
+    }
+
+    /// The CPUs that the job's keys promise to a local rank.
+    pub fn cpus(&self, rank: Rank) -> Option<&IdSet> {
+        self.cpus.get(&rank)
+    }
+
+    pub fn upcalls(&self) -> VecDeque<Upcall> {
+        upcalls::collect()
+    }
+
+    /// Leads to an [`Upcall::Committed`]: once the rank has committed, or at once if it has `ended`.
+    pub fn read_committed(&self, rank: Rank, ended: bool) -> Result<()> {
+        unsafe extern "C" fn on_read(
+            status: i32,
+            bytes: *mut c_char,
+            length: usize,
+            tag: *mut c_void,
+        ) {
+            // SAFETY: libpmix lends the bytes for this call.
+            let bytes = unsafe { view::slice(bytes.cast::<u8>(), length) };
+            upcalls::fenced(|| {
+                let data = (status == SUCCESS && length > 0).then(|| Bytes::copy_from_slice(bytes));
+                let (rank, last) = ((tag.addr() >> 1) as Rank, tag.addr() & 1 == 1);
+                upcalls::post(Upcall::Committed(rank, Committed { data, last }));
+            });
+        }
+        // A read may never be answered, so its tag must not own memory.
+        let tag = ptr::without_provenance_mut((rank as usize) << 1 | usize::from(ended));
+        // SAFETY: libpmix copies the process, and only hands the tag back.
+        let status = unsafe {
+            (self.library.api.PMIx_server_dmodex_request)(&self.proc(rank), Some(on_read), tag)
+        };
+        if ended {
+            // This comes second, so it counts only if the rank never committed.
+            let nothing = Committed { data: None, last: true };
+            on_progress_thread(move || upcalls::post(Upcall::Committed(rank, nothing)));
+        }
+        self.library.check("PMIx_server_dmodex_request", status)
+    }
+
+    /// Gives an event from another node to the local ranks in its range.
+    pub fn deliver(&self, event: &Event) -> Result<()> {
+        let attributes = Unpacked::new(self.library, &event.attributes)?;
+        self.notify(event.code, event.source, event.range, attributes.items(), Infos::default())
+    }
+
+    fn notify(
+        &self,
+        code: i32,
+        source: Proc,
+        range: u8,
+        theirs: &[pmix_info_t],
+        mut ours: Infos,
+    ) -> Result<()> {
+        unsafe extern "C" fn ignore(_: pmix_status_t, _: *mut c_void) {}
+        let infos = [theirs, ours.flag(upcalls::RELAYED, true).items()].concat();
+        let notify = self.library.api.PMIx_Notify_event;
+        // SAFETY: libpmix copies the source and the attributes before it returns.
+        let status = unsafe {
+            notify(
+                code,
+                &source.into(),
+                range,
+                infos.as_ptr(),
+                infos.len(),
+                Some(ignore),
+                ptr::null_mut(),
+            )
+        };
+        self.library.check("PMIx_Notify_event", status)
+    }
+
+    /// Refuses what is pending and ends the server, or gives up on it at the deadline.
+    /// The caller answers or drops its completions first.
+    pub fn stop(self) -> Result<()> {
+        let (sender, receiver) = mpsc::channel();
+        without_signals(|| thread::Builder::new().spawn(move || sender.send(self.wind_down())))??;
+        let late = || format!("libpmix did not stop within {STOP_DEADLINE:?}; going on without it");
+        receiver.recv_timeout(STOP_DEADLINE).ok().with_context(late)?
+    }
+
+    /// Handlers, then namespaces, then the server: finalize stops the thread that the others need.
+    fn wind_down(self) -> Result<()> {
+        upcalls::close();
+        end_callbacks();
+        let api = &self.library.api;
+        // SAFETY: without callbacks these calls block until done. Consuming `self` ensures that
+        // nothing calls the library afterwards.
+        let status = unsafe {
+            if let Some(id) = self.handler {
+                (api.PMIx_Deregister_event_handler)(id, None, ptr::null_mut());
+            }
+            for name in &self.namespaces {
+                (api.PMIx_server_deregister_nspace)(name.as_ptr(), None, ptr::null_mut());
+            }
+            (api.PMIx_server_finalize)()
+        };
+        self.library.check("PMIx_server_finalize", status)
+    }
+}
+
+fn init(library: &Library, job: &Job, topology: Option<&Topology>) -> Result<()> {
+    let tmpdir = job.tmpdir.as_os_str().as_bytes();
+    let mut infos = Infos::default();
+    infos
+        .string(PMIX_SERVER_NSPACE, registration::server_namespace(job))
+        .rank(PMIX_SERVER_RANK, job.index)
+        .string(PMIX_HOSTNAME, job.host())
+        .string(PMIX_SERVER_TMPDIR, tmpdir)
+        .string(PMIX_SYSTEM_TMPDIR, tmpdir);
+    if let Some(topology) = topology {
+        infos.topology(PMIX_TOPOLOGY2, topology.handle);
+    }
+    let mut module = upcalls::module();
+    let start = library.api.PMIx_server_init;
+    // SAFETY: the module has room for any version's slots, and libpmix copies it and the attributes.
+    let start = || unsafe { start((&raw mut module).cast(), infos.as_mut_ptr(), infos.len()) };
+    library.check("PMIx_server_init", with_server_settings(|| without_signals(start))?)
+}
+
+/// Threads inherit the mask, so none that `start` creates can take a signal meant for the host.
+fn without_signals<T>(start: impl FnOnce() -> T) -> Result<T> {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let started = start();
+    mask.thread_set_mask()?;
+    Ok(started)
+}
+
+/// libpmix takes these settings only from the environment, where it also obeys an outer launcher.
+fn with_server_settings<T>(start: impl FnOnce() -> T) -> T {
+    // The shared-memory stores leave files behind, and differ between releases. Munge is slow.
+    const SETTINGS: [(&str, &str); 2] = [("PMIX_MCA_gds", "hash"), ("PMIX_MCA_psec", "native")];
+    let names = env::vars_os().map(|(name, _)| name);
+    let outer = names.filter(|name| name.to_str().is_some_and(environment::is_outer_contact));
+    let ours = SETTINGS.map(|(name, value)| (OsString::from(name), Some(OsString::from(value))));
+    let swap = |(name, value): (OsString, Option<OsString>)| {
+        let before = env::var_os(&name);
+        // SAFETY: the host has no other thread that reads the environment, and libpmix's new
+        // threads only wait until a rank connects, which comes later.
+        unsafe { value.map_or_else(|| env::remove_var(&name), |value| env::set_var(&name, value)) };
+        (name, before)
+    };
+    let saved: Vec<_> = outer.map(|name| (name, None)).chain(ours).map(swap).collect();
+    let started = start();
+    saved.into_iter().for_each(|entry| drop(swap(entry)));
+    started
+}

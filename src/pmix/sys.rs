@@ -1,0 +1,6 @@
+//! PMIx's types and constants. Those that we use agree in OpenPMIx 4.2, 5 and 6.
+#![allow(warnings, clippy::all, clippy::restriction)]
+
+include!(concat!(env!("OUT_DIR"), "/pmix.rs"));
+
+pub const SUCCESS: pmix_status_t = PMIX_SUCCESS as pmix_status_t;
