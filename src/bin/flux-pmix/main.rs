@@ -1,0 +1,59 @@
+//! The `flux-pmix` command.
+
+use std::ffi::OsString;
+use std::os::fd::RawFd;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, value_parser};
+use flux_pmix::local;
+
+/// Run MPI and PMIx programs with flux-pmix
+#[derive(Parser)]
+#[command(name = "flux-pmix", version)]
+enum Command {
+    /// Run a job on this machine, without Flux
+    Run(Run),
+    /// One pretend node of `run`
+    #[command(hide = true)]
+    Node { link: RawFd },
+}
+
+#[derive(Args)]
+struct Run {
+    /// Number of pretend nodes, each with a PMIx server of its own
+    #[arg(short = 'N', long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    nodes: u32,
+    /// Number of ranks [default: one for each node]
+    #[arg(short = 'n', long = "ntasks", value_name = "RANKS", value_parser = value_parser!(u32).range(1..))]
+    ranks: Option<u32>,
+    /// Set an option as for `flux run`: cpu-affinity, verbose or pmix.*
+    #[arg(short = 'o', long = "setopt", value_name = "KEY[=VALUE]")]
+    options: Vec<String>,
+    /// Start each line of output with its rank
+    #[arg(short = 'l', long)]
+    label_io: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+fn main() -> ExitCode {
+    match execute(Command::parse()) {
+        Ok(status) => status.into(),
+        Err(error) => {
+            eprintln!("flux-pmix: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn execute(command: Command) -> Result<u8> {
+    match command {
+        Command::Run(Run { nodes, ranks, options, label_io, command }) => {
+            let ranks = ranks.unwrap_or(nodes);
+            local::launch(local::Launch { nodes, ranks, options, label_io, command })
+        }
+        Command::Node { link } => local::serve(link).map(|()| 0),
+    }
+}

@@ -1,0 +1,193 @@
+//! The shell's connection to its broker, and its reactor, made safe.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+use std::{io, ptr};
+
+use anyhow::{Result, anyhow};
+use serde_json::Value;
+
+use super::shell::{c_text, check, log, non_null};
+use super::sys::*;
+use crate::job::{JobId, Level};
+use crate::panic_fence;
+
+pub const ANY_BROKER: u32 = ABI_NODEID_ANY;
+
+#[derive(Clone, Copy)]
+pub struct Broker(*mut flux_t);
+
+/// The answer, or stream of answers, to a request.
+pub struct Future(*mut flux_future_t);
+
+/// Calls back while a descriptor is readable, until dropped.
+pub struct Watcher(*mut flux_watcher_t);
+
+impl Broker {
+    /// # Safety
+    /// `handle` stays open for as long as this or anything made from it is used.
+    pub unsafe fn new(handle: *mut flux_t) -> Self {
+        Self(handle)
+    }
+
+    pub fn attribute(self, name: &CStr) -> Option<String> {
+        // SAFETY: the handle is valid, and lends a C string or returns null.
+        unsafe {
+            let value = flux_attr_get(self.0, name.as_ptr());
+            (!value.is_null()).then(|| CStr::from_ptr(value).to_string_lossy().into_owned())
+        }
+    }
+
+    /// Sends bytes and expects no answer.
+    pub fn post(self, topic: &CStr, broker: u32, bytes: &[u8]) -> Result<()> {
+        let (start, flags) = (bytes.as_ptr().cast(), ABI_RPC_NORESPONSE as c_int);
+        // SAFETY: the handle is valid, and the topic and bytes are copied.
+        let future =
+            unsafe { flux_rpc_raw(self.0, topic.as_ptr(), start, bytes.len(), broker, flags) };
+        non_null("flux_rpc_raw", future).map(Future).map(drop)
+    }
+
+    pub fn call(self, topic: &CStr, broker: u32, request: &Value) -> Result<Future> {
+        let request = c_text(&request.to_string());
+        // SAFETY: the handle is valid, and the C strings are copied.
+        non_null("flux_rpc", unsafe {
+            flux_rpc(self.0, topic.as_ptr(), request.as_ptr(), broker, 0)
+        })
+        .map(Future)
+    }
+
+    /// Gives `on_event` each entry of one of a job's eventlogs, and then `None`.
+    pub fn follow(
+        self,
+        job: JobId,
+        eventlog: &CStr,
+        mut on_event: impl FnMut(Option<Value>) + 'static,
+    ) -> Result<()> {
+        // SAFETY: the handle is valid, and the path is copied.
+        let future = unsafe { flux_job_event_watch(self.0, job, eventlog.as_ptr(), 0) };
+        Future(non_null("flux_job_event_watch", future)?).then(None, move |answer| {
+            let event =
+                answer.ok().and_then(|answer| serde_json::from_str(answer["event"].as_str()?).ok());
+            let more = event.is_some();
+            on_event(event);
+            more
+        })
+    }
+
+    pub fn watch(self, descriptor: &impl AsFd, callback: flux_watcher_f) -> Result<Watcher> {
+        let (descriptor, events) = (descriptor.as_fd().as_raw_fd(), ABI_POLLIN as c_int);
+        // SAFETY: the handle and its reactor are valid. The callback takes no argument of ours.
+        unsafe {
+            let reactor = flux_get_reactor(self.0);
+            let watcher =
+                flux_fd_watcher_create(reactor, descriptor, events, callback, ptr::null_mut());
+            flux_watcher_start(non_null("flux_fd_watcher_create", watcher)?);
+            Ok(Watcher(watcher))
+        }
+    }
+}
+
+impl Future {
+    /// Blocks until the answer is there.
+    pub fn get(&self) -> Result<Value> {
+        let mut text = ptr::null();
+        // SAFETY: the future is valid, and lends C strings or null until it is reset.
+        unsafe {
+            if flux_rpc_get(self.0, &mut text) < 0 {
+                return Err(self.error());
+            }
+            Ok(if text.is_null() {
+                Value::Null
+            } else {
+                serde_json::from_slice(CStr::from_ptr(text).to_bytes())?
+            })
+        }
+    }
+
+    /// Why the call that was just made on this future failed.
+    fn error(&self) -> anyhow::Error {
+        let cause = io::Error::last_os_error();
+        // SAFETY: the future is valid, and lends a C string or null.
+        unsafe {
+            let text = flux_future_error_string(self.0);
+            if text.is_null() {
+                cause.into()
+            } else {
+                anyhow!("{}", CStr::from_ptr(text).to_string_lossy())
+            }
+        }
+    }
+
+    /// Calls `on_answer` from the reactor for each answer, for as long as it returns true.
+    pub fn then(
+        self,
+        timeout: Option<Duration>,
+        mut on_answer: impl FnMut(Result<Value>) -> bool + 'static,
+    ) -> Result<()> {
+        self.when_ready(timeout, move |future| on_answer(future.get()))
+    }
+
+    fn when_ready<F: FnMut(&Self) -> bool + 'static>(
+        self,
+        timeout: Option<Duration>,
+        ready: F,
+    ) -> Result<()> {
+        unsafe extern "C" fn resume<F: FnMut(&Future) -> bool>(
+            _: *mut flux_future_t,
+            state: *mut c_void,
+        ) {
+            // SAFETY: the pointer was made below from this box, and is ours until we give it back.
+            let mut state = unsafe { Box::from_raw(state.cast::<(Future, F)>()) };
+            match panic_fence(|| (state.1)(&state.0)) {
+                // SAFETY: the future is valid. Flux calls back with the same pointer.
+                Ok(true) => unsafe { flux_future_reset(Box::leak(state).0.0) },
+                Ok(false) => {}
+                Err(panic) => log(Level::Error, &panic.to_string()),
+            }
+        }
+        let (future, seconds) = (self.0, timeout.map_or(-1.0, |timeout| timeout.as_secs_f64()));
+        let state = Box::into_raw(Box::new((self, ready))).cast();
+        // SAFETY: the future is valid, and the state lives until `resume` drops it.
+        check("flux_future_then", unsafe {
+            flux_future_then(future, seconds, Some(resume::<F>), state)
+        })
+        .map(drop)
+    }
+}
+
+impl Drop for Future {
+    fn drop(&mut self) {
+        // SAFETY: we own the future, and Flux allows this inside its own continuation.
+        unsafe { flux_future_destroy(self.0) }
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        // SAFETY: we own the watcher, and drop it before the shell destroys its reactor.
+        unsafe { flux_watcher_destroy(self.0) }
+    }
+}
+
+/// A job id as Flux shows it, in ASCII.
+pub fn job_name(job: JobId) -> String {
+    let mut buffer = [0u8; 32];
+    // SAFETY: Flux writes a C string of at most the given size.
+    unsafe {
+        flux_job_id_encode(job, c"f58plain".as_ptr(), buffer.as_mut_ptr().cast(), buffer.len())
+    };
+    CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// # Safety
+/// `request` is a message that the shell has passed to one of our handlers, and outlives `'a`.
+pub unsafe fn payload<'a>(request: *const flux_msg_t) -> Result<&'a [u8]> {
+    let (mut start, mut length) = (ptr::null(), 0);
+    // SAFETY: the caller's promise. The message lends its payload.
+    unsafe {
+        let status = flux_request_decode_raw(request, ptr::null_mut(), &mut start, &mut length);
+        check("flux_request_decode_raw", status)?;
+        Ok(if start.is_null() { &[] } else { std::slice::from_raw_parts(start.cast(), length) })
+    }
+}

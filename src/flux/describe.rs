@@ -1,0 +1,106 @@
+//! Reads the job from the shell.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::{SysconfVar, sysconf};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::broker::{Broker, job_name};
+use super::shell::Shell;
+use crate::job::binding::Binding;
+use crate::job::{
+    Address, App, IdSet, Job, JobId, JobMap, Layout, Namespace, Options, Variables, activation,
+    hostlist,
+};
+use crate::node::{ScratchDir, own_cpus};
+use crate::protocol::Overlay;
+
+#[derive(Deserialize)]
+struct ShellInfo {
+    jobid: JobId,
+    rank: u32,
+    jobspec: Value,
+    #[serde(rename = "R")]
+    resources: Value,
+}
+
+pub fn asks_for_pmix(shell: Shell) -> Result<bool> {
+    let options = json!({ "mpi": shell.option(c"mpi")?, "pmi": shell.option(c"pmi")? });
+    Ok(activation::asks_for_pmix(&options))
+}
+
+/// The job, and the directory in memory that it must not outlive.
+pub fn job(shell: Shell) -> Result<(Job, ScratchDir)> {
+    let options = Options::parse(&shell.option(c"pmix")?)?;
+    let info =
+        ShellInfo::deserialize(shell.info()?).context("the shell's job info is malformed")?;
+    let variables = Variables::deserialize(shell.environment()?).context("bad job environment")?;
+    let layout = Layout::deserialize(shell.taskmap()?).context("the taskmap is malformed")?;
+    let (nodes, hosts) = nodes(&info.resources).context("the job's resource set is malformed")?;
+    let oversubscribed = is_oversubscribed(shell, &layout, &hosts, info.rank)?;
+
+    let leader = Address { job: info.jobid, node: nodes.first().context("the job has no node")? };
+    let (name, hosts) = (Namespace::of_leader(leader), hostlist::distinct(hosts));
+    let map = JobMap { id: info.jobid, name, layout, nodes, hosts, fault_tolerant: false };
+    let tmpdir =
+        PathBuf::from(variables.get("FLUX_JOB_TMPDIR").context("FLUX_JOB_TMPDIR is not set")?);
+    let shm_dir = ScratchDir::in_memory(&tmpdir)?;
+    let affinity = shell.option(c"cpu-affinity")?.as_str().unwrap_or_default().to_owned();
+    let job = Job {
+        apps: vec![app(&info.jobspec, map.all_ranks())?],
+        map: Arc::new(map),
+        index: info.rank,
+        label: variables.get("FLUX_JOB_ID").cloned().unwrap_or_else(|| job_name(info.jobid)),
+        options,
+        variables,
+        tmpdir,
+        shm_dir: shm_dir.path().to_owned(),
+        topology: shell.topology(),
+        binding: Binding { cpus: own_cpus()?, option: affinity },
+        oversubscribed,
+    };
+    Ok((job, shm_dir))
+}
+
+pub fn overlay(broker: Broker) -> Result<Overlay> {
+    let size = broker.attribute(c"size").and_then(|size| size.parse().ok());
+    let size = size.context("the broker does not know the instance's size")?;
+    Ok(Overlay::parse(&broker.attribute(c"tbon.topo").unwrap_or_default(), size))
+}
+
+/// The brokers' ranks and host names (RFC 20), both in the order of the shells.
+fn nodes(resources: &Value) -> Result<(IdSet, Vec<String>)> {
+    let execution = &resources["execution"];
+    let mut brokers = IdSet::default();
+    for entry in execution["R_lite"].as_array().context("no R_lite")? {
+        brokers.insert_all(&entry["rank"].as_str().context("no rank")?.parse()?);
+    }
+    let hosts = hostlist::expand(&Vec::<String>::deserialize(&execution["nodelist"])?.join(","))?;
+    ensure!(hosts.len() == brokers.len() as usize, "{} names for brokers {brokers}", hosts.len());
+    Ok((brokers, hosts))
+}
+
+fn app(jobspec: &Value, ranks: IdSet) -> Result<App> {
+    let argv = match &jobspec["tasks"][0]["command"] {
+        Value::String(command) => vec![command.clone()],
+        command => Vec::deserialize(command).context("the job's command is malformed")?,
+    };
+    let cwd = match jobspec["attributes"]["system"]["cwd"].as_str() {
+        Some(cwd) if Path::new(cwd).is_dir() => cwd.to_owned(),
+        _ => std::env::current_dir()?.display().to_string(),
+    };
+    Ok(App { ranks, argv, cwd })
+}
+
+/// Whether ranks must share CPUs: those allocated here, or those of a machine with several brokers.
+fn is_oversubscribed(shell: Shell, layout: &Layout, hosts: &[String], index: u32) -> Result<bool> {
+    let cores: IdSet =
+        shell.own_rank_info()?["resources"]["cores"].as_str().unwrap_or_default().parse()?;
+    let sharing = (0..).zip(hosts).filter(|(_, host)| Some(*host) == hosts.get(index as usize));
+    let on_machine: u32 = sharing.map(|(node, _)| layout.ranks_on(node).len()).sum();
+    let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(libc::c_long::MAX);
+    Ok(layout.ranks_on(index).len() > cores.len() || libc::c_long::from(on_machine) > cpus)
+}

@@ -1,0 +1,186 @@
+//! The plugin's state in a shell whose job uses PMIx, and its part in the shell's reactor.
+
+use std::cell::RefCell;
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use serde_json::Value;
+
+use super::broker::{self, Watcher};
+use super::describe;
+use super::host::{FluxHost, METHOD};
+use super::shell::{self, Shell};
+use super::sys::*;
+use crate::job::{Ending, Level};
+use crate::node::{Host, Node, ScratchDir};
+use crate::panic_fence;
+use crate::protocol::{Input, wire};
+
+/// How long a shell without tasks waits for the leader's word before it also watches for a fatal
+/// exception, after which that word may never come. Most jobs thus spare Flux a watch per shell.
+const WATCH_DELAY: Duration = Duration::from_millis(500);
+
+thread_local! {
+    /// Without a destructor, as glibc would run that before our exit handler.
+    static PLUGIN: ManuallyDrop<RefCell<Option<Plugin>>> = const { ManuallyDrop::new(RefCell::new(None)) };
+}
+
+pub struct Plugin {
+    pub node: Node,
+    pub host: FluxHost,
+    tasks_running: u32,
+    watch_at: Option<Instant>,
+    _watchers: [Watcher; 2],
+    wakeups: Arc<EventFd>,
+    timer: TimerFd,
+    timer_set_for: Option<Instant>,
+    _shm_dir: ScratchDir,
+}
+
+/// Runs `body` if the plugin is running. An error or a panic fails the job, with its reason.
+pub fn with_plugin(body: impl FnOnce(&mut Plugin) -> Result<()>) {
+    PLUGIN.with(|slot| {
+        let Ok(mut slot) = slot.try_borrow_mut() else { return };
+        let Some(plugin) = slot.as_mut() else { return };
+        let outcome = panic_fence(|| body(plugin).and_then(|()| plugin.set_timer()));
+        if let Err(error) = outcome.flatten() {
+            plugin.host.fail(1, &format!("PMIx failed: {error:#}"));
+            plugin.host.release();
+        }
+    });
+}
+
+pub fn start(shell: Shell) -> Result<()> {
+    let (job, shm_dir) = describe::job(shell)?;
+    let mut host = FluxHost::new(shell, job.map.id)?;
+    let wakeups = Arc::new(
+        EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).context("eventfd")?,
+    );
+    let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
+    let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags).context("timerfd")?;
+    let watchers =
+        [host.broker.watch(&wakeups, Some(on_wakeup))?, host.broker.watch(&timer, Some(on_timer))?];
+    shell.serve(METHOD, Some(on_message))?;
+
+    let (tasks_running, bell) = (job.local_ranks().len(), wakeups.clone());
+    // Writing fails only if the counter is full, and then the reactor is due to wake anyway.
+    let wake = Box::new(move || _ = bell.write(1));
+    let node = Node::start(job, describe::overlay(host.broker)?, wake, &mut host)?;
+    let plugin = Plugin {
+        node,
+        host,
+        tasks_running,
+        watch_at: None,
+        _watchers: watchers,
+        wakeups,
+        timer,
+        timer_set_for: None,
+        _shm_dir: shm_dir,
+    };
+    PLUGIN.with(|slot| slot.replace(Some(plugin)));
+
+    // The shell often ends by calling `exit`, without its `shell.exit` callbacks.
+    extern "C" fn stop_at_exit() {
+        let _ = panic_fence(stop);
+    }
+    // SAFETY: the handler stays mapped, as this library is never unloaded.
+    unsafe { libc::atexit(stop_at_exit) };
+    Ok(())
+}
+
+pub fn stop() {
+    if let Some(mut plugin) = PLUGIN.with(|slot| slot.try_borrow_mut().ok()?.take()) {
+        plugin.node.stop(&mut plugin.host);
+    }
+}
+
+impl Plugin {
+    pub fn handle(&mut self, input: Input) {
+        self.node.handle(input, &mut self.host);
+    }
+
+    pub fn prepare_task(&mut self) -> Result<()> {
+        let task = self.host.shell.current_task()?;
+        task.change_environment(&self.node.environment(task.info()?.0)?)
+    }
+
+    pub fn task_exited(&mut self) -> Result<()> {
+        let (rank, info) = self.host.shell.current_task()?.info()?;
+        let status = info["wait_status"].as_i64().map(|status| status as i32);
+        self.handle(Input::Exited(rank, status.map_or(Ending::Code(1), Ending::from_wait_status)));
+        self.tasks_running = self.tasks_running.saturating_sub(1);
+        if self.tasks_running == 0 && self.host.holding {
+            self.watch_at = Some(Instant::now() + WATCH_DELAY);
+        }
+        Ok(())
+    }
+
+    fn timer_expired(&mut self) -> Result<()> {
+        self.timer.unset()?;
+        self.timer_set_for = None;
+        self.handle(Input::Tick);
+        if self.watch_at.take_if(|time| *time <= Instant::now()).is_none() {
+            return Ok(());
+        }
+        self.host.broker.follow(self.host.job, c"eventlog", |event| {
+            if event.as_ref().is_some_and(is_fatal_exception) {
+                with_plugin(|plugin| {
+                    plugin.host.release();
+                    Ok(())
+                });
+            }
+        })
+    }
+
+    fn set_timer(&mut self) -> Result<()> {
+        let next = self.node.deadline().into_iter().chain(self.watch_at).min();
+        if let Some(time) = next.filter(|_| next != self.timer_set_for) {
+            // A delay of zero would disarm the timer.
+            let delay = time.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
+            self.timer.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty())?;
+            self.timer_set_for = next;
+        }
+        Ok(())
+    }
+}
+
+pub fn is_fatal_exception(event: &Value) -> bool {
+    event["name"] == "exception" && event["context"]["severity"] == 0
+}
+
+extern "C" fn on_wakeup(_: *mut flux_reactor_t, _: *mut flux_watcher_t, _: c_int, _: *mut c_void) {
+    with_plugin(|plugin| {
+        // An empty counter only means that the upcalls were collected early.
+        let _ = plugin.wakeups.read();
+        plugin.handle(Input::Tick);
+        Ok(())
+    });
+}
+
+extern "C" fn on_timer(_: *mut flux_reactor_t, _: *mut flux_watcher_t, _: c_int, _: *mut c_void) {
+    with_plugin(Plugin::timer_expired);
+}
+
+unsafe extern "C" fn on_message(
+    _: *mut flux_t,
+    _: *mut flux_msg_handler_t,
+    request: *const flux_msg_t,
+    _: *mut c_void,
+) {
+    with_plugin(|plugin| {
+        // SAFETY: the shell lends the message for this call.
+        match unsafe { broker::payload(request) }
+            .and_then(|bytes| wire::check_size(bytes.len()).map(|()| bytes))
+        {
+            Ok(bytes) => plugin.handle(Input::Received(Bytes::copy_from_slice(bytes))),
+            Err(error) => shell::log(Level::Error, &format!("refused a message: {error:#}")),
+        }
+        Ok(())
+    });
+}

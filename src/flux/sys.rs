@@ -1,0 +1,4 @@
+//! Flux's ABI, from include/flux_abi.h.
+#![allow(warnings, clippy::all, clippy::restriction)]
+
+include!(concat!(env!("OUT_DIR"), "/flux.rs"));

@@ -1,0 +1,82 @@
+//! What the launcher and a node process say to each other, in frames on a socket pair.
+
+use std::ffi::OsString;
+use std::io::{BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::mpsc::Sender;
+use std::thread;
+
+use anyhow::Result;
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::job::{Address, App, JobMap};
+
+#[derive(Serialize, Deserialize)]
+pub enum ToNode {
+    Start(Box<Plan>),
+    Message(Bytes),
+    /// For all of the node's ranks.
+    Signal(i32),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ToLauncher {
+    Message(Address, Bytes),
+    Fail {
+        status: u8,
+        note: String,
+    },
+    /// A rank ended with this exit status.
+    Exited(u8),
+}
+
+/// One node's share of a job.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Plan {
+    pub map: JobMap,
+    pub index: u32,
+    pub apps: Vec<App>,
+    /// The command exactly as given, which need not be UTF-8.
+    pub command: Vec<OsString>,
+    /// The `-o` options as given.
+    pub options: Vec<String>,
+    pub label_io: bool,
+    /// Each node makes its directories inside these.
+    pub tmpdir: PathBuf,
+    pub shm_dir: PathBuf,
+}
+
+pub fn write(mut link: &UnixStream, frame: &impl Serialize) -> Result<()> {
+    let mut bytes = postcard::to_extend(frame, vec![0; 4])?;
+    let length = u32::try_from(bytes.len() - 4)?;
+    bytes[..4].copy_from_slice(&length.to_le_bytes());
+    Ok(link.write_all(&bytes)?)
+}
+
+pub fn read<T: DeserializeOwned>(link: &mut impl Read) -> Result<T> {
+    let mut length = [0; 4];
+    link.read_exact(&mut length)?;
+    let mut bytes = vec![0; u32::from_le_bytes(length) as usize];
+    link.read_exact(&mut bytes)?;
+    Ok(postcard::from_bytes(&bytes)?)
+}
+
+/// Turns each frame into an event, and the link's end into one of `None`. As both sides always
+/// read, neither can block the other's writes.
+pub fn listen<T: DeserializeOwned, E: Send + 'static>(
+    link: &UnixStream,
+    events: Sender<E>,
+    event: impl Fn(Option<T>) -> E + Send + 'static,
+) -> Result<()> {
+    let mut link = BufReader::new(link.try_clone()?);
+    thread::Builder::new().spawn(move || {
+        while let Ok(frame) = read(&mut link) {
+            events.send(event(Some(frame))).ok()?;
+        }
+        events.send(event(None)).ok()
+    })?;
+    Ok(())
+}

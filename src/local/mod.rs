@@ -1,0 +1,13 @@
+//! The host for one machine without Flux.
+//!
+//! The launcher starts one process for each pretend node and passes messages between them over
+//! socket pairs. Each node process runs a [`crate::node::Node`] and that node's ranks.
+
+mod launcher;
+mod link;
+mod node_process;
+mod process;
+mod settings;
+
+pub use launcher::{Launch, launch};
+pub use node_process::serve;

@@ -1,0 +1,222 @@
+//! One pretend node: the [`Host`] that a [`Node`] gets without Flux, and that node's ranks.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::os::fd::RawFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::unistd::Pid;
+use serde_json::Value;
+
+use super::link::{self, Plan, ToLauncher, ToNode};
+use super::{process, settings};
+use crate::job::binding::Binding;
+use crate::job::{Address, Job, Level, Options, Rank, Stream};
+use crate::node::{Host, Node, own_cpus};
+use crate::protocol::{Input, Overlay};
+
+enum Event {
+    /// `None` once the launcher is gone.
+    Launcher(Option<ToNode>),
+    Signal(Signal),
+    Woken,
+}
+
+struct LocalHost {
+    link: UnixStream,
+    verbose: bool,
+    label_io: bool,
+    released: bool,
+}
+
+struct Ranks {
+    running: HashMap<Pid, Rank>,
+    pumps: Vec<JoinHandle<()>>,
+}
+
+/// The whole life of a node process, which talks to its launcher on `descriptor`.
+pub fn serve(descriptor: RawFd) -> Result<()> {
+    let mut link = process::inherited_link(descriptor)?;
+    let ToNode::Start(plan) = link::read(&mut link)? else { bail!("the launcher sent no plan") };
+    let options = settings::parse(&plan.options)?;
+    let verbose = options["verbose"].as_u64().is_some_and(|level| level > 0);
+    let mut host = LocalHost { link, verbose, label_io: plan.label_io, released: false };
+    let dirs = [&plan.tmpdir, &plan.shm_dir]
+        .map(|root| root.join(format!("{}-{}", plan.map.id, plan.index)));
+    if let Err(error) = run(&plan, &options, &dirs, &mut host) {
+        host.fail(1, &format!("cannot start PMIx: {error:#}"));
+    }
+    // The launcher removes these too, but it may have been killed while ranks still wrote there.
+    dirs.iter().for_each(|dir| _ = fs::remove_dir_all(dir));
+    Ok(())
+}
+
+fn run(plan: &Plan, options: &Value, dirs: &[PathBuf; 2], host: &mut LocalHost) -> Result<()> {
+    let (sender, events) = mpsc::channel();
+    let signals = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP];
+    let mask = process::forward_signals(&signals, sender.clone(), Event::Signal)?;
+    process::adopt_orphans()?;
+    link::listen(&host.link, sender.clone(), Event::Launcher)?;
+
+    let job = describe(plan, options, dirs)?;
+    let local_ranks = job.local_ranks();
+    let wake = Box::new(move || _ = sender.send(Event::Woken));
+    let mut node = Node::start(job, Overlay::flat(1 << 16), wake, host)?;
+    let mut ranks = Ranks { running: HashMap::new(), pumps: Vec::new() };
+    let bind =
+        options["cpu-affinity"].as_str().is_some_and(|policy| !["on", "off"].contains(&policy));
+    match local_ranks.iter().try_for_each(|rank| ranks.start(plan, &node, host, rank, bind, mask)) {
+        Ok(()) => ranks.supervise(&mut node, host, &events),
+        Err(error) => {
+            let status = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
+                Some(ErrorKind::NotFound) => 127,
+                Some(ErrorKind::PermissionDenied) => 126,
+                _ => 1,
+            };
+            host.fail(status, &format!("{error:#}"));
+        }
+    }
+    process::kill_descendants(&[]);
+    node.stop(host);
+    ranks.pumps.into_iter().for_each(|pump| _ = pump.join());
+    Ok(())
+}
+
+fn describe(plan: &Plan, options: &Value, [tmpdir, shm_dir]: &[PathBuf; 2]) -> Result<Job> {
+    let create = |dir: &Path| {
+        fs::create_dir(dir).with_context(|| format!("cannot create {}", dir.display()))
+    };
+    create(tmpdir).and_then(|()| create(shm_dir))?;
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    let cpus = own_cpus()?;
+    Ok(Job {
+        map: Arc::new(plan.map.clone()),
+        index: plan.index,
+        label: plan.map.id.to_string(),
+        apps: plan.apps.clone(),
+        options: Options::parse(&options["pmix"])?,
+        variables: std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect(),
+        tmpdir: tmpdir.clone(),
+        shm_dir: shm_dir.clone(),
+        topology: None,
+        oversubscribed: plan.map.size() > cpus.len(),
+        binding: Binding {
+            cpus,
+            option: options["cpu-affinity"].as_str().unwrap_or_default().into(),
+        },
+    })
+}
+
+impl Ranks {
+    fn start(
+        &mut self,
+        plan: &Plan,
+        node: &Node,
+        host: &LocalHost,
+        rank: Rank,
+        bind: bool,
+        mask: SigSet,
+    ) -> Result<()> {
+        let (program, arguments) = plan.command.split_first().context("no program was given")?;
+        let mut command = Command::new(program);
+        let stdin = if rank == 0 { Stdio::inherit() } else { Stdio::null() };
+        command.args(arguments).stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let changes = node.environment(rank)?;
+        changes.unset.iter().for_each(|name| _ = command.env_remove(name));
+        command.envs(changes.set);
+        process::prepare_rank(&mut command, node.cpus(rank).filter(|_| bind), mask)?;
+
+        let failure = || {
+            format!("rank {rank} on {} cannot run {}", plan.map.host_of(rank), program.display())
+        };
+        let mut child = command.spawn().with_context(failure)?;
+        self.running.insert(Pid::from_raw(child.id() as i32), rank);
+        if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
+            self.pumps.push(process::pump(stdout, Stream::Stdout, host.label(rank))?);
+            self.pumps.push(process::pump(stderr, Stream::Stderr, host.label(rank))?);
+        }
+        Ok(())
+    }
+
+    /// Runs until the job needs this node no more, or is ending and has no rank left here.
+    fn supervise(&mut self, node: &mut Node, host: &mut LocalHost, events: &Receiver<Event>) {
+        let mut ending = false;
+        while !(self.running.is_empty() && (host.released || ending)) {
+            let left = |time: Instant| time.saturating_duration_since(Instant::now());
+            match events.recv_timeout(node.deadline().map_or(Duration::MAX, left)) {
+                Ok(Event::Woken) | Err(RecvTimeoutError::Timeout) => node.handle(Input::Tick, host),
+                Ok(Event::Launcher(Some(ToNode::Message(bytes)))) => {
+                    node.handle(Input::Received(bytes), host)
+                }
+                Ok(Event::Launcher(Some(ToNode::Signal(number)))) => {
+                    ending = true;
+                    let signal = Signal::try_from(number).ok();
+                    self.running.keys().for_each(|&group| _ = killpg(group, signal));
+                }
+                Ok(Event::Signal(Signal::SIGCHLD)) => self.reap(node, host),
+                Ok(Event::Signal(signal)) => {
+                    host.fail(128 + signal as u8, &format!("a node got {signal}"))
+                }
+                Ok(Event::Launcher(_)) | Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn reap(&mut self, node: &mut Node, host: &mut LocalHost) {
+        while let Some((pid, ending)) = process::reap() {
+            if let Some(rank) = self.running.remove(&pid) {
+                node.handle(Input::Exited(rank, ending), host);
+                host.tell(&ToLauncher::Exited(ending.status()));
+            }
+        }
+    }
+}
+
+impl LocalHost {
+    fn label(&self, rank: Rank) -> String {
+        if self.label_io { format!("{rank}: ") } else { String::new() }
+    }
+
+    /// If the launcher is gone, the link's reader is about to say so.
+    fn tell(&self, frame: &ToLauncher) {
+        let _ = link::write(&self.link, frame);
+    }
+}
+
+impl Host for LocalHost {
+    fn send(&mut self, to: Address, message: &[u8]) -> Result<()> {
+        self.tell(&ToLauncher::Message(to, Bytes::copy_from_slice(message)));
+        Ok(())
+    }
+
+    fn log(&mut self, level: Level, text: &str) {
+        if level != Level::Debug || self.verbose {
+            let _ =
+                process::write_line(Stream::Stderr, "flux-pmix: ", format!("{text}\n").as_bytes());
+        }
+    }
+
+    fn output(&mut self, rank: Rank, stream: Stream, text: &str) {
+        for line in text.split_inclusive('\n') {
+            let _ = process::write_line(stream, &self.label(rank), line.as_bytes());
+        }
+    }
+
+    fn fail(&mut self, status: u8, note: &str) {
+        self.tell(&ToLauncher::Fail { status, note: note.to_owned() });
+    }
+
+    fn release(&mut self) {
+        self.released = true;
+    }
+}

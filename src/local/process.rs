@@ -1,0 +1,154 @@
+//! Starting, signalling and reaping processes so that none is left behind.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::mpsc::Sender;
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, Result};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
+use nix::sys::wait::waitpid;
+use nix::unistd::{Pid, getpid, getppid};
+
+use crate::job::{Ending, IdSet, Stream};
+
+/// Output without a newline is passed on in pieces of this size.
+const LONGEST_LINE: u64 = 1 << 16;
+
+/// Takes over `signals` and turns each into an event. Call it before any other thread starts.
+/// Returns the mask that the process had, which its children should get.
+pub fn forward_signals<E: Send + 'static>(
+    signals: &[Signal],
+    events: Sender<E>,
+    event: fn(Signal) -> E,
+) -> Result<SigSet> {
+    let signals: SigSet = signals.iter().copied().collect();
+    let before = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    thread::Builder::new().spawn(move || {
+        while signals.wait().is_ok_and(|signal| events.send(event(signal)).is_ok()) {}
+    })?;
+    Ok(before)
+}
+
+/// Makes this process the parent of any descendant that loses its own, for [`kill_descendants`].
+pub fn adopt_orphans() -> Result<()> {
+    prctl::set_child_subreaper(true).context("cannot become a subreaper")
+}
+
+/// Kills and reaps every descendant but the `spared` children.
+pub fn kill_descendants(spared: &[u32]) {
+    loop {
+        let mut children = children();
+        children.retain(|pid| !spared.contains(&(pid.as_raw() as u32)));
+        // A child that we may not signal would keep us waiting for ever.
+        children.retain(|&pid| kill(pid, Signal::SIGKILL).is_ok());
+        if children.is_empty() {
+            return;
+        }
+        children.into_iter().for_each(|pid| _ = waitpid(pid, None));
+    }
+}
+
+/// Reads each process's parent, as not every kernel lists a process's children.
+fn children() -> Vec<Pid> {
+    let is_child = |pid: &i32| {
+        let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+        let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
+        let parent = String::from_utf8_lossy(after_name).split_whitespace().nth(1).map(str::parse);
+        parent == Some(Ok(getpid().as_raw()))
+    };
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(is_child).map(Pid::from_raw).collect()
+}
+
+/// A child that has ended, if there is one.
+pub fn reap() -> Option<(Pid, Ending)> {
+    let mut status = 0;
+    // SAFETY: the call only writes the status. nix's wrapper loses a death by a real-time signal.
+    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+    (pid > 0).then(|| (Pid::from_raw(pid), Ending::from_wait_status(status)))
+}
+
+/// Has a node process inherit `link`, whose number becomes its last argument.
+pub fn prepare_node(command: &mut Command, link: &UnixStream, mask: SigSet) {
+    let descriptor = link.as_raw_fd();
+    command.arg(descriptor.to_string()).process_group(0);
+    // SAFETY: the closure makes only system calls, which are safe after a fork.
+    unsafe {
+        command.pre_exec(move || {
+            nix::errno::Errno::result(libc::fcntl(descriptor, libc::F_SETFD, 0))?;
+            Ok(mask.thread_set_mask()?)
+        })
+    };
+}
+
+/// The other end of [`prepare_node`].
+pub fn inherited_link(descriptor: RawFd) -> Result<UnixStream> {
+    // SAFETY: fcntl accepts any number. If it is open, we inherited it, and nothing else owns it.
+    unsafe {
+        let status = libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
+        nix::errno::Errno::result(status).context("only `flux-pmix run` can start a node")?;
+        Ok(UnixStream::from_raw_fd(descriptor))
+    }
+}
+
+/// Gives a rank its CPUs, a process group, no descriptor of ours, and death along with its node.
+pub fn prepare_rank(command: &mut Command, cpus: Option<&IdSet>, mask: SigSet) -> Result<()> {
+    let cpus = cpus.map(|cpus| {
+        let mut set = CpuSet::new();
+        cpus.iter().try_for_each(|cpu| set.set(cpu as usize)).map(|()| set)
+    });
+    let (cpus, node) =
+        (cpus.transpose().context("cannot bind to a CPU of so high a number")?, getpid());
+    // SAFETY: the closure makes only system calls, which are safe after a fork.
+    unsafe {
+        command.process_group(0).pre_exec(move || {
+            prctl::set_pdeathsig(Signal::SIGKILL)?;
+            if getppid() != node {
+                return Err(io::ErrorKind::NotConnected.into());
+            }
+            // Before Linux 5.11 this fails, and ranks inherit libpmix's few descriptors.
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            cpus.iter().try_for_each(|cpus| sched_setaffinity(Pid::from_raw(0), cpus))?;
+            Ok(mask.thread_set_mask()?)
+        })
+    };
+    Ok(())
+}
+
+/// Writes a line in one piece, so that those of different ranks do not mix.
+pub fn write_line(stream: Stream, label: &str, line: &[u8]) -> io::Result<()> {
+    let line = [label.as_bytes(), line].concat();
+    match stream {
+        Stream::Stdout => {
+            let mut stdout = io::stdout().lock();
+            stdout.write_all(&line).and_then(|()| stdout.flush())
+        }
+        Stream::Stderr => io::stderr().write_all(&line),
+    }
+}
+
+/// Copies a rank's output to ours. If ours is closed, so is the rank's.
+pub fn pump(
+    pipe: impl Read + Send + 'static,
+    stream: Stream,
+    label: String,
+) -> Result<JoinHandle<()>> {
+    let mut pipe = BufReader::new(pipe);
+    let (mut line, mut at_start) = (Vec::new(), true);
+    Ok(thread::Builder::new().spawn(move || {
+        while pipe.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).is_ok_and(|n| n > 0)
+            && write_line(stream, if at_start { &label } else { "" }, &line).is_ok()
+        {
+            at_start = line.ends_with(b"\n");
+            line.clear();
+        }
+    })?)
+}

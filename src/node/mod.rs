@@ -1,0 +1,166 @@
+//! One node of one job: joins libpmix's upcalls, the protocol and a [`Host`].
+#![forbid(unsafe_code)]
+
+mod scratch;
+
+use std::collections::HashMap;
+use std::fs;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use crate::job::environment::{self, Changes};
+use crate::job::{Address, IdSet, Job, Level, Rank, Reply, Stream};
+use crate::pmix::{Completion, Library, Server, Upcall, Waker, locate};
+use crate::protocol::{Config, Effect, Input, Overlay, Protocol, Ticket};
+pub use scratch::ScratchDir;
+
+/// What a node needs from whatever launched it.
+pub trait Host {
+    /// Messages to one address must arrive in order.
+    fn send(&mut self, to: Address, message: &[u8]) -> Result<()>;
+    fn log(&mut self, level: Level, text: &str);
+    /// Adds whole lines to a local rank's output.
+    fn output(&mut self, rank: Rank, stream: Stream, text: &str);
+    /// Ends the whole job with an exit status.
+    fn fail(&mut self, status: u8, note: &str);
+    /// The node may now be stopped. Until then, other nodes may need it even if it has no ranks.
+    fn release(&mut self);
+}
+
+/// The host calls [`Node::handle`] with each input, and with [`Input::Tick`] when woken or when
+/// [`Node::deadline`] comes. It ends with [`Node::stop`].
+pub struct Node {
+    job: Job,
+    server: Server,
+    protocol: Protocol,
+    started: Instant,
+    pending: HashMap<Ticket, Completion>,
+    last_ticket: Ticket,
+}
+
+impl Node {
+    pub fn start(job: Job, overlay: Overlay, wake: Waker, host: &mut impl Host) -> Result<Self> {
+        let library = Library::load(locate::choose(&job.options, &job.variables))?;
+        let (version, choice) = (library.version_text(), &library.choice);
+        let path = choice.path.display();
+        host.log(
+            Level::Debug,
+            &format!("serving with OpenPMIx {version} from {path} ({})", choice.reason),
+        );
+        for dir in job.local_ranks().iter().map(|rank| job.rank_dir(rank)) {
+            fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
+        }
+        let server = Server::start(library, &job, wake)?;
+        let protocol = Protocol::new(Config { job: job.map.clone(), me: job.address(), overlay });
+        let started = Instant::now();
+        Ok(Self { job, server, protocol, started, pending: HashMap::new(), last_ticket: 0 })
+    }
+
+    pub fn environment(&self, rank: Rank) -> Result<Changes> {
+        let mut changes = environment::for_rank(&self.job, rank);
+        changes.set.extend(self.server.contact_variables(rank)?);
+        Ok(changes)
+    }
+
+    /// The CPUs that a local rank has been told it runs on.
+    pub fn cpus(&self, rank: Rank) -> Option<&IdSet> {
+        self.server.cpus(rank)
+    }
+
+    pub fn handle(&mut self, input: Input, host: &mut impl Host) {
+        // Upcalls first: a rank finalizes before it exits, and must be seen to.
+        for upcall in self.server.upcalls() {
+            if let Some(input) = self.admit(upcall, host) {
+                self.protocol.handle(self.started.elapsed(), input);
+            }
+        }
+        self.protocol.handle(self.started.elapsed(), input);
+        while let Some(effect) = self.protocol.poll_effect() {
+            if let Err(error) = self.carry_out(effect, host) {
+                host.fail(1, &format!("PMIx failed on {}: {error:#}", self.job.host()));
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.started.checked_add(self.protocol.deadline()?)
+    }
+
+    pub fn stop(self, host: &mut impl Host) {
+        drop(self.pending);
+        if let Err(error) = self.server.stop() {
+            host.log(Level::Warning, &format!("{error:#}"));
+        }
+    }
+
+    /// Deals with an upcall, or turns it into the protocol's input.
+    fn admit(&mut self, upcall: Upcall, host: &mut impl Host) -> Option<Input> {
+        match upcall {
+            Upcall::Connected(proc) => return Some(Input::Connected(proc.rank)),
+            Upcall::Finalized(proc) => return Some(Input::Finalized(proc.rank)),
+            Upcall::Raised(event) => return Some(Input::Raised(event)),
+            Upcall::Committed(rank, read) => return Some(Input::Committed(rank, read)),
+            Upcall::Request(request, done) => {
+                self.last_ticket += 1;
+                self.pending.insert(self.last_ticket, done);
+                return Some(Input::Request(self.last_ticket, request));
+            }
+            Upcall::Abort { source, code, message, done } => {
+                let colon = if message.is_empty() { "" } else { ": " };
+                let line =
+                    format!("rank {} called abort with code {code}{colon}{message}", source.rank);
+                host.output(source.rank, Stream::Stderr, &as_lines(line));
+                done.answer(Ok(Reply::Done));
+                // Only eight bits of a code survive, and a failure must not turn into success.
+                let status = if code == 0 { 0 } else { (code as u8).max(1) };
+                return Some(Input::Abort { rank: source.rank, status });
+            }
+            Upcall::Output { source, stream, text } => {
+                host.output(source.rank, stream, &as_lines(text))
+            }
+            Upcall::Log(level, text) => host.log(level, &text),
+            Upcall::Broken(cause) => {
+                host.fail(1, &format!("PMIx failed on {}: {cause}", self.job.host()))
+            }
+        }
+        None
+    }
+
+    fn carry_out(&mut self, effect: Effect, host: &mut impl Host) -> Result<()> {
+        match effect {
+            Effect::Send { to, message } => {
+                to.iter().try_for_each(|&to| host.send(to, &message))?
+            }
+            Effect::Answer(ticket, answer) => {
+                if let Some(done) = self.pending.remove(&ticket) {
+                    done.answer(answer);
+                }
+            }
+            Effect::ReadCommitted { rank, ended } => self.server.read_committed(rank, ended)?,
+            Effect::Deliver(event) => self.server.deliver(&event)?,
+            Effect::Log(level, text) => host.log(level, &text),
+            Effect::Fail { status, note } => host.fail(status, &note),
+            Effect::Release => host.release(),
+        }
+        Ok(())
+    }
+}
+
+/// The CPUs that this process may run on, and its children will.
+pub fn own_cpus() -> Result<IdSet> {
+    // Unlike `sched_getaffinity` with its fixed set, this has no limit on the number of CPUs.
+    let status =
+        fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
+    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+    let mut cpus: IdSet = list.context("the kernel names no allowed CPUs")?.trim().parse()?;
+    // That list includes CPUs that could be plugged in.
+    if let Ok(online) = fs::read_to_string("/sys/devices/system/cpu/online") {
+        cpus = cpus.intersection(&online.trim().parse()?);
+    }
+    Ok(cpus)
+}
+
+fn as_lines(text: String) -> String {
+    if text.ends_with('\n') { text } else { text + "\n" }
+}
