@@ -1,0 +1,80 @@
+# shellcheck shell=bash
+# Shared by the scripts here: installs what is missing, builds, and sets the environment up.
+
+top=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+deps=${FLUX_PMIX_DEPS:-$top/.deps}
+stage=$top/target/stage
+
+say () { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+die () { say "$@"; exit 1; }
+
+# need_packages DEBIAN_PACKAGE...
+need_packages () {
+    local package missing=() as_root=()
+    if ! command -v dpkg-query >/dev/null; then
+        say "this is not Debian, so make sure that you have what it calls: $*"
+        return
+    fi
+    for package; do
+        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
+            missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    say "installing ${missing[*]}"
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# conda_prefix NAME PACKAGE...: makes $deps/NAME from conda-forge. Fails with no conda client.
+conda_prefix () {
+    local prefix=$deps/$1 client
+    shift
+    [ ! -e "$prefix/.complete" ] || return 0
+    client=$(type -P micromamba mamba conda | head -n 1)
+    [ -n "$client" ] || return 1
+    say "installing $* from conda-forge into $prefix"
+    rm -rf "$prefix"
+    mkdir -p "$deps"
+    "$client" create -q -y -p "$prefix" --override-channels -c conda-forge "$@" >/dev/null ||
+        die "$client could not install $*"
+    touch "$prefix/.complete"
+}
+
+open_mpi_major () { ompi_info --version 2>/dev/null | sed -n 's/^Open MPI v\([0-9]*\).*/\1/p'; }
+
+# Puts an Open MPI on PATH, version 5 or later if it can be had.
+need_open_mpi () {
+    local major
+    major=$(open_mpi_major || true)
+    export OMPI_CC=${OMPI_CC:-gcc}
+    if [ "${major:-0}" -ge 5 ]; then
+        return
+    elif conda_prefix openmpi 'openmpi=5'; then
+        export PATH=$deps/openmpi/bin:$PATH
+    else
+        need_packages openmpi-bin libopenmpi-dev
+        [ "$(open_mpi_major)" -ge 5 ] ||
+            say "with no conda client, this uses the distribution's Open MPI 4:" \
+                "Open MPI 5, MPI Sessions, fault tolerance and newer libpmix are left out"
+    fi
+}
+
+# Installs the project into $stage as a user would, and has Flux and PATH find it there.
+build_and_stage () {
+    command -v cargo >/dev/null || die "cargo was not found; install Rust from https://rustup.rs"
+    need_packages autoconf gcc libc6-dev libclang-dev libpmix-dev make pkg-config
+    mkdir -p "$top/target/make"
+    "$top/autogen.sh"
+    (cd "$top/target/make" && "$top/configure" --quiet --prefix="$stage" && make -s all install)
+    export PATH=$stage/bin:$PATH FLUX_SHELL_RC_PATH=$stage/etc/flux/shell/lua.d
+}
+
+# Has MPI use shared memory and loopback only, and share the CPUs.
+keep_mpi_local () {
+    local shared_memory=sm
+    [ "$(open_mpi_major)" -ge 5 ] || shared_memory=vader
+    export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,$shared_memory,tcp OMPI_MCA_btl_tcp_if_include=lo
+    export OMPI_MCA_osc=^ucx OMPI_MCA_coll=^ucc,hcoll OMPI_MCA_mpi_yield_when_idle=1
+}
