@@ -1,0 +1,137 @@
+//! Runs the real protocol for any number of nodes in one process, in virtual time.
+//!
+//! Messages take seeded, random times, and keep their order only between each pair of nodes.
+#![allow(dead_code, clippy::unwrap_used)]
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use flux_pmix::job::{
+    Address, Collective, IdSet, JobId, JobMap, Kind, Layout, Members, Namespace, Request,
+};
+use flux_pmix::protocol::{Config, Effect, Input, Overlay, Protocol, Time};
+
+/// No test's job takes this many steps unless it is looping.
+const MAX_STEPS: u64 = 50_000_000;
+
+pub struct Simulator {
+    pub now: Time,
+    pub rng: fastrand::Rng,
+    pub nodes: BTreeMap<Address, Protocol>,
+    pub max_latency: Duration,
+    overlay: Overlay,
+    agenda: BTreeMap<(Time, u64), (Address, Input)>,
+    steps: u64,
+    last_arrival: HashMap<(Address, Address), Time>,
+    tick_due: HashMap<Address, Time>,
+    effects: VecDeque<(Address, Effect)>,
+}
+
+/// A job with `per_node` consecutive ranks on each of `nodes`.
+pub fn job(id: JobId, nodes: IdSet, per_node: u32) -> JobMap {
+    JobMap {
+        id,
+        name: Namespace::of_leader(Address { job: id, node: nodes.first().unwrap() }),
+        layout: Layout::even(nodes.len(), nodes.len() * per_node).unwrap(),
+        hosts: nodes.iter().map(|node| format!("n{node}")).collect(),
+        nodes,
+        fault_tolerant: false,
+    }
+}
+
+/// A fence of some ranks of a job, or of all.
+pub fn fence(job: &JobMap, ranks: Option<&IdSet>) -> Collective {
+    let mut members = Members::default();
+    match ranks {
+        Some(ranks) => ranks.iter().for_each(|rank| members.add(job.name, Some(rank))),
+        None => members.add(job.name, None),
+    }
+    Collective { kind: Kind::Fence, members }
+}
+
+pub fn arrival(what: &Collective, data: impl Into<Bytes>, timeout: Option<Duration>) -> Request {
+    Request::Collective { what: what.clone(), data: data.into(), timeout }
+}
+
+pub fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+impl Simulator {
+    pub fn new(seed: u64, overlay: Overlay) -> Self {
+        Self {
+            now: Time::ZERO,
+            rng: fastrand::Rng::with_seed(seed),
+            nodes: BTreeMap::new(),
+            max_latency: ms(10),
+            overlay,
+            agenda: BTreeMap::new(),
+            steps: 0,
+            last_arrival: HashMap::new(),
+            tick_due: HashMap::new(),
+            effects: VecDeque::new(),
+        }
+    }
+
+    pub fn start(&mut self, job: JobMap) -> Arc<JobMap> {
+        let job = Arc::new(job);
+        for me in job.nodes.iter().map(|node| job.address(node)) {
+            let config = Config { job: job.clone(), me, overlay: self.overlay };
+            self.nodes.insert(me, Protocol::new(config));
+        }
+        job
+    }
+
+    pub fn after(&mut self, delay: Duration, node: Address, input: Input) {
+        self.steps += 1;
+        assert!(self.steps < MAX_STEPS, "the simulation does not come to rest");
+        self.agenda.insert((self.now + delay, self.steps), (node, input));
+    }
+
+    pub fn within(&mut self, limit: Duration, node: Address, input: Input) {
+        let delay = limit.mul_f64(self.rng.f64());
+        self.after(delay, node, input);
+    }
+
+    /// Runs until a node has an effect. Messages are delivered as well as returned.
+    pub fn next_effect(&mut self) -> Option<(Address, Effect)> {
+        while self.effects.is_empty() {
+            let ((time, _), (node, input)) = self.agenda.pop_first()?;
+            self.now = time;
+            self.step(node, input);
+        }
+        self.effects.pop_front()
+    }
+
+    fn step(&mut self, node: Address, input: Input) {
+        let Some(protocol) = self.nodes.get_mut(&node) else { return };
+        protocol.handle(self.now, input);
+        let effects: Vec<_> = std::iter::from_fn(|| protocol.poll_effect()).collect();
+        if let Some(due) = protocol.deadline()
+            && self.tick_due.insert(node, due) != Some(due)
+        {
+            self.after(due - self.now, node, Input::Tick);
+        }
+        for effect in effects {
+            if let Effect::Send { to, message } = &effect {
+                to.iter().for_each(|&to| self.carry(node, to, message.clone()));
+            }
+            self.effects.push_back((node, effect));
+        }
+    }
+
+    fn carry(&mut self, from: Address, to: Address, message: Bytes) {
+        let last = self.last_arrival.entry((from, to)).or_default();
+        *last = (*last).max(self.now + self.max_latency.mul_f64(self.rng.f64()));
+        let delay = *last - self.now;
+        self.after(delay, to, Input::Received(message));
+    }
+
+    pub fn assert_idle(&self) {
+        for (node, protocol) in &self.nodes {
+            assert!(protocol.is_idle(), "{node:?} has state left over");
+        }
+    }
+}
