@@ -27,12 +27,14 @@ need_packages () {
         apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+conda_client () { type -P micromamba || type -P mamba || type -P conda || true; }
+
 # conda_prefix NAME PACKAGE...: makes $deps/NAME from conda-forge. Fails with no conda client.
 conda_prefix () {
     local prefix=$deps/$1 client
     shift
     [ ! -e "$prefix/.complete" ] || return 0
-    client=$(type -P micromamba mamba conda | head -n 1)
+    client=$(conda_client)
     [ -n "$client" ] || return 1
     say "installing $* from conda-forge into $prefix"
     rm -rf "$prefix"
@@ -77,4 +79,13 @@ keep_mpi_local () {
     [ "$(open_mpi_major)" -ge 5 ] || shared_memory=vader
     export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,$shared_memory,tcp OMPI_MCA_btl_tcp_if_include=lo
     export OMPI_MCA_osc=^ucx OMPI_MCA_coll=^ucc,hcoll OMPI_MCA_mpi_yield_when_idle=1
+}
+
+# Builds the programs of t/src against the Open MPI on PATH, into $TEST_BUILD.
+build_test_programs () {
+    TEST_BUILD=$top/target/t/$(realpath "$(command -v mpicc)" | cksum | cut -d' ' -f1)
+    mkdir -p "$TEST_BUILD"
+    make -s -j2 -C "$TEST_BUILD" -f "$top/t/src/Makefile"
+    TEST_LIBPMIX=$(ldd "$TEST_BUILD/client" | awk '/libpmix/ { print $3 }')
+    export TEST_BUILD TEST_LIBPMIX TEST_STAGE=$stage
 }

@@ -1,0 +1,90 @@
+# shellcheck shell=bash
+# Sourced first by each test script. scripts/check sets the environment up:
+#
+#   TEST_HOST    flux or local: what launches the jobs
+#   TEST_BUILD   where the programs of t/src are built
+#   TEST_STAGE   where the project is installed
+
+: "${TEST_HOST:?run the tests with scripts/check}"
+top=$(cd "$(dirname "$0")/.." && pwd)
+
+if [ "$TEST_HOST" = flux ] && [ -z "${TEST_IN_FLUX:-}" ]; then
+    # Four brokers with one host name and, as far as Flux knows, all of this machine's cores each.
+    TEST_IN_FLUX=1 exec flux start --test-size=4 --test-exit-timeout=600s -Slog-stderr-level=2 bash "$0" "$@"
+fi
+
+# shellcheck disable=SC1090
+. "${SHARNESS:-/usr/share/sharness/sharness.sh}"
+
+# shellcheck disable=SC2034
+client=$TEST_BUILD/client mpi=$TEST_BUILD/mpi plugin=$TEST_STAGE/lib/flux/shell/plugins/pmix.so
+[ "$(ompi_info --version | sed -n 's/^Open MPI v\([0-9]*\).*/\1/p')" -lt 5 ] || test_set_prereq OMPI5
+
+under_flux () { [ "$TEST_HOST" = flux ]; }
+
+# Every launch has a time limit. Flux's own also frees the cores for the next test.
+limit=${TEST_LIMIT:-40}
+if under_flux; then
+    launcher=(flux run -t "${limit}s" -o mpi=openmpi@5)
+else
+    launcher=(flux-pmix run)
+fi
+
+# run ARG...: as `flux run`, with standard output in the file `out` and errors in `err`.
+run () { run_bare "${launcher[@]}" "$@"; }
+
+# run_bare COMMAND...: the same for any command.
+run_bare () {
+    local status=0
+    timeout -k 5 $((limit + 10)) "$@" >out 2>err </dev/null || status=$?
+    # Flux remarks on this when ranks do not divide evenly among nodes.
+    sed -i "/WARN: .* adjusted cores from/d" err
+    head -n 40 out err
+    return $status
+}
+
+# succeeds ARG...: runs a case that ends by printing "done", and says nothing else.
+succeeds () { run "$@" && printed "done" && test_must_be_empty err; }
+
+# printed LINE...: the output was these lines, in any order.
+printed () {
+    printf '%s\n' "$@" | sort >expected
+    sort out >actual
+    test_cmp expected actual
+}
+
+# said PATTERN: exactly one line of the errors matches.
+said () { test "$(grep -cE -- "$1" err)" = 1; }
+
+# eventually COMMAND...: waits up to 30 s for something that another process is about to do.
+eventually () {
+    for _ in $(seq 600); do
+        "$@" && return
+        sleep 0.05
+    done
+    return 1
+}
+
+# gone PID...: none of them runs. A zombie may wait a while for init.
+gone () {
+    local pid
+    for pid; do
+        ! grep -qs '^State:.[^Z]' "/proc/$pid/status" || return 1
+    done
+}
+
+# absent PATH...
+absent () {
+    local path
+    for path; do
+        test ! -e "$path" || return 1
+    done
+}
+
+# spy FILE -DSETTING...: builds a libpmix that t/src/spy.c has tampered with.
+spy () { make -s -C "$TEST_BUILD" -f "$top/t/src/Makefile" spy SPY="$PWD/$1" SETTINGS="${*:2}"; }
+
+# Whether a job can be given an exit status, which Flux allows from 0.84.
+exact_status () {
+    ! under_flux || flux version | awk '/^commands/ { split ($2, v, "."); exit v[1] == 0 && v[2] < 84 }'
+}

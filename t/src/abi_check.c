@@ -1,0 +1,17 @@
+/* Compiles only if our declarations of Flux's ABI agree with Flux's own. */
+#define FLUX_SHELL_PLUGIN_NAME "pmix"
+#include <flux/core.h>
+#include <flux/shell.h>
+
+#include "flux_abi.h"
+
+#define SAME(name) _Static_assert (ABI_##name == FLUX_##name, #name)
+
+SAME (NODEID_ANY);
+SAME (RPC_NORESPONSE);
+SAME (POLLIN);
+SAME (PLUGIN_ARG_IN);
+SAME (SHELL_ERROR);
+SAME (SHELL_WARN);
+SAME (SHELL_NOTICE);
+SAME (SHELL_DEBUG);

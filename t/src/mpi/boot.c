@@ -1,0 +1,54 @@
+/* Starting and ending MPI_COMM_WORLD. */
+#include "world.h"
+
+/* Rank 0 prints how many ranks share each rank's node. */
+CASE (layout)
+{
+    MPI_Comm node;
+    start ();
+    int sharing[world_size];
+    MPI_Comm_split_type (MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
+    int here = talk (node);
+    REQUIRE (talk (MPI_COMM_WORLD) == world_size);
+    MPI_Gather (&here, 1, MPI_INT, sharing, 1, MPI_INT, 0, MPI_COMM_WORLD);
+    for (int i = 0; world_rank == 0 && i < world_size; i++)
+        printf ("%d%c", sharing[i], i + 1 < world_size ? ' ' : '\n');
+    MPI_Finalize ();
+}
+
+/* Rank 0 prints how many ranks share its socket, and its hardware thread. */
+CASE (neighbours)
+{
+    MPI_Comm socket, thread;
+    start ();
+    MPI_Comm_split_type (MPI_COMM_WORLD, OMPI_COMM_TYPE_SOCKET, 0, MPI_INFO_NULL, &socket);
+    MPI_Comm_split_type (MPI_COMM_WORLD, OMPI_COMM_TYPE_HWTHREAD, 0, MPI_INFO_NULL, &thread);
+    int on_socket = talk (socket), on_thread = talk (thread);
+    if (world_rank == 0)
+        printf ("%d %d\n", on_socket, on_thread);
+    MPI_Finalize ();
+}
+
+/* environment KEY...: each rank prints its app number, the universe's size, and MPI_INFO_ENV. */
+CASE (environment)
+{
+    char value[MPI_MAX_INFO_VAL + 1];
+    int found;
+    start ();
+    printf ("%d %d %d", world_rank, world_attribute (MPI_APPNUM), world_attribute (MPI_UNIVERSE_SIZE));
+    for (char **key = args; *key; key++) {
+        MPI_Info_get (MPI_INFO_ENV, *key, MPI_MAX_INFO_VAL, value, &found);
+        printf (" %s", found ? value : "-");
+    }
+    printf ("\n");
+    MPI_Finalize ();
+}
+
+/* abort CODE: by the last rank. */
+CASE (abort)
+{
+    start ();
+    if (world_rank == world_size - 1)
+        MPI_Abort (MPI_COMM_WORLD, atoi (args[0]));
+    linger ();
+}

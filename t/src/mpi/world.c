@@ -1,0 +1,39 @@
+#include "world.h"
+
+int world_rank, world_size;
+
+void start (void)
+{
+    MPI_Init (NULL, NULL);
+    MPI_Comm_rank (MPI_COMM_WORLD, &world_rank);
+    MPI_Comm_size (MPI_COMM_WORLD, &world_size);
+}
+
+void finish (void)
+{
+    MPI_Finalize ();
+    if (world_rank == 0)
+        puts ("done");
+}
+
+int talk (MPI_Comm comm)
+{
+    int rank, size;
+    MPI_Comm_rank (comm, &rank);
+    MPI_Comm_size (comm, &size);
+    int sent[size], received[size];
+    for (int i = 0; i < size; i++)
+        sent[i] = rank * size + i;
+    REQUIRE (MPI_Alltoall (sent, 1, MPI_INT, received, 1, MPI_INT, comm) == MPI_SUCCESS);
+    for (int i = 0; i < size; i++)
+        REQUIRE (received[i] == i * size + rank);
+    return size;
+}
+
+int world_attribute (int key)
+{
+    int *value, found;
+    MPI_Comm_get_attr (MPI_COMM_WORLD, key, &value, &found);
+    REQUIRE (found);
+    return *value;
+}

@@ -1,0 +1,121 @@
+/* Fences and direct modex. */
+#include "client.h"
+
+static pmix_info_t collect (void)
+{
+    return info (PMIX_COLLECT_DATA, NULL, PMIX_BOOL);
+}
+
+CASE (barrier)
+{
+    join ();
+    leave ();
+}
+
+/* exchange BYTES */
+CASE (exchange)
+{
+    pmix_info_t with_data = collect ();
+    join ();
+    commit_pattern ("a", atol (args[0]));
+    MUST (PMIx_Fence (NULL, 0, &with_data, 1));
+    for (uint32_t rank = 0; rank < job_size; rank++)
+        check_pattern (rank, "a", atol (args[0]), true);
+    leave ();
+}
+
+static void count_fence (pmix_status_t status, void *finished)
+{
+    MUST (status);
+    __atomic_add_fetch ((int *)finished, 1, __ATOMIC_SEQ_CST);
+}
+
+/* Each rank has two fences under way at once, one with each of its neighbours in a ring. */
+CASE (ring_fences)
+{
+    pmix_info_t with_data = collect ();
+    int finished = 0;
+    join ();
+    pmix_proc_t ring[] = { peer ((self.rank + job_size - 1) % job_size), self,
+                           peer ((self.rank + 1) % job_size) };
+    commit_pattern ("a", 100);
+    MUST (PMIx_Fence_nb (ring, 2, &with_data, 1, count_fence, &finished));
+    MUST (PMIx_Fence_nb (ring + 1, 2, &with_data, 1, count_fence, &finished));
+    for (int waited = 0; __atomic_load_n (&finished, __ATOMIC_SEQ_CST) < 2; waited++) {
+        REQUIRE (waited < 20000);
+        sleep_ms (1);
+    }
+    check_pattern (ring[0].rank, "a", 100, true);
+    check_pattern (ring[2].rank, "a", 100, true);
+    leave ();
+}
+
+/* All but the last rank time out. The next fence must not count their first attempt. */
+CASE (timeout)
+{
+    char path[32];
+    pmix_info_t second = info (PMIX_TIMEOUT, &(int){ 1 }, PMIX_INT);
+    join ();
+    if (self.rank < job_size - 1) {
+        EXPECT (PMIx_Fence (NULL, 0, &second, 1), PMIX_ERR_TIMEOUT);
+        sprintf (path, "timed-out.%u", self.rank);
+        create_file (path);
+    }
+    for (uint32_t rank = 0; rank < job_size - 1; rank++) {
+        sprintf (path, "timed-out.%u", rank);
+        await_file (path);
+    }
+    pmix_info_t with_data = collect ();
+    commit_pattern ("a", 10);
+    MUST (PMIx_Fence (NULL, 0, &with_data, 1));
+    for (uint32_t rank = 0; rank < job_size; rank++)
+        check_pattern (rank, "a", 10, true);
+    leave ();
+}
+
+/* Rank 0 asks for each of two keys before the last rank has committed it. */
+CASE (late_commits)
+{
+    join ();
+    for (const char **key = (const char *[]){ "first", "second", NULL }; *key; key++) {
+        if (self.rank == 0) {
+            create_file (*key);
+            check_pattern (job_size - 1, *key, 1000, false);
+        }
+        else if (self.rank == job_size - 1) {
+            await_file (*key);
+            sleep_ms (300);
+            commit_pattern (*key, 1000);
+        }
+    }
+    leave ();
+}
+
+/* Rank 1 commits a key and rank 2 none. Rank 0 asks once the script says that both are gone. */
+CASE (get_from_ended)
+{
+    pmix_value_t *value;
+    join ();
+    if (self.rank == 1)
+        commit_pattern ("a", 10);
+    if (self.rank == 0) {
+        pmix_proc_t with_key = peer (1), without = peer (2);
+        EXPECT (PMIx_Get (&without, "a", NULL, 0, &value), PMIX_ERR_NOT_FOUND);
+        await_file ("ended.1");
+        check_pattern (1, "a", 10, false);
+        EXPECT (PMIx_Get (&with_key, "b", NULL, 0, &value), PMIX_ERR_NOT_FOUND);
+        puts ("done");
+    }
+    MUST (PMIx_Finalize (NULL, 0));
+}
+
+CASE (get_timeout)
+{
+    pmix_info_t second = info (PMIX_TIMEOUT, &(int){ 1 }, PMIX_INT);
+    pmix_value_t *value;
+    join ();
+    pmix_proc_t last = peer (job_size - 1);
+    if (self.rank == 0)
+        EXPECT (PMIx_Get (&last, "never", &second, 1, &value), PMIX_ERR_TIMEOUT);
+    leave ();
+}

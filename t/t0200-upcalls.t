@@ -1,0 +1,68 @@
+#!/bin/bash
+# shellcheck disable=SC2016,SC2034
+
+test_description='Fences, direct modex, abort, log, clean-up and events'
+
+# shellcheck source=t/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+test_expect_success 'a barrier on one node, and on four' '
+    succeeds -N1 -n2 "$client" barrier &&
+    succeeds -N4 -n8 "$client" barrier
+'
+test_expect_success 'a fence collects a megabyte from each rank' '
+    succeeds -N4 -n7 "$client" exchange 1000000
+'
+test_expect_success 'overlapping fences run at once' '
+    succeeds -N4 -n6 "$client" ring_fences
+'
+test_expect_success 'a fence times out, and the next one is in step' '
+    succeeds -N4 -n4 "$client" timeout
+'
+test_expect_success 'a get waits for a first and for a later commit' '
+    succeeds -N2 -n2 "$client" late_commits
+'
+test_expect_success 'a node with no ranks left answers gets, with NOT_FOUND for missing keys' '
+    succeeds -N3 -n3 sh -c "$client get_from_ended && touch ended.\$PMIX_RANK"
+'
+test_expect_success 'a get times out' '
+    succeeds -N2 -n2 "$client" get_timeout
+'
+
+# Flux before 0.84 cannot be told a job's exit status.
+aborts_with () {
+    local status=0
+    run "${@:2}" || status=$?
+    if exact_status; then test $status = "$1"; else test $status != 0; fi
+}
+
+test_expect_success 'abort gives its code and message, and the last output arrives' '
+    aborts_with 42 -N2 -n4 "$client" abort 42 "100% %s %n broken" &&
+    said "rank 3 called abort with code 42: 100% %s %n broken" &&
+    printed "last words"
+'
+test_expect_success 'abort by the only rank, which then exits with 0' '
+    aborts_with 7 -n1 "$client" abort 7 alone
+'
+test_expect_success 'a code that is 0 in eight bits is still a failure' '
+    aborts_with 1 -n2 "$client" abort 256 wide
+'
+test_expect_success 'MPI_Abort' '
+    aborts_with 5 -N2 -n4 "$mpi" abort 5 &&
+    said "rank 3 on .* aborted the job with code 5"
+'
+test_expect_success 'logged text goes to the output of its rank' '
+    run -N2 -n2 --label-io "$client" log "a %s message" &&
+    printed "0: done" "1: logged to stdout" &&
+    said "^1: a %s message$"
+'
+test_expect_success 'a file registered for clean-up is removed after a kill' '
+    test_expect_code 137 run -n1 "$client" cleanup "$PWD/litter" &&
+    printed registered && absent litter
+'
+test_expect_success 'an event is logged once' '
+    run -N3 -n3 "$client" notify namespace "50% done" &&
+    said "notify source=flux-[0-9-]+@0\.1 event-status=-3001 50% done$"
+'
+
+test_done

@@ -1,0 +1,39 @@
+#!/bin/bash
+# shellcheck disable=SC2016,SC2034
+
+test_description='Booting Open MPI'
+
+# shellcheck source=t/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+test_expect_success 'one rank' '
+    run -n1 "$mpi" layout && printed 1
+'
+test_expect_success 'eight ranks on four nodes are one job' '
+    run -N4 -n8 "$mpi" layout && printed "2 2 2 2 2 2 2 2" && test_must_be_empty err
+'
+test_expect_success 'an uneven layout' '
+    run -N3 -n4 "$mpi" layout && printed "2 2 1 1"
+'
+test_expect_success 'endpoints fetched on demand' '
+    OMPI_MCA_pmix_base_async_modex=1 OMPI_MCA_pmix_base_collect_data=0 run -N4 -n6 "$mpi" layout &&
+    printed "2 2 2 2 1 1"
+'
+test_expect_success 'ranks bound to cores share a socket but no thread' '
+    run -N1 -n2 -o "cpu-affinity=map:0;1" "$mpi" neighbours && printed "2 1"
+'
+test_expect_success OMPI5 'MPI_INFO_ENV and the attributes of the world' '
+    run -N2 -n2 "$mpi" environment command maxprocs wdir &&
+    printed "0 0 2 $mpi 2 $PWD" "1 0 2 $mpi 2 $PWD"
+'
+
+if under_flux; then
+    test_expect_success '--tasks-per-node' '
+        run -N2 --tasks-per-node=3 "$mpi" layout && printed "3 3 3 3 3 3"
+    '
+    test_expect_success 'a cyclic taskmap' '
+        run -N2 -n3 --taskmap=cyclic "$mpi" layout && printed "2 1 2"
+    '
+fi
+
+test_done

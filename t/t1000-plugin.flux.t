@@ -1,0 +1,42 @@
+#!/bin/bash
+# shellcheck disable=SC2016,SC2034
+
+test_description='Switching the plugin on, and its view of the ABI'
+
+# shellcheck source=t/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+serves () { run_bare flux run -t 30s -N2 "$@" "$client" barrier && printed "done"; }
+stays_out () { run_bare flux run -t 30s -n1 "$@" env && ! grep -E "^(PMIX|OMPI_COMM)_" out; }
+
+for option in mpi=openmpi{,@5,@5.0.3,@6} mpi=OpenMPI@5 pmi=pmix pmi=simple,pmix pmi=unknown,pmix,simple; do
+    test_expect_success "-o $option switches it on" 'serves -o "$option"'
+done
+test_expect_success 'it does nothing unless asked, and pmi=off wins' '
+    stays_out &&
+    stays_out -o mpi=openmpi@4 &&
+    stays_out -o pmi=simple &&
+    stays_out -o mpi=openmpi@5 -o pmi=off
+'
+test_expect_success 'a job that does not ask never loads libpmix' '
+    run_bare flux run -t 30s -o pmix.library=/no/such/library sh -c "cat /proc/\$PPID/maps" &&
+    grep -q "$plugin" out && ! grep libpmix out
+'
+test_expect_success 'an rc file that is read later can still switch it on' '
+    echo "shell.options.pmi = \"pmix\"" >on.lua &&
+    serves -o "userrc=$PWD/on.lua"
+'
+test_expect_success 'loading it twice is harmless' '
+    FLUX_SHELL_RC_PATH=$FLUX_SHELL_RC_PATH:$FLUX_SHELL_RC_PATH serves -o mpi=openmpi@5
+'
+test_expect_success 'our header agrees with those of Flux' '
+    flags=$(PKG_CONFIG_PATH=$(flux config builtin libdir)/pkgconfig pkg-config --cflags flux-core) &&
+    gcc -fsyntax-only -Wall -Werror -I"$top/include" $flags "$top/t/src/abi_check.c"
+'
+test_expect_success 'collectives follow a deep overlay' '
+    run_bare flux start --test-size=6 -Stbon.topo=kary:2 \
+        flux run -t 30s -o pmi=pmix -N5 --requires=rank:1-5 "$client" exchange 1000 &&
+    printed done
+'
+
+test_done
