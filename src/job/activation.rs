@@ -6,6 +6,12 @@ pub fn asks_for_pmix(options: &Value) -> bool {
     !lists_pmi(options, "off") && (lists_pmi(options, "pmix") || selects_open_mpi_5(options))
 }
 
+/// Whether Flux serves its own PMI too.
+pub fn keeps_pmi1(options: &Value) -> bool {
+    options["pmi"].is_null()
+        || ["simple", "pmi1", "pmi2"].iter().any(|name| lists_pmi(options, name))
+}
+
 fn lists_pmi(options: &Value, name: &str) -> bool {
     let list = options["pmi"].as_str().unwrap_or_default();
     list.split(',').any(|entry| entry.trim().eq_ignore_ascii_case(name))

@@ -4,6 +4,9 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::{Job, Rank};
 
+/// Lists the per-job settings that were made for a rank.
+const SET_BY_US: &str = "FLUX_PMIX_DEFAULTS";
+
 /// Changes to the environment that a rank would have had without us. `unset` applies first.
 #[derive(Debug, Default)]
 pub struct Changes {
@@ -48,11 +51,32 @@ pub fn app_lists(job: &Job) -> (String, String) {
 }
 
 pub fn for_rank(job: &Job, rank: Rank) -> Changes {
-    let inherited = job.variables.keys();
-    let unset = inherited.filter(|name| is_outer_contact(name)).cloned().collect();
+    let inherited = job.variables.iter();
+    let stale = inherited
+        .filter(|(name, value)| is_outer_contact(name) || selects_old_flux_support(name, value));
+    let unset = stale.map(|(name, _)| name.clone()).collect();
+
+    let mut per_job = per_job_defaults(job);
+    per_job.retain(|(name, _)| !is_users(job, name));
+    let entries: Vec<_> = per_job.iter().map(|(name, value)| format!("{name}={value};")).collect();
     let defaults = defaults(job).into_iter().filter(|(name, _)| !job.variables.contains_key(*name));
-    let set = facts(job, rank).into_iter().chain(defaults);
+    let set = facts(job, rank)
+        .into_iter()
+        .chain(defaults)
+        .chain(per_job)
+        .chain([(SET_BY_US, entries.concat())]);
     Changes { unset, set: set.map(|(name, value)| (name.to_owned(), value)).collect() }
+}
+
+/// Open MPI 5 has no such components, and refuses to start when told to use them.
+fn selects_old_flux_support(name: &str, value: &str) -> bool {
+    matches!((name, value), ("OMPI_MCA_pmix" | "OMPI_MCA_schizo", "flux"))
+}
+
+/// A job that is started from within another inherits that one's settings, which are not the user's.
+fn is_users(job: &Job, name: &str) -> bool {
+    let outer = job.variables.get(SET_BY_US).map_or("", String::as_str);
+    job.variables.get(name).is_some_and(|value| !outer.contains(&format!("{name}={value};")))
 }
 
 /// What mpirun tells each rank about itself.
@@ -94,6 +118,20 @@ fn joined_within_limit(arguments: &[String]) -> String {
 
 /// Settings that give way to the user's.
 fn defaults(job: &Job) -> Vec<(&'static str, String)> {
+    // PSM and PSM2 take SIGSEGV as soon as they are loaded.
+    let mut defaults = vec![("IPATH_NO_BACKTRACE", "1"), ("HFI_NO_BACKTRACE", "1")];
+    if job.options.runtime_signals {
+        defaults.push(("UCX_ERROR_SIGNALS", "SIGILL,SIGBUS,SIGFPE"));
+    }
+    // An MPICH without PMIx aborts when it is offered both.
+    if job.also_pmi1 {
+        defaults.push(("MPIR_CVAR_PMI_VERSION", "1"));
+    }
+    defaults.into_iter().map(|(name, value)| (name, value.to_owned())).collect()
+}
+
+/// Likewise, but right for this job alone.
+fn per_job_defaults(job: &Job) -> Vec<(&'static str, String)> {
     // Open MPI names shared-memory files by a 16-bit hash of the job, so each job gets a directory.
     let shm_dir = job.shm_dir.display().to_string();
     vec![

@@ -40,6 +40,37 @@ fn expand_item(item: &str, hosts: &mut Vec<String>) -> Result<()> {
     Ok(())
 }
 
+/// The inverse of [`expand`].
+pub fn compress<'a>(hosts: impl Iterator<Item = &'a str>) -> String {
+    let hosts: Vec<_> = hosts.map(split_at_number).collect();
+    let alike =
+        hosts.chunk_by(|a, b| (a.0, a.2) == (b.0, b.2) && !a.1.is_empty() && !b.1.is_empty());
+    let items = alike.map(|group| match group {
+        [(prefix, digits, suffix)] => format!("{prefix}{digits}{suffix}"),
+        _ => {
+            let runs = group.chunk_by(|a, b| follows(a.1, b.1)).map(|run| match run {
+                [first, .., last] => format!("{}-{}", first.1, last.1),
+                _ => run[0].1.to_owned(),
+            });
+            format!("{}[{}]{}", group[0].0, runs.collect::<Vec<_>>().join(","), group[0].2)
+        }
+    });
+    items.collect::<Vec<_>>().join(",")
+}
+
+/// Splits off the number that ends the name's first label.
+fn split_at_number(host: &str) -> (&str, &str, &str) {
+    let (label, domain) = host.split_at(host.find('.').unwrap_or(host.len()));
+    let (prefix, digits) =
+        label.split_at(label.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+    (prefix, digits, domain)
+}
+
+fn follows(digits: &str, next: &str) -> bool {
+    let successor = digits.parse::<u64>().ok().and_then(|number| number.checked_add(1));
+    successor.is_some_and(|number| format!("{number:0width$}", width = digits.len()) == next)
+}
+
 /// Tells nodes of one host name apart. libpmix merges nodes whose names agree up to the first dot.
 pub fn distinct(hosts: Vec<String>) -> Vec<String> {
     let label_end = |host: &str| match host.parse::<std::net::IpAddr>() {
@@ -67,6 +98,13 @@ mod tests {
         assert_eq!(hosts, ["b", "n08.x", "n09.x", "n10.x", "n3.x", "b"]);
         for bad in ["n[1", "n[2-1]", "n[a]", "n[0-99999999999]"] {
             assert!(expand(bad).unwrap_err().to_string().contains(bad));
+        }
+    }
+
+    #[test]
+    fn compresses_what_it_expands() {
+        for list in ["a", "n[8-11,3],login,login", "n[008-010,7].x,n4"] {
+            assert_eq!(compress(expand(list).unwrap().iter().map(String::as_str)), list);
         }
     }
 

@@ -52,9 +52,13 @@ impl IdSet {
         self.0.remove(id..=id);
     }
 
+    pub fn remove_all(&mut self, other: &Self) {
+        other.ranges().for_each(|range| self.0.remove(range));
+    }
+
     pub fn without(&self, other: &Self) -> Self {
         let mut rest = self.clone();
-        other.ranges().for_each(|range| rest.0.remove(range));
+        rest.remove_all(other);
         rest
     }
 

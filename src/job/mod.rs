@@ -113,6 +113,8 @@ pub struct Job {
     pub topology: Option<String>,
     pub binding: binding::Binding,
     pub oversubscribed: bool,
+    /// Whether ranks are offered Flux's own PMI as well.
+    pub also_pmi1: bool,
 }
 
 impl Job {

@@ -1,20 +1,148 @@
-//! The `pmix.*` shell options.
+//! The `pmix.*` shell options: a closed, typed set.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Options {
     pub library: Option<PathBuf>,
+    /// Whether SIGSEGV belongs to the ranks' language runtime.
+    pub runtime_signals: bool,
+    /// `Duration::MAX` for never.
+    pub stall_warning: Duration,
 }
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { library: None, runtime_signals: false, stall_warning: Duration::from_secs(60) }
+    }
+}
+
+pub struct Spec {
+    pub key: &'static str,
+    accepted: &'static str,
+    /// `None` if the value is not accepted.
+    set: fn(&mut Options, &Value) -> Option<()>,
+}
+
+const DURATION: &str = "a duration such as 30, 30s or 2m, or off";
+
+pub const SPECS: &[Spec] = &[
+    Spec {
+        key: "library",
+        accepted: "the path of a libpmix or of its installation",
+        set: |options, value| {
+            value
+                .as_str()
+                .filter(|path| !path.is_empty())
+                .map(|path| options.library = Some(path.into()))
+        },
+    },
+    Spec {
+        key: "signals",
+        accepted: "default or runtime",
+        set: |options, value| {
+            one_of(value, &[("default", false), ("runtime", true)])
+                .map(|on| options.runtime_signals = on)
+        },
+    },
+    Spec {
+        key: "stall-warning",
+        accepted: DURATION,
+        set: |options, value| duration(value).map(|time| options.stall_warning = time),
+    },
+];
 
 impl Options {
     /// Reads the value of the shell option `pmix`.
     pub fn parse(pmix: &Value) -> Result<Self> {
-        let library =
-            pmix.get("library").map(|path| path.as_str().context("pmix.library must be a path"));
-        Ok(Self { library: library.transpose()?.map(PathBuf::from) })
+        let mut options = Self::default();
+        if !pmix.is_null() && !pmix.is_object() {
+            bail!(
+                "-o pmix takes a key, as in -o pmix.signals=runtime; to switch PMIx on, use -o pmi=pmix"
+            );
+        }
+        for (key, value) in pmix.as_object().into_iter().flatten() {
+            let spec = SPECS.iter().find(|spec| spec.key == key).with_context(|| unknown(key))?;
+            let refusal = || format!("pmix.{key} cannot be {value}; use {}", spec.accepted);
+            (spec.set)(&mut options, value).with_context(refusal)?;
+        }
+        Ok(options)
+    }
+}
+
+fn unknown(key: &str) -> String {
+    let keys = SPECS.iter().map(|spec| spec.key);
+    let likeness = |known: &str| strsim::jaro_winkler(&key.to_lowercase(), known);
+    let nearest =
+        keys.clone().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default();
+    let all = keys.collect::<Vec<_>>().join(", ");
+    format!("unknown option pmix.{key}; did you mean pmix.{nearest}? (the keys are {all})")
+}
+
+fn one_of<T: Copy>(value: &Value, words: &[(&str, T)]) -> Option<T> {
+    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    words.iter().find(|(word, _)| word.eq_ignore_ascii_case(&text)).map(|&(_, meaning)| meaning)
+}
+
+/// A Flux standard duration (RFC 23), or one of the words that Flux users try for "never".
+pub fn duration(value: &Value) -> Option<Duration> {
+    const UNITS: [(&str, f64); 6] =
+        [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0), ("", 1.0)];
+    let never = ["off", "none", "inf", "infinity"].map(|word| (word, Duration::MAX));
+    one_of(value, &never).or_else(|| {
+        let seconds = value.as_f64().or_else(|| {
+            let scaled = |(unit, scale)| {
+                Some(value.as_str()?.strip_suffix::<&str>(unit)?.parse::<f64>().ok()? * scale)
+            };
+            UNITS.into_iter().find_map(scaled)
+        });
+        Duration::try_from_secs_f64(seconds?).ok()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn refusal(pmix: Value) -> String {
+        Options::parse(&pmix).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn durations_are_read_as_flux_users_type_them() {
+        for (value, milliseconds) in [
+            (json!(30), 30_000),
+            (json!("30"), 30_000),
+            (json!("30s"), 30_000),
+            (json!("2m"), 120_000),
+            (json!(0.5), 500),
+            (json!("250ms"), 250),
+        ] {
+            assert_eq!(duration(&value), Some(Duration::from_millis(milliseconds)), "{value}");
+        }
+        assert_eq!(duration(&json!("off")), Some(Duration::MAX));
+        for bad in [json!(-1), json!("soon"), json!("nan"), json!("1e99d"), json!(true), json!("")]
+        {
+            assert_eq!(duration(&bad), None, "{bad}");
+        }
+    }
+
+    #[test]
+    fn an_unknown_key_names_the_nearest() {
+        assert!(refusal(json!({ "stall_warn": 1 })).contains("did you mean pmix.stall-warning?"));
+        assert!(refusal(json!({ "Signal": 1 })).contains("did you mean pmix.signals?"));
+    }
+
+    #[test]
+    fn a_bad_value_names_the_accepted_ones() {
+        assert!(refusal(json!({ "signals": "jvm" })).ends_with("use default or runtime"));
+        assert!(refusal(json!({ "library": { "a": 1 } })).contains("the path"));
+        assert!(refusal(json!(1)).contains("-o pmi=pmix"));
     }
 }

@@ -95,6 +95,20 @@ impl Members {
     }
 }
 
+/// A request of a local rank that libpmix has not answered yet.
+#[derive(Debug)]
+pub struct Wait {
+    pub rank: Rank,
+    pub age: Duration,
+    pub what: Awaited,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Awaited {
+    Collective(Collective),
+    Get(Proc),
+}
+
 /// What a local rank has committed for ranks on other nodes.
 #[derive(Debug)]
 pub struct Committed {
