@@ -6,12 +6,28 @@ mod library;
 pub mod locate;
 mod registration;
 mod server;
+mod sockets;
 mod sys;
 mod topology;
 mod upcalls;
 mod view;
 
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit};
+
 pub use completion::Completion;
 pub use library::Library;
 pub use server::Server;
 pub use upcalls::{Upcall, Waker};
+
+/// Says what has run out, and for descriptors what to do about it.
+fn shortage(error: Errno) -> String {
+    match (error, getrlimit(Resource::RLIMIT_NOFILE)) {
+        (Errno::EMFILE, Ok((limit, _))) => {
+            format!(
+                "out of file descriptors; raise the limit of {limit} (ulimit -n), or run fewer ranks on a node"
+            )
+        }
+        _ => error.desc().to_owned(),
+    }
+}

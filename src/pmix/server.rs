@@ -7,8 +7,9 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{env, ptr, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{getegid, geteuid};
 
@@ -18,8 +19,8 @@ use super::sys::*;
 use super::topology::Topology;
 use super::upcalls::{self, Upcall, Waker};
 use super::view::{self, Unpacked};
-use super::{Library, registration};
-use crate::job::{Committed, Event, IdSet, Job, Level, Namespace, Proc, Rank, environment};
+use super::{Library, registration, sockets};
+use crate::job::{Committed, Event, IdSet, Job, Level, Namespace, Proc, Rank, Wait, environment};
 
 /// libpmix 4.2.2 sometimes never returns from finalize after a cancelled job.
 const STOP_DEADLINE: Duration = Duration::from_millis(1500);
@@ -37,7 +38,15 @@ pub struct Server {
 impl Server {
     /// Starts the server and registers the job. No other thread may be using the environment.
     pub fn start(library: &'static Library, job: &Job, wake: Waker) -> Result<Self> {
+        check_descriptors()?;
         upcalls::open(wake);
+        if let Err(error) = sockets::install(library) {
+            let risk = "other users of this node can reach its PMIx server";
+            upcalls::post(Upcall::Log(
+                Level::Warning,
+                format!("{risk}, as connections cannot be checked: {error:#}"),
+            ));
+        }
         let topology = Topology::load(library, job.topology.as_deref())
             .map_err(|error| format!("ranks get no topology: {error:#}"))
             .map_err(|text| upcalls::post(Upcall::Log(Level::Warning, text)))
@@ -133,6 +142,16 @@ impl Server {
         upcalls::collect()
     }
 
+    /// What the local ranks wait for. After this has found nothing, the next wait is announced.
+    pub fn waits(&self) -> Vec<Wait> {
+        sockets::waits()
+    }
+
+    /// Call this before collecting upcalls, so that they tell how far the rank had come.
+    pub fn rank_ended(&self, rank: Rank) {
+        sockets::rank_ended(rank);
+    }
+
     /// Leads to an [`Upcall::Committed`]: once the rank has committed, or at once if it has `ended`.
     pub fn read_committed(&self, rank: Rank, ended: bool) -> Result<()> {
         unsafe extern "C" fn on_read(
@@ -222,6 +241,14 @@ impl Server {
         };
         self.library.check("PMIx_server_finalize", status)
     }
+}
+
+/// libpmix and libevent may exit or crash when they run out of descriptors while starting.
+fn check_descriptors() -> Result<()> {
+    const NEEDED: usize = 16;
+    let spare: nix::Result<Vec<_>> =
+        (0..NEEDED).map(|_| EventFd::from_flags(EfdFlags::EFD_CLOEXEC)).collect();
+    spare.map(drop).map_err(|error| anyhow!(super::shortage(error)))
 }
 
 fn init(library: &Library, job: &Job, topology: Option<&Topology>) -> Result<()> {

@@ -16,6 +16,10 @@ use crate::panic_fence;
 pub enum Upcall {
     Connected(Proc),
     Finalized(Proc),
+    /// A connection ended without finalizing, during this collective if any.
+    Dropped(Rank, Option<Kind>),
+    /// Some rank has begun to wait; see [`super::Server::waits`].
+    Waiting,
     Abort {
         source: Proc,
         code: i32,
