@@ -28,8 +28,11 @@ struct ShellInfo {
 }
 
 pub fn asks_for_pmix(shell: Shell) -> Result<bool> {
-    let options = json!({ "mpi": shell.option(c"mpi")?, "pmi": shell.option(c"pmi")? });
-    Ok(activation::asks_for_pmix(&options))
+    Ok(activation::asks_for_pmix(&switches(shell)?))
+}
+
+fn switches(shell: Shell) -> Result<Value> {
+    Ok(json!({ "mpi": shell.option(c"mpi")?, "pmi": shell.option(c"pmi")? }))
 }
 
 /// The job, and the directory in memory that it must not outlive.
@@ -61,6 +64,7 @@ pub fn job(shell: Shell) -> Result<(Job, ScratchDir)> {
         topology: shell.topology(),
         binding: Binding { cpus: own_cpus()?, option: affinity },
         oversubscribed,
+        also_pmi1: activation::keeps_pmi1(&switches(shell)?),
     };
     Ok((job, shm_dir))
 }

@@ -4,6 +4,7 @@ mod broker;
 mod describe;
 mod host;
 mod plugin;
+mod setxid;
 mod shell;
 mod sys;
 
@@ -18,7 +19,8 @@ use shell::{Shell, check};
 pub use sys::flux_plugin_t as Plugin;
 use sys::*;
 
-const TOPICS: [&CStr; 4] = [c"shell.init", c"task.init", c"task.exit", c"shell.exit"];
+const TOPICS: &[&CStr] =
+    &[c"shell.init", c"task.init", c"task.exec", c"task.exit", c"shell.lost", c"shell.exit"];
 
 /// Keeps no state and decides nothing: rc files may still change the options, or load us again.
 ///
@@ -40,14 +42,17 @@ pub unsafe fn register(plugin: *mut Plugin) -> c_int {
 unsafe extern "C" fn dispatch(
     plugin: *mut Plugin,
     topic: *const c_char,
-    _: *mut flux_plugin_arg_t,
+    arguments: *mut flux_plugin_arg_t,
     _: *mut c_void,
 ) -> c_int {
     report(|| {
         // SAFETY: the shell passes our plugin and a C string.
         let (shell, topic) = unsafe { (Shell::of(plugin)?, CStr::from_ptr(topic)) };
         match topic.to_bytes() {
-            b"shell.init" if describe::asks_for_pmix(shell)? => plugin::start(shell)?,
+            b"shell.init" if describe::asks_for_pmix(shell)? => {
+                setxid::save();
+                plugin::start(shell)?;
+            }
             b"task.init" => {
                 // A task that ran without its server would quietly be a job of one rank.
                 let mut prepared = Ok(());
@@ -57,7 +62,13 @@ unsafe extern "C" fn dispatch(
                 });
                 prepared?;
             }
+            b"task.exec" => setxid::restore(),
             b"task.exit" => with_plugin(plugin::Plugin::task_exited),
+            b"shell.lost" => with_plugin(|plugin| {
+                // SAFETY: the shell lends the arguments for this call.
+                let arguments = unsafe { shell::arguments(arguments) }?;
+                plugin.shell_lost(&arguments)
+            }),
             b"shell.exit" => plugin::stop(),
             _ => {}
         }

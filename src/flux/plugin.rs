@@ -121,6 +121,14 @@ impl Plugin {
         Ok(())
     }
 
+    /// Flux tells the leader alone.
+    pub fn shell_lost(&mut self, arguments: &Value) -> Result<()> {
+        let index = arguments["shell_rank"].as_u64().and_then(|index| index.try_into().ok());
+        let node = index.and_then(|index| self.node.job().map.nodes.nth(index));
+        self.handle(Input::NodeLost(node.context("Flux lost a shell that the job does not have")?));
+        Ok(())
+    }
+
     fn timer_expired(&mut self) -> Result<()> {
         self.timer.unset()?;
         self.timer_set_for = None;

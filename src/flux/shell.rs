@@ -53,6 +53,17 @@ unsafe fn take_json(
     }
 }
 
+/// # Safety
+/// `arguments` are those of the callback that is running.
+pub unsafe fn arguments(arguments: *mut flux_plugin_arg_t) -> Result<Value> {
+    // SAFETY: the caller's promise. The getter allocates its result.
+    unsafe {
+        take_json("flux_plugin_arg_get", |out| {
+            flux_plugin_arg_get(arguments, ABI_PLUGIN_ARG_IN as c_int, out)
+        })
+    }
+}
+
 pub fn log(level: Level, text: &str) {
     let level = match level {
         Level::Debug => ABI_SHELL_DEBUG,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use nix::unistd::gethostname;
 use super::link::{self, Plan, ToLauncher, ToNode};
 use super::{process, settings};
 use crate::job::{
-    Address, App, IdSet, JobId, JobMap, Layout, Namespace, Options, Stream, hostlist,
+    Address, App, Ending, IdSet, JobId, JobMap, Layout, Namespace, Options, Stream, hostlist,
 };
 use crate::node::ScratchDir;
 
@@ -149,14 +150,16 @@ impl Launcher {
 
     fn node_ended(&mut self, address: Address) {
         let Some((mut child, _)) = self.nodes.remove(&address) else { return };
-        match child.wait() {
-            Ok(status) if status.success() => {}
-            Ok(status) => {
-                self.fail(1, &format!("node {} was lost ({status})", address.node), Signal::SIGTERM)
-            }
-            Err(error) => {
-                self.fail(1, &format!("node {} was lost: {error}", address.node), Signal::SIGTERM)
-            }
+        let ending = child
+            .wait()
+            .map_or(Ending::Code(1), |status| Ending::from_wait_status(status.into_raw()));
+        if ending == Ending::Code(0) {
+            return;
+        }
+        self.worst = self.worst.max(ending.status());
+        match address.node {
+            0 => self.fail(ending.status(), &format!("the first node {ending}"), Signal::SIGTERM),
+            node => self.tell(Address { node: 0, ..address }, &ToNode::Lost(node)),
         }
     }
 

@@ -20,6 +20,8 @@ pub enum ToNode {
     Message(Bytes),
     /// For all of the node's ranks.
     Signal(i32),
+    /// For a leader: the node of this number has died.
+    Lost(u32),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,9 +1,10 @@
 //! One pretend node: the [`Host`] that a [`Node`] gets without Flux, and that node's ranks.
 
 use std::collections::HashMap;
-use std::fs;
+use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::fd::RawFd;
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -94,7 +95,10 @@ fn run(plan: &Plan, options: &Value, dirs: &[PathBuf; 2], host: &mut LocalHost) 
 
 fn describe(plan: &Plan, options: &Value, [tmpdir, shm_dir]: &[PathBuf; 2]) -> Result<Job> {
     let create = |dir: &Path| {
-        fs::create_dir(dir).with_context(|| format!("cannot create {}", dir.display()))
+        DirBuilder::new()
+            .mode(0o700)
+            .create(dir)
+            .with_context(|| format!("cannot create {}", dir.display()))
     };
     create(tmpdir).and_then(|()| create(shm_dir))?;
     let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
@@ -109,6 +113,7 @@ fn describe(plan: &Plan, options: &Value, [tmpdir, shm_dir]: &[PathBuf; 2]) -> R
         tmpdir: tmpdir.clone(),
         shm_dir: shm_dir.clone(),
         topology: None,
+        also_pmi1: false,
         oversubscribed: plan.map.size() > cpus.len(),
         binding: Binding {
             cpus,
@@ -157,6 +162,9 @@ impl Ranks {
                 Ok(Event::Woken) | Err(RecvTimeoutError::Timeout) => node.handle(Input::Tick, host),
                 Ok(Event::Launcher(Some(ToNode::Message(bytes)))) => {
                     node.handle(Input::Received(bytes), host)
+                }
+                Ok(Event::Launcher(Some(ToNode::Lost(lost)))) => {
+                    node.handle(Input::NodeLost(lost), host)
                 }
                 Ok(Event::Launcher(Some(ToNode::Signal(number)))) => {
                     ending = true;

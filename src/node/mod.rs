@@ -48,13 +48,24 @@ impl Node {
             Level::Debug,
             &format!("serving with OpenPMIx {version} from {path} ({})", choice.reason),
         );
+        scratch::check_space(&job.tmpdir)?;
         for dir in job.local_ranks().iter().map(|rank| job.rank_dir(rank)) {
             fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
         }
         let server = Server::start(library, &job, wake)?;
-        let protocol = Protocol::new(Config { job: job.map.clone(), me: job.address(), overlay });
+        let protocol = Protocol::new(Config {
+            job: job.map.clone(),
+            me: job.address(),
+            overlay,
+            options: job.options.clone(),
+            series: library.version.0 as u8,
+        });
         let started = Instant::now();
         Ok(Self { job, server, protocol, started, pending: HashMap::new(), last_ticket: 0 })
+    }
+
+    pub fn job(&self) -> &Job {
+        &self.job
     }
 
     pub fn environment(&self, rank: Rank) -> Result<Changes> {
@@ -69,6 +80,9 @@ impl Node {
     }
 
     pub fn handle(&mut self, input: Input, host: &mut impl Host) {
+        if let Input::Exited(rank, _) = input {
+            self.server.rank_ended(rank);
+        }
         // Upcalls first: a rank finalizes before it exits, and must be seen to.
         for upcall in self.server.upcalls() {
             if let Some(input) = self.admit(upcall, host) {
@@ -99,6 +113,8 @@ impl Node {
         match upcall {
             Upcall::Connected(proc) => return Some(Input::Connected(proc.rank)),
             Upcall::Finalized(proc) => return Some(Input::Finalized(proc.rank)),
+            Upcall::Dropped(rank, during) => return Some(Input::Dropped(rank, during)),
+            Upcall::Waiting => return Some(Input::Waiting),
             Upcall::Raised(event) => return Some(Input::Raised(event)),
             Upcall::Committed(rank, read) => return Some(Input::Committed(rank, read)),
             Upcall::Request(request, done) => {
@@ -138,6 +154,9 @@ impl Node {
                 }
             }
             Effect::ReadCommitted { rank, ended } => self.server.read_committed(rank, ended)?,
+            Effect::Inspect => {
+                self.protocol.handle(self.started.elapsed(), Input::Inspected(self.server.waits()))
+            }
             Effect::Deliver(event) => self.server.deliver(&event)?,
             Effect::Log(level, text) => host.log(level, &text),
             Effect::Fail { status, note } => host.fail(status, &note),

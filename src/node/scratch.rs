@@ -24,6 +24,7 @@ impl ScratchDir {
             .permissions(Permissions::from_mode(0o700))
             .tempdir_in(parent)
             .with_context(|| format!("cannot create a directory in {}", parent.display()))?;
+        check_space(dir.path())?;
         let janitor = Command::new("/bin/sh")
             .args(["-c", JANITOR, "flux-pmix-janitor"])
             .arg(dir.path())
@@ -50,6 +51,12 @@ impl ScratchDir {
     pub fn path(&self) -> &Path {
         &self.path
     }
+}
+
+/// A full file system may still take a new directory, and libraries fail obscurely in it.
+pub fn check_space(dir: &Path) -> Result<()> {
+    let written = tempfile::tempfile_in(dir).and_then(|mut file| file.write_all(b"x"));
+    written.with_context(|| format!("cannot write to the temporary directory {}", dir.display()))
 }
 
 impl Drop for ScratchDir {

@@ -11,9 +11,11 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::context::{Context, Timer};
-use super::message::{Key, Message, Step};
-use super::{Ticket, wire};
-use crate::job::{Address, Collective, IdSet, Refusal, Reply};
+use super::message::{Key, Message, Report, Step};
+use super::{Ticket, Time, wire};
+use crate::job::{Address, Collective, IdSet, Rank, Refusal, Reply};
+
+const TIMEOUT_NEAR: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Collectives {
@@ -49,8 +51,21 @@ enum State {
 struct Entry {
     ticket: Ticket,
     data: Bytes,
+    what: Collective,
     place: Place,
-    timed_out: bool,
+    since: Time,
+    deadline: Option<Time>,
+    quitting: Option<Quit>,
+}
+
+/// Why this node is withdrawing.
+#[derive(Clone, Copy, PartialEq)]
+enum Quit {
+    Timeout,
+    /// The ranks get no answer, as Open MPI would carry on after an error. The job ends instead.
+    Gone(Rank),
+    /// The leader has been told of that.
+    Stranded,
 }
 
 struct Arrival {
@@ -116,7 +131,8 @@ impl Collectives {
         if let Some(timeout) = timeout {
             cx.after(timeout, Timer::Collective(key, ticket));
         }
-        let entry = Entry { ticket, data, place, timed_out: false };
+        let deadline = timeout.map(|timeout| cx.now.saturating_add(timeout));
+        let entry = Entry { ticket, data, what, place, since: cx.now, deadline, quitting: None };
         self.update(cx, key, |slot, _| slot.entries.push_back(entry));
         Ok(())
     }
@@ -124,8 +140,30 @@ impl Collectives {
     pub fn time_out(&mut self, cx: &mut Context, key: Key, ticket: Ticket) {
         self.update(cx, key, |slot, _| {
             let entry = slot.entries.iter_mut().find(|entry| entry.ticket == ticket);
-            entry.into_iter().for_each(|entry| entry.timed_out = true);
+            entry.into_iter().for_each(|entry| entry.quitting = Some(Quit::Timeout));
         });
+    }
+
+    /// Withdraws because a member is `gone`, unless the caller's own time-out is about to end the
+    /// wait. Returns whether this node had entered the collective at all.
+    pub fn give_up(&mut self, cx: &mut Context, key: Key, gone: Rank) -> bool {
+        let mut entered = false;
+        self.update(cx, key, |slot, cx| {
+            let Some(entry) = slot.entries.front_mut() else { return };
+            entered = true;
+            if entry.deadline.is_none_or(|deadline| deadline > cx.now + TIMEOUT_NEAR) {
+                entry.quitting.get_or_insert(Quit::Gone(gone));
+            }
+        });
+        entered
+    }
+
+    /// The collectives that this node is in, and since when.
+    pub fn entered(&self) -> impl Iterator<Item = (&Collective, Time)> {
+        self.slots
+            .values()
+            .filter_map(|slot| slot.entries.front())
+            .map(|entry| (&entry.what, entry.since))
     }
 
     pub fn handle(&mut self, cx: &mut Context, from: Address, key: Key, step: Step) {
@@ -201,7 +239,7 @@ impl Slot {
                 self.state = State::Sent;
                 Step::Up { round: self.round, view: entry.place.view, data }
             }
-            State::Sent if entry.timed_out || !self.leaving.is_empty() => {
+            State::Sent if entry.quitting.is_some() || !self.leaving.is_empty() => {
                 self.state = State::Retracting;
                 Step::Retract
             }
@@ -218,16 +256,19 @@ impl Slot {
                 cx.send(child, Message::Collective(key, Step::Retracted { view }));
             }
         }
-        self.entries.retain(|entry| {
-            if entry.timed_out {
+        for entry in &mut self.entries {
+            if let Some(Quit::Gone(rank)) = entry.quitting {
+                cx.tell_leader(Report::Stuck(rank));
+                entry.quitting = Some(Quit::Stranded);
+            } else if entry.quitting == Some(Quit::Timeout) {
                 cx.answer(entry.ticket, Err(Refusal::Timeout));
             }
-            !entry.timed_out
-        });
+        }
+        self.entries.retain(|entry| entry.quitting != Some(Quit::Timeout));
     }
 
     fn gather(&self, entry: &Entry) -> Option<Bytes> {
-        if self.arrived.len() < entry.place.children.len() {
+        if entry.quitting.is_some() || self.arrived.len() < entry.place.children.len() {
             return None;
         }
         let mut parts = vec![&entry.data[..]];

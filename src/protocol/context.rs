@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::message::{Key, Message, Notice};
 use super::supervisor::Alarm;
 use super::{Config, Effect, Overlay, Ticket, Time, wire};
-use crate::job::{Address, Answer, JobMap, Level, Namespace, Rank, Refusal};
+use crate::job::{Address, Answer, JobMap, Level, Namespace, Options, Rank, Refusal};
 
 /// Timers are never cancelled: one that has been overtaken finds nothing to do.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -16,6 +16,8 @@ pub enum Timer {
     Collective(Key, Ticket),
     Fetch(Ticket),
     Reread(Rank),
+    ReportFates,
+    Inspect,
     Supervisor(Alarm),
 }
 
@@ -24,6 +26,11 @@ pub struct Context {
     pub me: Address,
     pub overlay: Overlay,
     pub now: Time,
+    pub options: Options,
+    /// The major version of the libpmix here.
+    pub series: u8,
+    /// Whether nodes may be missing from the tree, so that notices have to go to each directly.
+    pub tree_broken: bool,
     effects: VecDeque<Effect>,
     to_self: VecDeque<Message>,
     timers: BinaryHeap<Reverse<(Time, Timer)>>,
@@ -32,6 +39,9 @@ pub struct Context {
 impl Context {
     pub fn new(config: Config) -> Self {
         Self {
+            tree_broken: config.job.fault_tolerant,
+            options: config.options,
+            series: config.series,
             job: config.job,
             me: config.me,
             overlay: config.overlay,
@@ -73,7 +83,7 @@ impl Context {
             self.to_self.push_back(message.clone());
         }
         if !to.is_empty() {
-            self.emit(match wire::encode(self.me, &message) {
+            self.emit(match wire::encode(self.me, self.series, &message) {
                 Ok(message) => Effect::Send { to, message },
                 Err(error) => Effect::Fail { status: 1, note: format!("{error:#}") },
             });
@@ -82,15 +92,25 @@ impl Context {
 
     /// Tells every node of the job, this one included.
     pub fn announce(&mut self, notice: Notice) {
-        self.send(self.me, notice);
+        self.tell_others(&notice);
+        self.send(self.me, Message::Notice { notice, relay: false });
+    }
+
+    pub fn tell_others(&mut self, notice: &Notice) {
+        if !self.tree_broken {
+            return self.relay(notice, self.me);
+        }
+        let others = self.job.nodes.iter().filter(|&node| node != self.me.node);
+        let others = others.map(|node| self.job.address(node)).collect();
+        self.send_to_all(others, Message::Notice { notice: notice.clone(), relay: false });
     }
 
     /// Passes a notice along the job's tree, away from where it came `from`.
-    pub fn spread(&mut self, notice: &Notice, from: Option<Address>) {
+    pub fn relay(&mut self, notice: &Notice, from: Address) {
         let links = self.overlay.links(&self.job.nodes, self.me.node);
         let neighbours = links.parent.into_iter().chain(links.children);
-        let onward = neighbours.map(|node| self.job.address(node)).filter(|&to| Some(to) != from);
-        self.send_to_all(onward.collect(), notice.clone());
+        let onward = neighbours.map(|node| self.job.address(node)).filter(|&to| to != from);
+        self.send_to_all(onward.collect(), Message::Notice { notice: notice.clone(), relay: true });
     }
 
     pub fn after(&mut self, delay: Duration, timer: Timer) {

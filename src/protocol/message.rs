@@ -1,12 +1,14 @@
 //! The messages between nodes.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::Ticket;
-use crate::job::{Event, Rank, Refusal};
+use super::fate::Fates;
+use crate::job::{Event, IdSet, Kind, Namespace, Rank, Refusal};
 
 /// The digest of a [`crate::job::Collective`].
 pub type Key = u128;
@@ -17,7 +19,13 @@ pub enum Message {
     Fetch(Fetch),
     Fetched(Ticket, Result<Bytes, Refusal>),
     Report(Report),
-    Notice(Notice),
+    /// With `relay`, the receiver passes it on along the job's tree.
+    Notice {
+        notice: Notice,
+        relay: bool,
+    },
+    /// From the leader: this member of the collective is gone.
+    Doubt(Key, Rank),
 }
 
 /// A move in a collective. `round` counts its completions where the tree may change, and `view`
@@ -63,16 +71,36 @@ pub enum Report {
         rank: Rank,
         status: u8,
     },
-    /// A rank that aborted has ended, so its output is complete.
-    Aborted,
-    /// All of the sender's ranks have ended.
-    Done,
+    /// These ranks are gone. With `done`, all of the sender's are.
+    Fates {
+        fates: Fates,
+        done: bool,
+    },
+    /// A rank that had dropped its connection has made a new one.
+    Returned(Rank),
+    /// All that the sender's ranks have been waiting for a while.
+    Blocked(BTreeMap<Key, Blocked>),
+    /// The job cannot end well without this rank, which is gone.
+    Stuck(Rank),
+}
+
+/// Some ranks' wait for others.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Blocked {
+    /// `None` for gets, whose targets are then the members.
+    pub kind: Option<Kind>,
+    pub members: IdSet,
+    pub other_jobs: Vec<Namespace>,
+    pub waiting: IdSet,
+    pub age: Duration,
 }
 
 /// For all nodes of a job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Notice {
     Event(Event),
+    /// This rank left without finalizing a second ago. Is any still connected?
+    RollCall(Rank),
     /// All nodes are done.
     Finished,
 }
@@ -80,11 +108,5 @@ pub enum Notice {
 impl From<Report> for Message {
     fn from(report: Report) -> Self {
         Self::Report(report)
-    }
-}
-
-impl From<Notice> for Message {
-    fn from(notice: Notice) -> Self {
-        Self::Notice(notice)
     }
 }

@@ -8,11 +8,14 @@
 
 mod collective;
 mod context;
+mod fate;
 mod message;
 mod modex;
 mod ranks;
+mod stalls;
 mod supervisor;
 mod tree;
+mod waits;
 pub mod wire;
 
 use std::sync::Arc;
@@ -21,15 +24,17 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::job::{
-    Address, Answer, Committed, Ending, Event, JobMap, Level, Rank, Refusal, Request,
+    Address, Answer, Committed, Ending, Event, JobMap, Kind, Level, Options, Rank, Refusal,
+    Request, Wait,
 };
 use collective::Collectives;
 use context::{Context, Timer};
-use message::{Message, Notice};
+use message::{Message, Notice, Report};
 use modex::Modex;
 use ranks::LocalRanks;
 use supervisor::Supervisor;
 pub use tree::Overlay;
+use waits::Waits;
 
 /// Time since the node started.
 pub type Time = Duration;
@@ -42,6 +47,9 @@ pub struct Config {
     pub job: Arc<JobMap>,
     pub me: Address,
     pub overlay: Overlay,
+    pub options: Options,
+    /// The major version of this node's libpmix.
+    pub series: u8,
 }
 
 #[derive(Debug)]
@@ -51,6 +59,14 @@ pub enum Input {
     Request(Ticket, Request),
     Connected(Rank),
     Finalized(Rank),
+    /// A connection ended without finalizing, during this collective if any.
+    Dropped(Rank, Option<Kind>),
+    /// Some rank has begun to wait.
+    Waiting,
+    /// The result of [`Effect::Inspect`].
+    Inspected(Vec<Wait>),
+    /// For the leader alone: the node of this number is gone.
+    NodeLost(u32),
     Exited(Rank, Ending),
     Abort {
         rank: Rank,
@@ -74,6 +90,8 @@ pub enum Effect {
         rank: Rank,
         ended: bool,
     },
+    /// Find out what the local ranks are waiting for.
+    Inspect,
     /// Give an event to the local ranks.
     Deliver(Event),
     Log(Level, String),
@@ -92,6 +110,7 @@ pub struct Protocol {
     ranks: LocalRanks,
     collectives: Collectives,
     modex: Modex,
+    waits: Waits,
     /// Only the leader has one.
     supervisor: Option<Supervisor>,
 }
@@ -103,6 +122,7 @@ impl Protocol {
             ranks: LocalRanks::new(&cx),
             collectives: Collectives::default(),
             modex: Modex::default(),
+            waits: Waits::default(),
             supervisor: (cx.me == cx.job.leader()).then(|| Supervisor::new(&cx)),
             cx,
         }
@@ -140,7 +160,19 @@ impl Protocol {
         match input {
             Input::Tick => {}
             Input::Received(bytes) => match wire::decode(&bytes) {
-                Ok((from, message)) => self.handle_message(from, message),
+                Ok((from, series, Message::Collective(..) | Message::Fetch(_)))
+                    if series != cx.series && from.job == cx.me.job =>
+                {
+                    let host = |node| cx.job.host(cx.job.nodes.position(node).unwrap_or(u32::MAX));
+                    let note = format!(
+                        "{} loaded OpenPMIx {series} but {} loaded OpenPMIx {}; give all nodes the same with -o pmix.library",
+                        host(from.node),
+                        host(cx.me.node),
+                        cx.series
+                    );
+                    cx.emit(Effect::Fail { status: 1, note });
+                }
+                Ok((from, _, message)) => self.handle_message(from, message),
                 Err(error) => cx.log(Level::Error, format!("refused a message: {error:#}")),
             },
             Input::Request(ticket, request) => {
@@ -148,15 +180,23 @@ impl Protocol {
                     self.cx.answer(ticket, Err(refusal));
                 }
             }
-            Input::Connected(rank) => self.ranks.connected(rank),
+            Input::Connected(rank) => self.ranks.connected(cx, rank),
             Input::Finalized(rank) => self.ranks.finalized(rank),
+            Input::Dropped(rank, during) => self.ranks.dropped(cx, rank, during),
+            Input::Waiting => self.waits.keep_looking(cx),
+            Input::Inspected(waits) => {
+                self.waits.inspected(cx, &self.collectives, &mut self.ranks, waits)
+            }
+            Input::NodeLost(node) => {
+                self.supervisor.iter_mut().for_each(|own| own.node_lost(cx, node))
+            }
             Input::Exited(rank, ending) => {
                 self.ranks.exited(cx, rank, ending);
                 self.modex.rank_ended(cx, rank);
             }
             Input::Abort { rank, status } => self.ranks.abort(cx, rank, status),
-            Input::Raised(event) => cx.spread(&Notice::Event(event), None),
-            Input::Committed(rank, data) => self.modex.committed(cx, rank, data),
+            Input::Raised(event) => cx.tell_others(&Notice::Event(event)),
+            Input::Committed(rank, data) => self.modex.committed(cx, &mut self.ranks, rank, data),
         }
     }
 
@@ -164,6 +204,7 @@ impl Protocol {
         let cx = &mut self.cx;
         match request {
             Request::Collective { what, data, timeout } => {
+                self.waits.keep_looking(cx);
                 self.collectives.enter(cx, ticket, what, data, timeout)
             }
             Request::Fetch { target, key, timeout } => {
@@ -179,20 +220,28 @@ impl Protocol {
             Message::Fetch(fetch) => self.modex.serve(cx, &self.ranks, from, fetch),
             Message::Fetched(ticket, result) => self.modex.fetched(cx, ticket, result),
             Message::Report(report) => {
-                if let Some(supervisor) = &mut self.supervisor {
-                    supervisor.handle(cx, from, report);
+                if let Some(supervisor) = self.supervisor.as_mut().filter(|_| from.job == cx.me.job)
+                {
+                    supervisor.handle(cx, from.node, report);
                 }
             }
-            Message::Notice(notice) => {
-                cx.spread(&notice, Some(from));
+            Message::Notice { notice, relay } => {
+                if relay {
+                    cx.relay(&notice, from);
+                }
                 self.handle_notice(notice);
             }
+            Message::Doubt(key, gone) => self.waits.doubt(cx, &mut self.collectives, key, gone),
         }
     }
 
     fn handle_notice(&mut self, notice: Notice) {
         match notice {
             Notice::Event(event) => self.cx.emit(Effect::Deliver(event)),
+            Notice::RollCall(gone) if self.ranks.any_connected() => {
+                self.cx.tell_leader(Report::Stuck(gone))
+            }
+            Notice::RollCall(_) => {}
             Notice::Finished => self.cx.emit(Effect::Release),
         }
     }
@@ -203,6 +252,8 @@ impl Protocol {
             Timer::Collective(key, ticket) => self.collectives.time_out(cx, key, ticket),
             Timer::Fetch(ticket) => self.modex.fetched(cx, ticket, Err(Refusal::Timeout)),
             Timer::Reread(rank) => self.modex.read(cx, &self.ranks, rank),
+            Timer::ReportFates => self.ranks.report(cx),
+            Timer::Inspect => cx.emit(Effect::Inspect),
             Timer::Supervisor(alarm) => {
                 if let Some(supervisor) = &mut self.supervisor {
                     supervisor.ring(cx, alarm);

@@ -74,7 +74,7 @@ impl Modex {
     pub fn read(&mut self, cx: &mut Context, ranks: &LocalRanks, rank: Rank) {
         if self.wanted.contains_key(&rank) {
             self.reading.insert(rank);
-            cx.emit(Effect::ReadCommitted { rank, ended: ranks.has_ended(rank) });
+            cx.emit(Effect::ReadCommitted { rank, ended: ranks.fate(rank).is_some() });
         }
     }
 
@@ -85,13 +85,23 @@ impl Modex {
         }
     }
 
-    pub fn committed(&mut self, cx: &mut Context, rank: Rank, read: Committed) {
+    pub fn committed(
+        &mut self,
+        cx: &mut Context,
+        ranks: &mut LocalRanks,
+        rank: Rank,
+        read: Committed,
+    ) {
         self.reading.remove(&rank);
         let Some(mut wishes) = self.wanted.remove(&rank) else { return };
         wishes.retain(|wish| {
             let met = read.data.as_ref().is_some_and(|data| holds(data, wish.key.as_deref()));
             let over = met || read.last || cx.now >= wish.patient_until;
-            if over {
+            let failed = read.last && ranks.fate(rank).is_some_and(|fate| !fate.is_clean());
+            if !met && failed && wish.from.job == cx.me.job && !cx.job.fault_tolerant {
+                // The cause is worth more to the user than what the asker would make of an error.
+                ranks.blame(cx, rank);
+            } else if over {
                 let result = read.data.clone().ok_or(Refusal::NotFound);
                 cx.send(wish.from, Message::Fetched(wish.ticket, result));
             }

@@ -1,43 +1,80 @@
 //! How far each local rank has come, and what the leader needs to hear of that.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use super::context::Context;
+use super::context::{Context, Timer};
+use super::fate::{Cause, Fate, Fates, Phase};
 use super::message::Report;
-use crate::job::{Ending, IdSet, Rank};
+use crate::job::{Ending, IdSet, Kind, Rank};
+
+/// Ends are reported together, so that a job that finishes costs its leader a message per node.
+/// The delay also lets a rank's exit, which says more, follow the loss of its connection.
+const REPORT_DELAY: Duration = Duration::from_millis(150);
 
 pub struct LocalRanks {
     states: BTreeMap<Rank, State>,
     running: IdSet,
+    unreported: IdSet,
 }
 
 #[derive(Default)]
 struct State {
     /// A rank that is a script may run several PMIx programs.
     connections: u32,
+    /// How the last connection ended.
+    phase: Phase,
     aborted: bool,
+    fate: Option<Fate>,
 }
 
 impl LocalRanks {
     pub fn new(cx: &Context) -> Self {
         let running = cx.job.ranks_on(cx.me.node);
-        Self { states: running.iter().map(|rank| (rank, State::default())).collect(), running }
+        let states = running.iter().map(|rank| (rank, State::default())).collect();
+        Self { states, running, unreported: IdSet::default() }
     }
 
     pub fn contains(&self, rank: Rank) -> bool {
         self.states.contains_key(&rank)
     }
 
-    pub fn has_ended(&self, rank: Rank) -> bool {
-        !self.running.contains(rank)
+    /// What became of a rank that has exited or has dropped its connection.
+    pub fn fate(&self, rank: Rank) -> Option<&Fate> {
+        self.states.get(&rank)?.fate.as_ref()
     }
 
-    pub fn connected(&mut self, rank: Rank) {
-        self.states.entry(rank).and_modify(|state| state.connections += 1);
+    pub fn any_connected(&self) -> bool {
+        self.states.values().any(|state| state.connections > 0)
+    }
+
+    pub fn connected(&mut self, cx: &mut Context, rank: Rank) {
+        let Some(state) = self.states.get_mut(&rank).filter(|_| self.running.contains(rank)) else {
+            return;
+        };
+        state.connections += 1;
+        if state.fate.take().is_some() {
+            cx.tell_leader(Report::Returned(rank));
+        }
     }
 
     pub fn finalized(&mut self, rank: Rank) {
-        self.states.entry(rank).and_modify(|s| s.connections = s.connections.saturating_sub(1));
+        if let Some(state) = self.states.get_mut(&rank) {
+            (state.connections, state.phase) =
+                (state.connections.saturating_sub(1), Phase::Finalized);
+        }
+    }
+
+    /// A connection ended without finalizing, `during` a collective or not.
+    pub fn dropped(&mut self, cx: &mut Context, rank: Rank, during: Option<Kind>) {
+        let Some(state) = self.states.get_mut(&rank).filter(|state| state.connections > 0) else {
+            return;
+        };
+        state.connections -= 1;
+        if state.connections == 0 {
+            state.phase = during.map_or(Phase::Unfinalized, Phase::InCollective);
+            self.seal(cx, rank, Cause::Dropped);
+        }
     }
 
     pub fn abort(&mut self, cx: &mut Context, rank: Rank, status: u8) {
@@ -45,13 +82,43 @@ impl LocalRanks {
         cx.tell_leader(Report::Abort { rank, status });
     }
 
-    pub fn exited(&mut self, cx: &mut Context, rank: Rank, _ending: Ending) {
+    pub fn exited(&mut self, cx: &mut Context, rank: Rank, ending: Ending) {
+        let Some(state) = self.states.get_mut(&rank) else { return };
         self.running.remove(rank);
-        if self.states.get(&rank).is_some_and(|state| state.aborted) {
-            cx.tell_leader(Report::Aborted);
+        if std::mem::take(&mut state.connections) > 0 {
+            state.phase = Phase::Unfinalized;
         }
-        if self.running.is_empty() {
-            cx.tell_leader(Report::Done);
+        let urgent = state.aborted || state.phase.is_unfinalized();
+        self.seal(cx, rank, Cause::Ended(ending));
+        if urgent || self.running.is_empty() {
+            self.report(cx);
         }
+    }
+
+    fn seal(&mut self, cx: &mut Context, rank: Rank, cause: Cause) {
+        let Some(state) = self.states.get_mut(&rank) else { return };
+        state.fate = Some(Fate { cause, phase: state.phase.clone() });
+        if self.unreported.is_empty() {
+            cx.after(REPORT_DELAY, Timer::ReportFates);
+        }
+        self.unreported.insert(rank);
+    }
+
+    pub fn report(&mut self, cx: &mut Context) {
+        let mut fates = Fates::default();
+        for rank in std::mem::take(&mut self.unreported).iter() {
+            self.fate(rank)
+                .into_iter()
+                .for_each(|fate| fates.record(fate.clone(), &IdSet::one(rank)));
+        }
+        if !fates.is_empty() {
+            cx.tell_leader(Report::Fates { fates, done: self.running.is_empty() });
+        }
+    }
+
+    /// Tells the leader that someone waits in vain for a local rank.
+    pub fn blame(&mut self, cx: &mut Context, rank: Rank) {
+        self.report(cx);
+        cx.tell_leader(Report::Stuck(rank));
     }
 }

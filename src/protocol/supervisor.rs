@@ -2,67 +2,224 @@
 
 use std::time::Duration;
 
-use super::Effect;
 use super::context::{Context, Timer};
-use super::message::{Notice, Report};
-use crate::job::{Address, IdSet};
+use super::fate::{Cause, Fate, Fates, Phase};
+use super::message::{Message, Notice, Report};
+use super::stalls::Board;
+use super::{Effect, Time};
+use crate::job::{IdSet, Level, Rank};
 
 /// How long a rank that aborts gets to write its last output and exit.
 const ABORT_GRACE: Duration = Duration::from_millis(500);
 
+/// How long the other ranks get to end by themselves after one has left without finalizing.
+const UNFINALIZED_GRACE: Duration = Duration::from_secs(1);
+
+/// How long reports gather before they are acted on, so that a message counts all who wait.
+const SETTLE: Duration = Duration::from_millis(250);
+
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum Alarm {
+    Review,
+    RollCall,
     Verdict,
 }
 
 pub struct Supervisor {
     /// Nodes that still have ranks running.
     busy: IdSet,
+    fates: Fates,
+    board: Board,
+    review_at: Option<Time>,
+    warned: bool,
+    /// The rank for which a roll call is due, and the last one to leave since, with its time.
+    suspect: Option<Rank>,
+    next_suspect: Option<(Rank, Time)>,
     verdict: Verdict,
 }
 
 /// The first cause of failure is the one that the user hears of.
+#[derive(Clone, Copy, PartialEq)]
 enum Verdict {
     None,
-    Reached { status: u8, note: String },
+    Aborted { rank: Rank, status: u8 },
+    Missed(Rank),
     Given,
 }
 
 impl Supervisor {
     pub fn new(cx: &Context) -> Self {
-        Self { busy: cx.job.nodes.clone(), verdict: Verdict::None }
+        Self {
+            busy: cx.job.nodes.clone(),
+            fates: Fates::default(),
+            board: Board::default(),
+            review_at: None,
+            warned: false,
+            suspect: None,
+            next_suspect: None,
+            verdict: Verdict::None,
+        }
     }
 
-    pub fn handle(&mut self, cx: &mut Context, from: Address, report: Report) {
+    pub fn handle(&mut self, cx: &mut Context, node: u32, report: Report) {
         match report {
             Report::Abort { rank, status } => {
-                if matches!(self.verdict, Verdict::None) {
-                    let host = cx.job.host_of(rank);
-                    let note = format!("rank {rank} on {host} aborted the job with code {status}");
-                    self.verdict = Verdict::Reached { status, note };
-                    cx.after(ABORT_GRACE, Timer::Supervisor(Alarm::Verdict));
+                // Open MPI often aborts over a peer that has crashed, and the crash says more.
+                let crashed =
+                    |&rank: &Rank| self.fates.of(rank).is_some_and(|fate| fate.status() > 128);
+                match self.suspect.filter(crashed) {
+                    Some(crashed) => self.reach(cx, Verdict::Missed(crashed), SETTLE),
+                    None => self.reach(cx, Verdict::Aborted { rank, status }, ABORT_GRACE),
                 }
             }
-            Report::Aborted => self.give_verdict(cx),
-            Report::Done => {
-                self.busy.remove(from.node);
-                if self.busy.is_empty() {
-                    cx.announce(Notice::Finished);
+            Report::Fates { fates, done } => {
+                fates.iter().for_each(|(fate, ranks)| self.record(cx, fate, ranks));
+                if done {
+                    self.node_done(cx, node);
                 }
             }
+            Report::Returned(rank) => self.fates.forget(&IdSet::one(rank)),
+            Report::Blocked(blocked) => {
+                self.board.update(cx.now, node, blocked);
+                self.review_in(cx, SETTLE / 5);
+            }
+            Report::Stuck(rank) => self.reach(cx, Verdict::Missed(rank), SETTLE),
         }
+    }
+
+    pub fn node_lost(&mut self, cx: &mut Context, node: u32) {
+        cx.tree_broken = true;
+        let ranks =
+            cx.job.ranks_on(node).iter().filter(|&rank| self.fates.of(rank).is_none()).collect();
+        self.record(cx, &Fate::NODE_LOST, &ranks);
+        self.node_done(cx, node);
     }
 
     pub fn ring(&mut self, cx: &mut Context, alarm: Alarm) {
         match alarm {
+            Alarm::Review if self.review_at.take_if(|time| *time <= cx.now).is_some() => {
+                self.review(cx)
+            }
+            Alarm::Review => {}
+            Alarm::RollCall => {
+                if let Some(rank) =
+                    self.suspect.take().filter(|&rank| self.fates.of(rank).is_some())
+                {
+                    cx.announce(Notice::RollCall(rank));
+                }
+                if let Some((rank, since)) = self.next_suspect.take() {
+                    self.call_roll(cx, rank, since);
+                }
+            }
             Alarm::Verdict => self.give_verdict(cx),
         }
     }
 
-    fn give_verdict(&mut self, cx: &mut Context) {
-        if let Verdict::Reached { status, note } = &mut self.verdict {
-            cx.emit(Effect::Fail { status: *status, note: std::mem::take(note) });
-            self.verdict = Verdict::Given;
+    fn record(&mut self, cx: &mut Context, fate: &Fate, ranks: &IdSet) {
+        let Some(rank) = ranks.first() else { return };
+        self.fates.record(fate.clone(), ranks);
+        self.review_in(cx, SETTLE / 5);
+        if let Verdict::Aborted { rank, .. } = self.verdict
+            && ranks.contains(rank)
+            && fate.cause != Cause::Dropped
+        {
+            self.give_verdict(cx);
+        } else if fate.phase.is_unfinalized() && self.suspect.is_none() {
+            self.call_roll(cx, rank, cx.now);
+        } else if fate.phase.is_unfinalized() {
+            self.next_suspect = Some((rank, cx.now));
         }
+    }
+
+    fn call_roll(&mut self, cx: &mut Context, rank: Rank, since: Time) {
+        self.suspect = Some(rank);
+        cx.after(
+            (since + UNFINALIZED_GRACE).saturating_sub(cx.now),
+            Timer::Supervisor(Alarm::RollCall),
+        );
+    }
+
+    fn node_done(&mut self, cx: &mut Context, node: u32) {
+        self.board.update(cx.now, node, Default::default());
+        if self.busy.contains(node) {
+            self.busy.remove(node);
+            if self.busy.is_empty() {
+                self.give_verdict(cx);
+                cx.announce(Notice::Finished);
+            }
+        }
+    }
+
+    fn review_in(&mut self, cx: &mut Context, delay: Duration) {
+        let time = cx.now.saturating_add(delay);
+        if self.review_at.is_none_or(|planned| time < planned) {
+            self.review_at = Some(time);
+            cx.after(delay, Timer::Supervisor(Alarm::Review));
+        }
+    }
+
+    /// Looks for waits that cannot end, and for one that is slow enough to mention.
+    fn review(&mut self, cx: &mut Context) {
+        if self.verdict != Verdict::None {
+            return;
+        }
+        let stalls = self.board.stalls(cx.now);
+        for (&key, stall) in &stalls {
+            let Some((rank, fate)) = self.fates.first_among(&stall.members) else { continue };
+            // Whether a get can be answered is for the target's node to say, if it still can.
+            if fate.cause == Cause::NodeLost
+                || fate.phase == Phase::BeforeInit && stall.kind.is_some()
+            {
+                return self.reach(cx, Verdict::Missed(rank), SETTLE);
+            } else if stall.kind.is_some() {
+                let nodes = stall.nodes.iter().map(|&node| cx.job.address(node)).collect();
+                cx.send_to_all(nodes, Message::Doubt(key, rank));
+                self.review_in(cx, SETTLE);
+            }
+        }
+        let oldest = stalls.values().max_by_key(|stall| stall.age);
+        match oldest.map(|stall| (stall, cx.options.stall_warning.saturating_sub(stall.age))) {
+            Some((stall, Duration::ZERO)) if !self.warned => {
+                self.warned = true;
+                cx.log(Level::Warning, stall.warning(&cx.job, &IdSet::default()));
+            }
+            Some((_, Duration::ZERO)) => {}
+            Some((_, left)) => {
+                self.warned = false;
+                self.review_in(cx, left);
+            }
+            None => self.warned = false,
+        }
+    }
+
+    fn reach(&mut self, cx: &mut Context, verdict: Verdict, delay: Duration) {
+        if self.verdict == Verdict::None {
+            self.verdict = verdict;
+            cx.after(delay, Timer::Supervisor(Alarm::Verdict));
+        }
+    }
+
+    fn give_verdict(&mut self, cx: &mut Context) {
+        let (rank, status, what) = match self.verdict {
+            Verdict::None | Verdict::Given => return,
+            Verdict::Aborted { rank, status } => {
+                (rank, status, format!("aborted the job with code {status}"))
+            }
+            Verdict::Missed(rank) => {
+                // Without one, it has come back too late, as its script's next program.
+                let fate = self.fates.of(rank).unwrap_or(&Fate::DROPPED);
+                let others = match self.board.waiting_for(rank).len() {
+                    0 => "other ranks were still running".to_owned(),
+                    1 => "1 rank was waiting for it".to_owned(),
+                    count => format!("{count} ranks were waiting for it"),
+                };
+                (rank, fate.status(), format!("{fate}; {others}"))
+            }
+        };
+        self.verdict = Verdict::Given;
+        cx.emit(Effect::Fail {
+            status,
+            note: format!("rank {rank} on {} {what}", cx.job.host_of(rank)),
+        });
     }
 }

@@ -1,4 +1,5 @@
-//! A message as bytes: a version byte, then the sender and the message in postcard's format.
+//! A message as bytes: a version byte, then in postcard's format the sender, the series of its
+//! libpmix, and the message.
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -15,14 +16,14 @@ const VERSION: u8 = 1;
 /// hundred bytes each, needs under half of it.
 pub const MAX_BYTES: usize = 1 << 30;
 
-pub(super) fn encode(from: Address, message: &Message) -> Result<Bytes> {
-    let envelope = (VERSION, from, message);
+pub(super) fn encode(from: Address, series: u8, message: &Message) -> Result<Bytes> {
+    let envelope = (VERSION, from, series, message);
     let size = serialized_size(&envelope)?;
     check_size(size)?;
     Ok(postcard::to_extend(&envelope, Vec::with_capacity(size))?.into())
 }
 
-pub(super) fn decode(bytes: &[u8]) -> Result<(Address, Message)> {
+pub(super) fn decode(bytes: &[u8]) -> Result<(Address, u8, Message)> {
     check_size(bytes.len())?;
     let (&version, body) = bytes.split_first().context("it is empty")?;
     ensure!(

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use flux_pmix::job::{
-    Address, Collective, IdSet, JobId, JobMap, Kind, Layout, Members, Namespace, Request,
+    Address, Collective, IdSet, JobId, JobMap, Kind, Layout, Members, Namespace, Options, Request,
 };
 use flux_pmix::protocol::{Config, Effect, Input, Overlay, Protocol, Time};
 
@@ -21,6 +21,7 @@ pub struct Simulator {
     pub rng: fastrand::Rng,
     pub nodes: BTreeMap<Address, Protocol>,
     pub max_latency: Duration,
+    pub options: Options,
     overlay: Overlay,
     agenda: BTreeMap<(Time, u64), (Address, Input)>,
     steps: u64,
@@ -66,6 +67,7 @@ impl Simulator {
             rng: fastrand::Rng::with_seed(seed),
             nodes: BTreeMap::new(),
             max_latency: ms(10),
+            options: Options::default(),
             overlay,
             agenda: BTreeMap::new(),
             steps: 0,
@@ -78,7 +80,13 @@ impl Simulator {
     pub fn start(&mut self, job: JobMap) -> Arc<JobMap> {
         let job = Arc::new(job);
         for me in job.nodes.iter().map(|node| job.address(node)) {
-            let config = Config { job: job.clone(), me, overlay: self.overlay };
+            let config = Config {
+                job: job.clone(),
+                me,
+                overlay: self.overlay,
+                options: self.options.clone(),
+                series: 5,
+            };
             self.nodes.insert(me, Protocol::new(config));
         }
         job
@@ -117,6 +125,9 @@ impl Simulator {
         for effect in effects {
             if let Effect::Send { to, message } = &effect {
                 to.iter().for_each(|&to| self.carry(node, to, message.clone()));
+            }
+            if effect == Effect::Inspect {
+                self.after(Duration::ZERO, node, Input::Inspected(Vec::new()));
             }
             self.effects.push_back((node, effect));
         }

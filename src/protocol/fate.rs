@@ -1,0 +1,105 @@
+//! What became of ranks that can take no more part, and how to say it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::{Ending, IdSet, Kind, Rank};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Fate {
+    pub cause: Cause,
+    pub phase: Phase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Cause {
+    Ended(Ending),
+    /// The PMIx program is gone, but the script that started it runs on.
+    Dropped,
+    NodeLost,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Phase {
+    #[default]
+    BeforeInit,
+    InCollective(Kind),
+    Unfinalized,
+    Finalized,
+}
+
+impl Phase {
+    pub fn is_unfinalized(&self) -> bool {
+        matches!(self, Self::InCollective(_) | Self::Unfinalized)
+    }
+}
+
+impl Fate {
+    pub const DROPPED: Self = Self { cause: Cause::Dropped, phase: Phase::Unfinalized };
+    pub const NODE_LOST: Self = Self { cause: Cause::NodeLost, phase: Phase::Unfinalized };
+
+    pub fn is_clean(&self) -> bool {
+        self.cause == Cause::Ended(Ending::Code(0)) && !self.phase.is_unfinalized()
+    }
+
+    /// The status of a job that ends over this.
+    pub fn status(&self) -> u8 {
+        match self.cause {
+            Cause::Ended(ending) => ending.status().max(1),
+            Cause::Dropped | Cause::NodeLost => 1,
+        }
+    }
+}
+
+impl fmt::Display for Fate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.cause {
+            Cause::Ended(ending) => write!(f, "{ending}")?,
+            Cause::Dropped => f.write_str("closed its PMIx connection")?,
+            Cause::NodeLost => return f.write_str("was lost with its shell or broker"),
+        }
+        match &self.phase {
+            Phase::BeforeInit => f.write_str(" before PMIx_Init"),
+            Phase::InCollective(kind) => write!(f, " in {kind}"),
+            Phase::Unfinalized => f.write_str(" without finalizing (no PMIx_Finalize)"),
+            Phase::Finalized => f.write_str(" after PMIx_Finalize"),
+        }
+    }
+}
+
+/// Ranks by their fate, which stays small when a million end alike.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Fates(BTreeMap<Fate, IdSet>);
+
+impl Fates {
+    pub fn record(&mut self, fate: Fate, ranks: &IdSet) {
+        self.forget(ranks);
+        self.0.entry(fate).or_default().insert_all(ranks);
+    }
+
+    pub fn forget(&mut self, ranks: &IdSet) {
+        self.0.values_mut().for_each(|known| known.remove_all(ranks));
+    }
+
+    pub fn of(&self, rank: Rank) -> Option<&Fate> {
+        self.iter().find(|(_, ranks)| ranks.contains(rank)).map(|(fate, _)| fate)
+    }
+
+    /// One of `ranks` that has a fate, preferring one that failed.
+    pub fn first_among(&self, ranks: &IdSet) -> Option<(Rank, &Fate)> {
+        let found = self
+            .iter()
+            .filter_map(|(fate, known)| Some((known.intersection(ranks).first()?, fate)));
+        found.min_by_key(|&(rank, fate)| (fate.is_clean(), rank))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Fate, &IdSet)> {
+        self.0.iter()
+    }
+}
