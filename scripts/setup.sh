@@ -89,3 +89,13 @@ build_test_programs () {
     TEST_LIBPMIX=$(ldd "$TEST_BUILD/client" | awk '/libpmix/ { print $3 }')
     export TEST_BUILD TEST_LIBPMIX TEST_STAGE=$stage
 }
+
+# Lists in $TEST_LIBRARIES the libpmix of each series that can be had here, separated by colons.
+need_libraries () {
+    TEST_LIBRARIES=$(realpath "$(pkg-config --variable=libdir pmix)/libpmix.so")
+    [ "$(realpath "$TEST_LIBPMIX")" = "$TEST_LIBRARIES" ] || TEST_LIBRARIES+=:$TEST_LIBPMIX
+    if conda_prefix pmix6 'libpmix=6.1'; then
+        TEST_LIBRARIES+=:$deps/pmix6/lib/libpmix.so.2
+    fi
+    export TEST_LIBRARIES
+}

@@ -4,6 +4,7 @@
 #   TEST_HOST    flux or local: what launches the jobs
 #   TEST_BUILD   where the programs of t/src are built
 #   TEST_STAGE   where the project is installed
+#   TEST_LIBPMIX, TEST_LIBRARIES   the libpmix of Open MPI, and one of each series
 
 : "${TEST_HOST:?run the tests with scripts/check}"
 top=$(cd "$(dirname "$0")/.." && pwd)
@@ -88,3 +89,38 @@ spy () { make -s -C "$TEST_BUILD" -f "$top/t/src/Makefile" spy SPY="$PWD/$1" SET
 exact_status () {
     ! under_flux || flux version | awk '/^commands/ { split ($2, v, "."); exit v[1] == 0 && v[2] < 84 }'
 }
+
+# shellcheck disable=SC2034
+IFS=: read -ra libraries <<<"$TEST_LIBRARIES"
+[ "$(id -u)" != 0 ] || test_set_prereq ROOT
+
+# ends_with STATUS ARG...: runs a job that the plugin has to end.
+ends_with () {
+    local status=0
+    run "${@:2}" || status=$?
+    if exact_status; then test $status = "$1"; else test $status != 0; fi
+}
+
+# in_background ARG...: starts a job. `finished` waits for it, and returns its status.
+in_background () {
+    timeout -k 5 $((limit + 10)) "${launcher[@]}" "$@" >out 2>err </dev/null &
+    job=$!
+}
+
+finished () {
+    local status=0
+    wait "$job" || status=$?
+    head -n 40 out err
+    return $status
+}
+
+# within MILLISECONDS FILE: no more than this has passed since the time in the file.
+within () {
+    local passed=$(($(date +%s%3N) - $(cat "$2")))
+    echo "$passed ms after $2"
+    test "$passed" -le "$1"
+}
+
+# A command that prints the variables of interest, and none that may be secret.
+# shellcheck disable=SC2034
+variables=(sh -c 'env | grep -E "^(PMIX|OMPI|UCX|FI|FLUX_PMIX)_|^PATH="')

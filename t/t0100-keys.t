@@ -59,7 +59,7 @@ test_expect_success 'a command line longer than any variable may be' '
 test_expect_success 'the contact variables of an outer launcher do not leak in' '
     (export PMIX_SERVER_URI99=outer PMIX_SERVER_URI41=outer PMIX_NAMESPACE=outer \
         PMIX_SECURITY_MODE=outer PMIX_LAUNCHER_RNDZ_URI=outer PMIX_DSTORE_21_BASE_PATH=outer &&
-     succeeds -N2 "$client" barrier && run -n1 env) &&
+     succeeds -N2 "$client" barrier && run -n1 "${variables[@]}") &&
     ! grep "^PMIX_.*=outer" out
 '
 for affinity in on off per-task 'map:1;0'; do

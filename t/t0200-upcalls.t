@@ -29,26 +29,19 @@ test_expect_success 'a get times out' '
     succeeds -N2 -n2 "$client" get_timeout
 '
 
-# Flux before 0.84 cannot be told a job's exit status.
-aborts_with () {
-    local status=0
-    run "${@:2}" || status=$?
-    if exact_status; then test $status = "$1"; else test $status != 0; fi
-}
-
 test_expect_success 'abort gives its code and message, and the last output arrives' '
-    aborts_with 42 -N2 -n4 "$client" abort 42 "100% %s %n broken" &&
+    ends_with 42 -N2 -n4 "$client" abort 42 "100% %s %n broken" &&
     said "rank 3 called abort with code 42: 100% %s %n broken" &&
     printed "last words"
 '
 test_expect_success 'abort by the only rank, which then exits with 0' '
-    aborts_with 7 -n1 "$client" abort 7 alone
+    ends_with 7 -n1 "$client" abort 7 alone
 '
 test_expect_success 'a code that is 0 in eight bits is still a failure' '
-    aborts_with 1 -n2 "$client" abort 256 wide
+    ends_with 1 -n2 "$client" abort 256 wide
 '
 test_expect_success 'MPI_Abort' '
-    aborts_with 5 -N2 -n4 "$mpi" abort 5 &&
+    ends_with 5 -N2 -n4 "$mpi" abort 5 &&
     said "rank 3 on .* aborted the job with code 5"
 '
 test_expect_success 'logged text goes to the output of its rank' '

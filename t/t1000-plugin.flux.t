@@ -7,7 +7,7 @@ test_description='Switching the plugin on, and its view of the ABI'
 . "$(dirname "$0")/lib.sh"
 
 serves () { run_bare flux run -t 30s -N2 "$@" "$client" barrier && printed "done"; }
-stays_out () { run_bare flux run -t 30s -n1 "$@" env && ! grep -E "^(PMIX|OMPI_COMM)_" out; }
+stays_out () { run_bare flux run -t 30s -n1 "$@" "${variables[@]}" && ! grep -E "^(PMIX|OMPI_COMM)_" out; }
 
 for option in mpi=openmpi{,@5,@5.0.3,@6} mpi=OpenMPI@5 pmi=pmix pmi=simple,pmix pmi=unknown,pmix,simple; do
     test_expect_success "-o $option switches it on" 'serves -o "$option"'

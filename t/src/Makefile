@@ -9,13 +9,16 @@ pmix_flags = $(shell pkg-config --cflags pmix | sed 's/-I/-isystem /g')
 pmix_link = -Wl,--no-as-needed $(LIBPMIX) -Wl,-rpath,$(dir $(LIBPMIX)),--allow-shlib-undefined
 common = $(src)cases.c $(src)cases.h
 
-all: mpi client fake_shell
+all: mpi client fake_shell safepoint
 
 mpi: $(common) $(wildcard $(src)mpi/*)
 	mpicc $(CFLAGS) -Wno-deprecated-declarations $(filter %.c,$^) -pthread -o $@
 
 client: $(common) $(wildcard $(src)pmix/*) | mpi
 	$(CC) $(CFLAGS) $(pmix_flags) $(filter %.c,$^) $(pmix_link) -o $@
+
+safepoint: $(src)safepoint.c
+	$(CC) $(CFLAGS) $< -ldl -o $@
 
 # make spy SPY=FILE SETTINGS=-D...
 .PHONY: spy

@@ -1,7 +1,9 @@
 /* A libpmix that passes everything on to the real one, and lets tests watch and disturb it.
  *
- *   SPY_LOG    a file to which each call of the teardown appends its name
- *   SPY_HANG   if set, finalize never returns
+ *   SPY_LOG         a file to which each call of the teardown appends its name
+ *   SPY_HANG        finalize never returns
+ *   SPY_VERSION     the version that it claims on one node
+ *   SPY_UNHOOKABLE  it passes for the library that holds the sockets, so the host finds none
  *
  * The host's process does not have the job's environment, so the settings are compiled in.
  */
@@ -10,6 +12,7 @@
 #include <pmix.h>
 #include <pmix_server.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define REAL(function) ((__typeof__ (function) *)dlsym (RTLD_NEXT, #function))
@@ -47,5 +50,20 @@ pmix_status_t PMIx_server_finalize (void)
     for (int i = 0; i < 120; i++)
         sleep (1);
     return PMIX_ERROR;
+}
+#endif
+
+#ifdef SPY_VERSION
+const char *PMIx_Get_version (void)
+{
+    /* Only the first node to ask is told this. */
+    return mkdir ("spy-version-told", 0700) == 0 ? SPY_VERSION : REAL (PMIx_Get_version) ();
+}
+#endif
+
+#ifdef SPY_UNHOOKABLE
+pmix_status_t PMIx_server_setup_fork (const pmix_proc_t *proc, char ***env)
+{
+    return REAL (PMIx_server_setup_fork) (proc, env);
 }
 #endif

@@ -1,0 +1,119 @@
+#!/bin/bash
+# shellcheck disable=SC2016,SC2034
+
+test_description='Failures explain themselves, and healthy jobs are left alone'
+
+# shellcheck source=t/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+ulimit -c 0
+host='[^ ]+'
+
+# explains STATUS PATTERN ARG...: the job ends within 2 s of the fault, with one line of ours.
+explains () {
+    rm -f fault ready.* &&
+    ends_with "$1" "${@:3}" && within 2000 fault &&
+    said "rank [0-9]+ on " && said "$2$" && test_must_be_empty out
+}
+
+for library in "${libraries[@]}"; do
+    for nodes in 1 2; do
+        shape=(-N "$nodes" -o "pmix.library=$library")
+        if under_flux; then shape+=(--tasks-per-node=$((4 / nodes))); else shape+=(-n4); fi
+        test_expect_success "a crash before init, on $nodes node(s) with $library" '
+            explains 139 "rank 3 on $host was killed by SIGSEGV before PMIx_Init; 3 ranks were waiting for it" \
+                "${shape[@]}" "$client" fault before-init -11 fence
+        '
+    done
+    test_expect_success "a rank killed while others are in a fence, with $library" '
+        explains 137 "rank 3 on $host was killed by SIGKILL without finalizing .*; 3 ranks were waiting for it" \
+            "${shape[@]}" "$client" fault connected -9 fence
+    '
+done
+test_expect_success 'an exit with 0 before init' '
+    explains 1 "rank 3 on $host exited with code 0 before PMIx_Init; 3 ranks were waiting for it" \
+        -N4 -n4 "$client" fault before-init 0 fence
+'
+test_expect_success 'a rank killed in a fence' '
+    explains 137 "rank 1 on $host was killed by SIGKILL in a fence; other ranks were still running" \
+        -N2 -n2 "$client" fault in-fence -9 nothing
+'
+test_expect_success 'an exit without finalizing, with nothing pending' '
+    explains 3 "rank 3 on $host exited with code 3 without finalizing .*; other ranks were still running" \
+        -N2 -n4 "$client" fault connected 3 nothing
+'
+test_expect_success 'a rank that finalized and left before a fence that needs it' '
+    explains 1 "rank 1 on $host exited with code 0 after PMIx_Finalize; 1 rank was waiting for it" \
+        -N2 -n2 "$client" fault finalized 0 fence &&
+    explains 1 "rank 1 on $host exited with code 0 after PMIx_Finalize; 1 rank was waiting for it" \
+        -N1 -n2 "$client" fault finalized 0 fence
+'
+test_expect_success 'a get from a failed rank, on another node and on the same' '
+    explains 4 "rank 1 on $host exited with code 4 before PMIx_Init; .*" -N2 -n2 "$client" fault before-init 4 get &&
+    explains 4 "rank 1 on $host exited with code 4 before PMIx_Init; .*" -N1 -n2 "$client" fault before-init 4 get
+'
+test_expect_success 'a program that dies inside a script that runs on' '
+    explains 1 "rank 1 on $host closed its PMIx connection without finalizing .*" \
+        -N2 -n2 sh -c "$client fault connected 5 fence; exec sleep 60"
+'
+test_expect_success 'Open MPI: a crash before MPI_Init, and a missing MPI_Finalize' '
+    ends_with 139 -N2 -n4 "$mpi" crash_early 2 && said "rank 2 on $host was killed by SIGSEGV before PMIx_Init" &&
+    ends_with 1 -N2 -n4 "$mpi" skip_finalize && said "rank 3 on $host exited with code 0 without finalizing"
+'
+test_expect_success 'a lost shell' '
+    rm -f ready.* && in_background -N3 -n3 sh -c "echo \$PPID \$OMPI_MCA_btl_sm_backing_directory >shell.\$PMIX_RANK
+        exec $client slow 2" &&
+    eventually test -e ready.0 -a -e ready.1 -a -e ready.2 &&
+    read -r shell shm_dir <shell.2 && date +%s%3N >fault && kill -KILL $shell &&
+    ! finished && within 2000 fault &&
+    said "rank 2 on $host was lost with its shell or broker; 2 ranks were waiting for it" &&
+    eventually absent "$shm_dir" && touch go
+'
+
+test_expect_success 'ranks that never use PMIx may end when they like' '
+    run -N2 -n2 sh -c "test \$PMIX_RANK = 0 || exit 0; sleep 2.5; echo done" && printed done && test_must_be_empty err
+'
+test_expect_success 'so may one that no fence needs' '
+    succeeds -N2 -n4 "$client" without_last
+'
+test_expect_success 'ranks that all leave without finalizing' '
+    succeeds -N2 -n4 "$client" no_finalize
+'
+test_expect_success 'a script that runs two MPI programs in turn' '
+    run -N2 -n4 sh -c "$mpi layout && sleep \$PMIX_RANK && $mpi layout" &&
+    printed "2 2 2 2" "2 2 2 2" && test_must_be_empty err
+'
+test_expect_success 'a fence waits for a rank that is between two connections' '
+    succeeds -N1 -n2 "$client" reconnect
+'
+test_expect_success 'a slow fence gets one warning that names the missing, and then completes' '
+    rm -f go && in_background -N4 -n8 -o pmix.stall-warning=2s "$client" slow 3 &&
+    eventually grep -q waited err && sleep 2.5 && touch go && finished && printed done &&
+    said "a fence has waited [2-9] s for ranks 3-7 on [^ ]*\[1-3\][^ ]* \(5 of 8 ranks, on 3 of 4 nodes\)" && said .
+'
+
+test_expect_success 'nodes that loaded different series of libpmix' '
+    spy version.so "-DSPY_VERSION=\\\"99.0.0\\\"" &&
+    ends_with 1 -N2 -o "pmix.library=$PWD/version.so" "$client" barrier &&
+    grep -E "loaded OpenPMIx 99.*pmix.library" err
+'
+test_expect_success 'a server that runs out of descriptors' '
+    ends_with 1 -n1 sh -c "prlimit --pid \$PPID --nofile=8: && exec $client barrier" &&
+    said "out of file descriptors; raise the limit of 8"
+'
+if under_flux; then
+    in_own_instance=(flux start)
+else
+    in_own_instance=()
+fi
+test_expect_success ROOT 'a full temporary directory' '
+    mkdir small &&
+    test_must_fail run_bare unshare --mount sh -c "mount -t tmpfs -o size=4m none small && TMPDIR=\$PWD/small exec \"\$@\"" - \
+        "${in_own_instance[@]}" sh -c "cat /dev/zero >small/filler 2>/dev/null; exec \"\$@\"" - "${launcher[@]}" -n1 true &&
+    grep "cannot write to the temporary directory .*small.*No space left" err
+'
+test_expect_success 'a short stress run' '
+    "$top/scripts/stress" --no-build --host "$TEST_HOST" --jobs 40 --seed 1
+'
+
+test_done
