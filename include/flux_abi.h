@@ -13,6 +13,8 @@
 #define ABI_NODEID_ANY 0xFFFFFFFFu
 #define ABI_RPC_NORESPONSE 1
 #define ABI_POLLIN 1
+#define ABI_JOB_URGENCY_DEFAULT 16
+#define ABI_JOB_EVENT_WATCH_WAITCREATE 1
 #define ABI_PLUGIN_ARG_IN 0
 #define ABI_SHELL_ERROR 3
 #define ABI_SHELL_WARN 4
@@ -50,6 +52,7 @@ int flux_plugin_arg_set (flux_plugin_arg_t *, int flags, const char *json);
 /* The shell */
 flux_t *flux_shell_get_flux (flux_shell_t *);
 int flux_shell_getopt (flux_shell_t *, const char *name, char **json);
+int flux_shell_setopt (flux_shell_t *, const char *name, const char *json);
 int flux_shell_get_info (flux_shell_t *, char **json);
 int flux_shell_get_rank_info (flux_shell_t *, int shell_rank, char **json);
 int flux_shell_get_environ (flux_shell_t *, char **json);
@@ -71,6 +74,10 @@ int flux_shell_task_get_info (flux_shell_task_t *, char **json);
 flux_cmd_t *flux_shell_task_cmd (flux_shell_task_t *);
 int flux_cmd_setenvf (flux_cmd_t *, int overwrite, const char *name, const char *format, ...);
 void flux_cmd_unsetenv (flux_cmd_t *, const char *name);
+int flux_cmd_argc (const flux_cmd_t *);
+int flux_cmd_argv_append (flux_cmd_t *, const char *argument);
+int flux_cmd_argv_delete (flux_cmd_t *, int index);
+int flux_cmd_setcwd (flux_cmd_t *, const char *directory);
 
 /* The reactor */
 flux_reactor_t *flux_get_reactor (flux_t *);
@@ -87,6 +94,7 @@ flux_future_t *flux_rpc_raw (flux_t *, const char *topic, const void *data, size
 int flux_rpc_get (flux_future_t *, const char **json);
 int flux_request_decode_raw (const flux_msg_t *, const char **topic,
                              const void **data, size_t *size);
+int flux_respond (flux_t *, const flux_msg_t *request, const char *json);
 int flux_future_then (flux_future_t *, double timeout, flux_continuation_f, void *);
 const char *flux_future_error_string (flux_future_t *);
 void flux_future_reset (flux_future_t *);
@@ -94,6 +102,8 @@ void flux_future_destroy (flux_future_t *);
 
 /* Jobs */
 int flux_job_id_encode (flux_jobid_t, const char *type, char *buffer, size_t size);
+flux_future_t *flux_job_submit (flux_t *, const char *jobspec, int urgency, int flags);
+int flux_job_submit_get_id (flux_future_t *, flux_jobid_t *);
 flux_future_t *flux_job_event_watch (flux_t *, flux_jobid_t, const char *path, int flags);
 
 #endif

@@ -187,7 +187,10 @@ fn an_event_reaches_every_other_node_once() {
         sim.after(
             ms(0),
             origin,
-            Input::Raised(Event { code: -1, source, range: 3, attributes: Bytes::new() }),
+            Input::Raised {
+                event: Event { code: -1, source, range: 3, attributes: Bytes::new() },
+                beyond_job: false,
+            },
         );
         let mut reached = vec![origin.node];
         while let Some((at, effect)) = sim.next_effect() {

@@ -134,7 +134,10 @@ fn busy_job(seed: u64) -> Simulator {
             Input::Connected(node),
             Input::Request(1, arrival(&fence(&job, None), "data", Some(ms(400)))),
             Input::Request(2, fetch),
-            Input::Raised(Event { code: -1, source, range: 3, attributes: "attributes".into() }),
+            Input::Raised {
+                event: Event { code: -1, source, range: 3, attributes: "attributes".into() },
+                beyond_job: true,
+            },
             Input::Abort { rank: node, status: 1 },
             Input::Exited(node, Ending::Signal(9)),
         ];

@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 use std::{io, ptr};
 
-use anyhow::{Result, anyhow};
-use serde_json::Value;
+use anyhow::Result;
+use serde_json::{Value, json};
 
 use super::shell::{c_text, check, log, non_null};
 use super::sys::*;
@@ -57,6 +57,27 @@ impl Broker {
         .map(Future)
     }
 
+    /// Submits a job, signed as the user's own commands would. Blocks until Flux has taken it.
+    pub fn submit(self, jobspec: &Value) -> Result<JobId> {
+        let (jobspec, mut id) = (c_text(&jobspec.to_string()), 0);
+        // SAFETY: the handle is valid and the jobspec is copied. The future is then valid too.
+        unsafe {
+            let future =
+                flux_job_submit(self.0, jobspec.as_ptr(), ABI_JOB_URGENCY_DEFAULT as c_int, 0);
+            let future = Future(non_null("flux_job_submit", future)?);
+            if flux_job_submit_get_id(future.0, &mut id) < 0 { Err(future.error()) } else { Ok(id) }
+        }
+    }
+
+    /// Posts a fatal exception, and waits for that. Flux before 0.84 ignores the exit status.
+    pub fn raise(self, job: JobId, kind: &str, note: &str, status: Option<u8>) -> Result<()> {
+        let mut exception = json!({ "id": job, "type": kind, "severity": 0, "note": note });
+        status
+            .into_iter()
+            .for_each(|status| exception["wait_status"] = (i32::from(status) << 8).into());
+        self.call(c"job-manager.raise", ANY_BROKER, &exception)?.get().map(drop)
+    }
+
     /// Gives `on_event` each entry of one of a job's eventlogs, and then `None`.
     pub fn follow(
         self,
@@ -65,7 +86,14 @@ impl Broker {
         mut on_event: impl FnMut(Option<Value>) + 'static,
     ) -> Result<()> {
         // SAFETY: the handle is valid, and the path is copied.
-        let future = unsafe { flux_job_event_watch(self.0, job, eventlog.as_ptr(), 0) };
+        let future = unsafe {
+            flux_job_event_watch(
+                self.0,
+                job,
+                eventlog.as_ptr(),
+                ABI_JOB_EVENT_WATCH_WAITCREATE as c_int,
+            )
+        };
         Future(non_null("flux_job_event_watch", future)?).then(None, move |answer| {
             let event =
                 answer.ok().and_then(|answer| serde_json::from_str(answer["event"].as_str()?).ok());
@@ -107,39 +135,32 @@ impl Future {
 
     /// Why the call that was just made on this future failed.
     fn error(&self) -> anyhow::Error {
-        let cause = io::Error::last_os_error();
+        let cause = anyhow::Error::from(io::Error::last_os_error());
         // SAFETY: the future is valid, and lends a C string or null.
-        unsafe {
-            let text = flux_future_error_string(self.0);
-            if text.is_null() {
-                cause.into()
-            } else {
-                anyhow!("{}", CStr::from_ptr(text).to_string_lossy())
-            }
+        let text = unsafe {
+            Some(flux_future_error_string(self.0))
+                .filter(|text| !text.is_null())
+                .map(|text| CStr::from_ptr(text))
+        };
+        match text.map(CStr::to_string_lossy) {
+            Some(text) => cause.context(text.into_owned()),
+            None => cause,
         }
     }
 
     /// Calls `on_answer` from the reactor for each answer, for as long as it returns true.
-    pub fn then(
+    pub fn then<F: FnMut(Result<Value>) -> bool + 'static>(
         self,
         timeout: Option<Duration>,
-        mut on_answer: impl FnMut(Result<Value>) -> bool + 'static,
+        on_answer: F,
     ) -> Result<()> {
-        self.when_ready(timeout, move |future| on_answer(future.get()))
-    }
-
-    fn when_ready<F: FnMut(&Self) -> bool + 'static>(
-        self,
-        timeout: Option<Duration>,
-        ready: F,
-    ) -> Result<()> {
-        unsafe extern "C" fn resume<F: FnMut(&Future) -> bool>(
+        unsafe extern "C" fn resume<F: FnMut(Result<Value>) -> bool>(
             _: *mut flux_future_t,
             state: *mut c_void,
         ) {
             // SAFETY: the pointer was made below from this box, and is ours until we give it back.
             let mut state = unsafe { Box::from_raw(state.cast::<(Future, F)>()) };
-            match panic_fence(|| (state.1)(&state.0)) {
+            match panic_fence(|| (state.1)(state.0.get())) {
                 // SAFETY: the future is valid. Flux calls back with the same pointer.
                 Ok(true) => unsafe { flux_future_reset(Box::leak(state).0.0) },
                 Ok(false) => {}
@@ -147,7 +168,7 @@ impl Future {
             }
         }
         let (future, seconds) = (self.0, timeout.map_or(-1.0, |timeout| timeout.as_secs_f64()));
-        let state = Box::into_raw(Box::new((self, ready))).cast();
+        let state = Box::into_raw(Box::new((self, on_answer))).cast();
         // SAFETY: the future is valid, and the state lives until `resume` drops it.
         check("flux_future_then", unsafe {
             flux_future_then(future, seconds, Some(resume::<F>), state)
@@ -190,4 +211,15 @@ pub unsafe fn payload<'a>(request: *const flux_msg_t) -> Result<&'a [u8]> {
         check("flux_request_decode_raw", status)?;
         Ok(if start.is_null() { &[] } else { std::slice::from_raw_parts(start.cast(), length) })
     }
+}
+
+/// Answers any request with nothing, which shows that the plugin is running here.
+pub unsafe extern "C" fn acknowledge(
+    handle: *mut flux_t,
+    _: *mut flux_msg_handler_t,
+    request: *const flux_msg_t,
+    _: *mut c_void,
+) {
+    // SAFETY: the shell passes its handle and a request. If this fails, the asker times out.
+    unsafe { flux_respond(handle, request, ptr::null()) };
 }

@@ -9,11 +9,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::broker::{Broker, job_name};
+use super::jobspec;
 use super::shell::Shell;
 use crate::job::binding::Binding;
+use crate::job::spawn::Origin;
 use crate::job::{
     Address, App, IdSet, Job, JobId, JobMap, Layout, Namespace, Options, Variables, activation,
-    hostlist,
+    hostlist, multi_prog,
 };
 use crate::node::{ScratchDir, own_cpus};
 use crate::protocol::Overlay;
@@ -46,14 +48,22 @@ pub fn job(shell: Shell) -> Result<(Job, ScratchDir)> {
     let oversubscribed = is_oversubscribed(shell, &layout, &hosts, info.rank)?;
 
     let leader = Address { job: info.jobid, node: nodes.first().context("the job has no node")? };
-    let (name, hosts) = (Namespace::of_leader(leader), hostlist::distinct(hosts));
-    let map = JobMap { id: info.jobid, name, layout, nodes, hosts, fault_tolerant: false };
+    let origin =
+        Option::<Origin>::deserialize(shell.option(jobspec::ORIGIN)?).context("bad pmix-origin")?;
+    let name = origin.as_ref().map_or(Namespace::of_leader(leader), |origin| origin.name);
+    let (hosts, fault_tolerant) = (hostlist::distinct(hosts), options.fault_tolerant);
+    let map = JobMap { id: info.jobid, name, layout, nodes, hosts, fault_tolerant };
     let tmpdir =
         PathBuf::from(variables.get("FLUX_JOB_TMPDIR").context("FLUX_JOB_TMPDIR is not set")?);
     let shm_dir = ScratchDir::in_memory(&tmpdir)?;
     let affinity = shell.option(c"cpu-affinity")?.as_str().unwrap_or_default().to_owned();
     let job = Job {
-        apps: vec![app(&info.jobspec, map.all_ranks())?],
+        parent: origin.as_ref().map(|origin| (origin.parent, origin.spawner)),
+        apps: match origin {
+            Some(origin) => origin.apps,
+            None => apps(&info.jobspec, map.all_ranks())?,
+        },
+        universe_size: options.universe_size(map.size(), || instance_cores(shell.broker()?))?,
         map: Arc::new(map),
         index: info.rank,
         label: variables.get("FLUX_JOB_ID").cloned().unwrap_or_else(|| job_name(info.jobid)),
@@ -87,7 +97,7 @@ fn nodes(resources: &Value) -> Result<(IdSet, Vec<String>)> {
     Ok((brokers, hosts))
 }
 
-fn app(jobspec: &Value, ranks: IdSet) -> Result<App> {
+fn apps(jobspec: &Value, ranks: IdSet) -> Result<Vec<App>> {
     let argv = match &jobspec["tasks"][0]["command"] {
         Value::String(command) => vec![command.clone()],
         command => Vec::deserialize(command).context("the job's command is malformed")?,
@@ -96,7 +106,20 @@ fn app(jobspec: &Value, ranks: IdSet) -> Result<App> {
         Some(cwd) if Path::new(cwd).is_dir() => cwd.to_owned(),
         _ => std::env::current_dir()?.display().to_string(),
     };
-    Ok(App { ranks, argv, cwd })
+    let whole = App { ranks, argv, cwd, variables: Variables::new() };
+    Ok(multi_prog::apps(&whole).unwrap_or_else(|| vec![whole]))
+}
+
+/// The cores of the instance that are up.
+fn instance_cores(broker: Broker) -> Result<u32> {
+    let status = broker.call(c"resource.sched-status", 0, &json!({}))?.get()?;
+    let cores = |state: &str| -> Result<u32> {
+        let count =
+            |ids: &Value| ids.as_str().unwrap_or_default().parse().map(|ids: IdSet| ids.len());
+        let entries = status[state]["execution"]["R_lite"].as_array().into_iter().flatten();
+        entries.map(|entry| Ok(count(&entry["rank"])? * count(&entry["children"]["core"])?)).sum()
+    };
+    Ok(cores("all")?.saturating_sub(cores("down")?))
 }
 
 /// Whether ranks must share CPUs: those allocated here, or those of a machine with several brokers.

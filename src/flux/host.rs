@@ -1,25 +1,31 @@
 //! The [`Host`] that is a flux-shell.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{CStr, CString};
 
 use anyhow::Result;
 use nix::unistd::getuid;
-use serde_json::json;
 
-use super::broker::{ANY_BROKER, Broker, job_name};
+use super::broker::{Broker, job_name};
 use super::shell::{self, Shell, c_text};
-use crate::job::{Address, JobId, Level, Rank, Stream};
+use super::{jobspec, other_jobs};
+use crate::job::spawn::Origin;
+use crate::job::{Address, Job, JobId, Level, Namespace, Rank, Stream};
 use crate::node::Host;
 
-/// The method of the shell's service that takes our messages.
+/// The methods of the shell's service that take our messages, and that show that we are there.
 pub const METHOD: &CStr = c"pmix";
+pub const PING: &CStr = c"pmix-ping";
 
 pub struct FluxHost {
     pub shell: Shell,
     pub broker: Broker,
     pub job: JobId,
     topics: HashMap<JobId, CString>,
+    pub children: HashMap<Namespace, JobId>,
+    watched: HashSet<JobId>,
+    /// Whether each of the user's jobs has been found to run this plugin, or not to.
+    pub uses_pmix: HashMap<JobId, bool>,
     /// Whether we keep the shell from ending.
     pub holding: bool,
     failed: bool,
@@ -28,8 +34,17 @@ pub struct FluxHost {
 impl FluxHost {
     pub fn new(shell: Shell, job: JobId) -> Result<Self> {
         shell.hold()?;
-        let (broker, topics) = (shell.broker()?, HashMap::new());
-        Ok(Self { shell, broker, job, topics, holding: true, failed: false })
+        Ok(Self {
+            shell,
+            broker: shell.broker()?,
+            job,
+            topics: HashMap::new(),
+            children: HashMap::new(),
+            watched: HashSet::new(),
+            uses_pmix: HashMap::new(),
+            holding: true,
+            failed: false,
+        })
     }
 }
 
@@ -55,20 +70,45 @@ impl Host for FluxHost {
     }
 
     /// Waits for the exception to be posted, or the job might end first, with another status.
-    /// Flux before 0.84 ignores `wait_status`.
     fn fail(&mut self, status: u8, note: &str) {
-        if std::mem::replace(&mut self.failed, true) {
-            return;
-        }
-        let wait_status = i32::from(status) << 8;
-        let exception = json!({ "id": self.job, "type": "pmix", "severity": 0, "note": note, "wait_status": wait_status });
-        let raised = self.broker.call(c"job-manager.raise", ANY_BROKER, &exception);
-        if let Err(error) = raised.and_then(|answer| answer.get()) {
+        if !std::mem::replace(&mut self.failed, true)
+            && let Err(error) = self.broker.raise(self.job, "pmix", note, Some(status))
+        {
             shell::log(
                 Level::Error,
                 &format!("{note} (and Flux would not end the job: {error:#})"),
             );
         }
+    }
+
+    fn spawn(&mut self, parent: &Job, origin: Origin, hosts: &[String]) -> Result<()> {
+        let id = self.broker.submit(&jobspec::for_child(
+            &self.shell.info()?,
+            parent,
+            &origin,
+            hosts,
+        )?)?;
+        shell::log(Level::Debug, &format!("spawned {} as {}", origin.name, job_name(id)));
+        self.children.insert(origin.name, id);
+        other_jobs::follow_child(self.broker, id, &origin)
+    }
+
+    fn cancel(&mut self, child: Namespace) -> Result<()> {
+        let note = format!("no longer wanted by its parent, {}", job_name(self.job));
+        // That fails if the job has just ended by itself.
+        self.children
+            .get(&child)
+            .into_iter()
+            .for_each(|&id| _ = self.broker.raise(id, "cancel", &note, None));
+        Ok(())
+    }
+
+    fn watch(&mut self, job: JobId) -> Result<()> {
+        if self.watched.insert(job) { other_jobs::watch(self.broker, job) } else { Ok(()) }
+    }
+
+    fn list_jobs(&mut self) -> Result<()> {
+        other_jobs::list(self.broker, self.job)
     }
 
     fn release(&mut self) {

@@ -3,6 +3,8 @@
 mod broker;
 mod describe;
 mod host;
+mod jobspec;
+mod other_jobs;
 mod plugin;
 mod setxid;
 mod shell;
@@ -13,16 +15,24 @@ use std::ptr;
 
 use anyhow::Result;
 
+use crate::job::Options;
 use crate::panic_fence;
 use plugin::with_plugin;
 use shell::{Shell, check};
 pub use sys::flux_plugin_t as Plugin;
 use sys::*;
 
-const TOPICS: &[&CStr] =
-    &[c"shell.init", c"task.init", c"task.exec", c"task.exit", c"shell.lost", c"shell.exit"];
+const TOPICS: &[&CStr] = &[
+    c"shell.init",
+    c"task.init",
+    c"task.exec",
+    c"task.fork",
+    c"task.exit",
+    c"shell.lost",
+    c"shell.exit",
+];
 
-/// Keeps no state and decides nothing: rc files may still change the options, or load us again.
+/// Keeps no state and starts nothing: rc files may still change the options, or load us again.
 ///
 /// # Safety
 /// `plugin` must be a plugin that flux-shell is loading.
@@ -35,8 +45,18 @@ pub unsafe fn register(plugin: *mut Plugin) -> c_int {
                 flux_plugin_add_handler(plugin, topic.as_ptr(), Some(dispatch), ptr::null_mut());
             check("flux_plugin_add_handler", status)?;
         }
-        Ok(())
+        lift_exit_timeout(Shell::of(plugin)?)
     })
+}
+
+/// Flux ends a job 30 s after its first task, and reads this option before our `shell.init`.
+fn lift_exit_timeout(shell: Shell) -> Result<()> {
+    let tolerant =
+        Options::parse(&shell.option(c"pmix")?).is_ok_and(|options| options.fault_tolerant);
+    if tolerant && shell.option(c"exit-timeout")?.is_null() {
+        shell.set_option(c"exit-timeout", &"none".into())?;
+    }
+    Ok(())
 }
 
 unsafe extern "C" fn dispatch(
@@ -63,6 +83,7 @@ unsafe extern "C" fn dispatch(
                 prepared?;
             }
             b"task.exec" => setxid::restore(),
+            b"task.fork" => with_plugin(plugin::Plugin::task_forked),
             b"task.exit" => with_plugin(plugin::Plugin::task_exited),
             b"shell.lost" => with_plugin(|plugin| {
                 // SAFETY: the shell lends the arguments for this call.

@@ -10,11 +10,12 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::broker::{self, Watcher};
 use super::describe;
-use super::host::{FluxHost, METHOD};
+use super::host::{FluxHost, METHOD, PING};
+use super::other_jobs::fatal_exception;
 use super::shell::{self, Shell};
 use super::sys::*;
 use crate::job::{Ending, Level};
@@ -34,6 +35,7 @@ thread_local! {
 pub struct Plugin {
     pub node: Node,
     pub host: FluxHost,
+    reactor_running: bool,
     tasks_running: u32,
     watch_at: Option<Instant>,
     _watchers: [Watcher; 2],
@@ -56,6 +58,14 @@ pub fn with_plugin(body: impl FnOnce(&mut Plugin) -> Result<()>) {
     });
 }
 
+/// For callbacks that only have something to tell the node.
+pub fn deliver(input: Input) {
+    with_plugin(|plugin| {
+        plugin.handle(input);
+        Ok(())
+    });
+}
+
 pub fn start(shell: Shell) -> Result<()> {
     let (job, shm_dir) = describe::job(shell)?;
     let mut host = FluxHost::new(shell, job.map.id)?;
@@ -67,6 +77,17 @@ pub fn start(shell: Shell) -> Result<()> {
     let watchers =
         [host.broker.watch(&wakeups, Some(on_wakeup))?, host.broker.watch(&timer, Some(on_timer))?];
     shell.serve(METHOD, Some(on_message))?;
+    shell.serve(PING, Some(broker::acknowledge))?;
+    if job.map.fault_tolerant && job.index == 0 {
+        // Flux ends a job when it loses a critical shell, and by default all are.
+        let critical = json!({ "id": job.map.id, "ranks": "0" });
+        host.broker
+            .call(c"job-exec.critical-ranks", 0, &critical)?
+            .get()
+            .context("job-exec.critical-ranks")?;
+    }
+    // The reactor starts only when all shells have started their tasks, and this shows when it has.
+    wakeups.write(1)?;
 
     let (tasks_running, bell) = (job.local_ranks().len(), wakeups.clone());
     // Writing fails only if the counter is full, and then the reactor is due to wake anyway.
@@ -75,6 +96,7 @@ pub fn start(shell: Shell) -> Result<()> {
     let plugin = Plugin {
         node,
         host,
+        reactor_running: false,
         tasks_running,
         watch_at: None,
         _watchers: watchers,
@@ -107,7 +129,19 @@ impl Plugin {
 
     pub fn prepare_task(&mut self) -> Result<()> {
         let task = self.host.shell.current_task()?;
-        task.change_environment(&self.node.environment(task.info()?.0)?)
+        let (rank, job) = (task.info()?.0, self.node.job());
+        // A jobspec has only one command.
+        if let Some((_, app)) = job.app_of(rank).filter(|_| job.parent.is_some()) {
+            task.replace_command(app)?;
+        }
+        task.change_environment(&self.node.environment(rank)?)
+    }
+
+    pub fn task_forked(&mut self) -> Result<()> {
+        let (rank, info) = self.host.shell.current_task()?.info()?;
+        let pid = info["pid"].as_i64().unwrap_or(0) as i32;
+        self.handle(Input::Forked { rank, pid });
+        Ok(())
     }
 
     pub fn task_exited(&mut self) -> Result<()> {
@@ -137,7 +171,7 @@ impl Plugin {
             return Ok(());
         }
         self.host.broker.follow(self.host.job, c"eventlog", |event| {
-            if event.as_ref().is_some_and(is_fatal_exception) {
+            if event.as_ref().and_then(fatal_exception).is_some() {
                 with_plugin(|plugin| {
                     plugin.host.release();
                     Ok(())
@@ -158,15 +192,12 @@ impl Plugin {
     }
 }
 
-pub fn is_fatal_exception(event: &Value) -> bool {
-    event["name"] == "exception" && event["context"]["severity"] == 0
-}
-
 extern "C" fn on_wakeup(_: *mut flux_reactor_t, _: *mut flux_watcher_t, _: c_int, _: *mut c_void) {
     with_plugin(|plugin| {
         // An empty counter only means that the upcalls were collected early.
         let _ = plugin.wakeups.read();
-        plugin.handle(Input::Tick);
+        let running = std::mem::replace(&mut plugin.reactor_running, true);
+        plugin.handle(if running { Input::Tick } else { Input::Launched });
         Ok(())
     });
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::broker::Broker;
 use super::sys::*;
 use crate::job::environment::Changes;
-use crate::job::{Level, Rank, Stream};
+use crate::job::{App, Level, Rank, Stream};
 
 pub const NAME: &CStr = c"pmix";
 
@@ -104,6 +104,15 @@ impl Shell {
         }
     }
 
+    pub fn set_option(self, name: &CStr, value: &Value) -> Result<()> {
+        let value = c_text(&value.to_string());
+        // SAFETY: the shell is valid, and copies both C strings.
+        check("flux_shell_setopt", unsafe {
+            flux_shell_setopt(self.0, name.as_ptr(), value.as_ptr())
+        })
+        .map(drop)
+    }
+
     pub fn info(self) -> Result<Value> {
         // SAFETY: the shell is valid, and the getter allocates its result.
         unsafe { take_json("flux_shell_get_info", |out| flux_shell_get_info(self.0, out)) }
@@ -196,6 +205,24 @@ impl Task {
             take_json("flux_shell_task_get_info", |out| flux_shell_task_get_info(self.0, out))
         }?;
         Ok((info["rank"].as_u64().context("a task has no rank")?.try_into()?, info))
+    }
+
+    /// Has the task run this program, whatever the jobspec says.
+    pub fn replace_command(&self, app: &App) -> Result<()> {
+        // SAFETY: the task and its command are valid during its callback, and the strings are copied.
+        unsafe {
+            let command = non_null("flux_shell_task_cmd", flux_shell_task_cmd(self.0))?;
+            for index in (0..flux_cmd_argc(command)).rev() {
+                check("flux_cmd_argv_delete", flux_cmd_argv_delete(command, index))?;
+            }
+            for argument in &app.argv {
+                check(
+                    "flux_cmd_argv_append",
+                    flux_cmd_argv_append(command, c_text(argument).as_ptr()),
+                )?;
+            }
+            check("flux_cmd_setcwd", flux_cmd_setcwd(command, c_text(&app.cwd).as_ptr())).map(drop)
+        }
     }
 
     pub fn change_environment(&self, changes: &Changes) -> Result<()> {

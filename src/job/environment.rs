@@ -65,7 +65,19 @@ pub fn for_rank(job: &Job, rank: Rank) -> Changes {
         .chain(defaults)
         .chain(per_job)
         .chain([(SET_BY_US, entries.concat())]);
-    Changes { unset, set: set.map(|(name, value)| (name.to_owned(), value)).collect() }
+    let of_app = job.app_of(rank).into_iter().flat_map(|(_, app)| app.variables.clone());
+    Changes {
+        unset,
+        set: set.map(|(name, value)| (name.to_owned(), value)).chain(of_app).collect(),
+    }
+}
+
+/// Whether a rank's variable is right for its own job alone.
+pub fn is_per_job(job: &Job, name: &str, value: &str) -> bool {
+    let ours =
+        per_job_defaults(job).iter().any(|(known, set)| (*known, set.as_str()) == (name, value));
+    // Flux's own rc files point Open MPI at the job's directory.
+    ours || job.tmpdir.as_os_str() == value || is_outer_contact(name) && name != "OMPI_PARENT_PORT"
 }
 
 /// Open MPI 5 has no such components, and refuses to start when told to use them.
@@ -92,7 +104,7 @@ fn facts(job: &Job, rank: Rank) -> Vec<(&'static str, String)> {
         ("OMPI_COMM_WORLD_LOCAL_SIZE", local.len().to_string()),
         ("OMPI_WORLD_SIZE", job.map.size().to_string()),
         ("OMPI_WORLD_LOCAL_SIZE", local.len().to_string()),
-        ("OMPI_UNIVERSE_SIZE", job.universe_size().to_string()),
+        ("OMPI_UNIVERSE_SIZE", job.universe_size.to_string()),
         ("OMPI_NUM_APP_CTX", job.apps.len().to_string()),
         ("OMPI_APP_CTX_NUM_PROCS", sizes),
         ("OMPI_FIRST_RANKS", firsts),
@@ -122,6 +134,9 @@ fn defaults(job: &Job) -> Vec<(&'static str, String)> {
     let mut defaults = vec![("IPATH_NO_BACKTRACE", "1"), ("HFI_NO_BACKTRACE", "1")];
     if job.options.runtime_signals {
         defaults.push(("UCX_ERROR_SIGNALS", "SIGILL,SIGBUS,SIGFPE"));
+    }
+    if job.map.fault_tolerant {
+        defaults.push(("OMPI_MCA_mpi_ft_enable", "1"));
     }
     // An MPICH without PMIx aborts when it is offered both.
     if job.also_pmi1 {

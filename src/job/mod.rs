@@ -3,13 +3,16 @@
 
 pub mod activation;
 pub mod binding;
+pub mod directory;
 pub mod environment;
 pub mod hostlist;
 mod idset;
 mod layout;
+pub mod multi_prog;
 mod names;
 pub mod options;
 mod request;
+pub mod spawn;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -22,6 +25,7 @@ pub use layout::Layout;
 pub use names::{Address, JobId, Namespace, Proc, Rank};
 pub use options::Options;
 pub use request::*;
+pub use spawn::Failure;
 
 /// Environment variables by name.
 pub type Variables = BTreeMap<String, String>;
@@ -87,11 +91,13 @@ impl JobMap {
 }
 
 /// One program of a job.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct App {
     pub ranks: IdSet,
     pub argv: Vec<String>,
     pub cwd: String,
+    /// What a spawned program gets beyond the job's environment.
+    pub variables: Variables,
 }
 
 /// A job as one of its nodes sees it.
@@ -102,6 +108,9 @@ pub struct Job {
     /// The id that the user knows the job by.
     pub label: String,
     pub apps: Vec<App>,
+    /// If a rank of another job spawned this one: that rank, and its node.
+    pub parent: Option<(Proc, Address)>,
+    pub universe_size: u32,
     pub options: Options,
     /// What the ranks inherit from the user.
     pub variables: Variables,
@@ -128,10 +137,6 @@ impl Job {
 
     pub fn local_ranks(&self) -> IdSet {
         self.map.layout.ranks_on(self.index)
-    }
-
-    pub fn universe_size(&self) -> u32 {
-        self.map.size()
     }
 
     /// The rank's program and its number.

@@ -6,18 +6,38 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
+use super::IdSet;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {
     pub library: Option<PathBuf>,
     /// Whether SIGSEGV belongs to the ranks' language runtime.
     pub runtime_signals: bool,
-    /// `Duration::MAX` for never.
+    /// For these two, `Duration::MAX` is never.
     pub stall_warning: Duration,
+    pub spawn_timeout: Duration,
+    pub fault_tolerant: bool,
+    pub universe: Universe,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Universe {
+    Job,
+    Size(u32),
+    /// All the cores that the host could give.
+    Instance,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { library: None, runtime_signals: false, stall_warning: Duration::from_secs(60) }
+        Self {
+            library: None,
+            runtime_signals: false,
+            stall_warning: Duration::from_secs(60),
+            spawn_timeout: Duration::from_secs(30),
+            fault_tolerant: false,
+            universe: Universe::Job,
+        }
     }
 }
 
@@ -31,6 +51,11 @@ pub struct Spec {
 const DURATION: &str = "a duration such as 30, 30s or 2m, or off";
 
 pub const SPECS: &[Spec] = &[
+    Spec {
+        key: "fault-tolerant",
+        accepted: "no value, 1, true, 0 or false",
+        set: |options, value| boolean(value).map(|on| options.fault_tolerant = on),
+    },
     Spec {
         key: "library",
         accepted: "the path of a libpmix or of its installation",
@@ -54,9 +79,33 @@ pub const SPECS: &[Spec] = &[
         accepted: DURATION,
         set: |options, value| duration(value).map(|time| options.stall_warning = time),
     },
+    Spec {
+        key: "spawn-timeout",
+        accepted: DURATION,
+        set: |options, value| duration(value).map(|time| options.spawn_timeout = time),
+    },
+    Spec {
+        key: "universe-size",
+        accepted: "a number of ranks, or instance",
+        set: |options, value| {
+            let size = word(value).parse().ok().filter(|size| (1..=IdSet::MAX).contains(size));
+            let universe =
+                size.map(Universe::Size).or(one_of(value, &[("instance", Universe::Instance)]));
+            universe.map(|universe| options.universe = universe)
+        },
+    },
 ];
 
 impl Options {
+    /// For a job of `size` ranks, which the universe always holds.
+    pub fn universe_size(&self, size: u32, instance: impl FnOnce() -> Result<u32>) -> Result<u32> {
+        Ok(size.max(match self.universe {
+            Universe::Job => size,
+            Universe::Size(asked) => asked,
+            Universe::Instance => instance().context("pmix.universe-size=instance")?,
+        }))
+    }
+
     /// Reads the value of the shell option `pmix`.
     pub fn parse(pmix: &Value) -> Result<Self> {
         let mut options = Self::default();
@@ -83,8 +132,18 @@ fn unknown(key: &str) -> String {
     format!("unknown option pmix.{key}; did you mean pmix.{nearest}? (the keys are {all})")
 }
 
+/// Flux passes a value as JSON if it can be read so, and else as a string.
+fn word(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+fn boolean(value: &Value) -> Option<bool> {
+    let yes = ["1", "true", "yes", "on"].map(|word| (word, true));
+    one_of(value, &[yes, ["0", "false", "no", "off"].map(|word| (word, false))].concat())
+}
+
 fn one_of<T: Copy>(value: &Value, words: &[(&str, T)]) -> Option<T> {
-    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let text = word(value);
     words.iter().find(|(word, _)| word.eq_ignore_ascii_case(&text)).map(|&(_, meaning)| meaning)
 }
 
@@ -131,6 +190,23 @@ mod tests {
         {
             assert_eq!(duration(&bad), None, "{bad}");
         }
+    }
+
+    #[test]
+    fn so_are_booleans() {
+        for (value, on) in [
+            (json!(1), true),
+            (json!(true), true),
+            (json!("True"), true),
+            (json!(0), false),
+            (json!("off"), false),
+        ] {
+            assert_eq!(
+                Options::parse(&json!({ "fault-tolerant": value })).unwrap().fault_tolerant,
+                on
+            );
+        }
+        assert!(refusal(json!({ "fault-tolerant": 2 })).contains("1, true"));
     }
 
     #[test]

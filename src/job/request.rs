@@ -7,15 +7,51 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::directory::{NameRequest, Process, Published};
+use super::spawn::Spawn;
 use super::{IdSet, Namespace, Proc, Rank};
 
 /// Something a rank waits for.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
     /// All of this node's members have arrived at a collective, bringing `data`.
-    Collective { what: Collective, data: Bytes, timeout: Option<Duration> },
+    Collective {
+        what: Collective,
+        data: Bytes,
+        timeout: Option<Duration>,
+    },
     /// The data that a rank on another node has committed, once it holds `key`.
-    Fetch { target: Proc, key: Option<String>, timeout: Option<Duration> },
+    Fetch {
+        target: Proc,
+        key: Option<String>,
+        timeout: Option<Duration>,
+    },
+    /// Another job's own keys.
+    Introduce(Namespace),
+    Names(NameRequest),
+    Spawn(Spawn),
+    /// The running jobs, and perhaps a process table.
+    Survey(Option<Table>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Table {
+    /// `None` for this job.
+    pub job: Option<Namespace>,
+    pub this_node_only: bool,
+}
+
+impl Request {
+    /// The jobs whose layout is needed to meet it.
+    pub fn jobs(&self) -> Vec<Namespace> {
+        match self {
+            Self::Collective { what, .. } => what.members.jobs().collect(),
+            Self::Fetch { target: Proc { job, .. }, .. }
+            | Self::Introduce(job)
+            | Self::Survey(Some(Table { job: Some(job), .. })) => vec![*job],
+            Self::Names(_) | Self::Spawn(_) | Self::Survey(_) => Vec::new(),
+        }
+    }
 }
 
 pub type Answer = Result<Reply, Refusal>;
@@ -24,6 +60,12 @@ pub type Answer = Result<Reply, Refusal>;
 pub enum Reply {
     Done,
     Data(Bytes),
+    Found(Vec<Published>),
+    Spawned(Namespace),
+    Survey {
+        jobs: Vec<Namespace>,
+        processes: Vec<Process>,
+    },
     /// The outcome of a collective: everyone's data, and a number that no other has had.
     Gathered {
         data: Bytes,
@@ -35,6 +77,8 @@ pub enum Reply {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Refusal {
     BadParameter,
+    CannotStart,
+    Exists,
     NotFound,
     NotSupported,
     Timeout,

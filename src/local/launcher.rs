@@ -15,10 +15,13 @@ use nix::unistd::gethostname;
 
 use super::link::{self, Plan, ToLauncher, ToNode};
 use super::{process, settings};
+use crate::job::spawn::Origin;
 use crate::job::{
-    Address, App, Ending, IdSet, JobId, JobMap, Layout, Namespace, Options, Stream, hostlist,
+    Address, App, Ending, Failure, IdSet, JobId, JobMap, Layout, Namespace, Options, Stream,
+    hostlist,
 };
 use crate::node::ScratchDir;
+use crate::protocol::ChildEvent;
 
 /// How long ranks get between the signal that ends a job and SIGKILL.
 const KILL_DELAY: Duration = Duration::from_secs(2);
@@ -44,11 +47,22 @@ struct Launcher {
     events: Sender<Event>,
     /// The signal mask that we were started with.
     mask: SigSet,
-    nodes: BTreeMap<Address, (Child, UnixStream)>,
+    /// That of the user's own job, and the model for those that it spawns.
+    plan: Plan,
+    jobs: BTreeMap<JobId, Running>,
+    /// How each job that has ended did.
+    ended: BTreeMap<JobId, Option<Failure>>,
+}
+
+struct Running {
+    /// Each node's process and link.
+    nodes: BTreeMap<u32, (Child, UnixStream)>,
+    spawner: Option<Address>,
+    watchers: Vec<Address>,
     /// The highest exit status of any rank.
     worst: u8,
-    /// The status of the first failure, which overrides the ranks'.
-    failure: Option<u8>,
+    /// The first one, which overrides the ranks' statuses.
+    failure: Option<Failure>,
     kill_at: Option<Instant>,
 }
 
@@ -58,7 +72,7 @@ pub fn launch(launch: Launch) -> Result<u8> {
     let layout = Layout::even(launch.nodes, launch.ranks)?;
     let options = settings::parse(&launch.options)?;
     ensure!(options["pmi"] != "off", "pmi=off needs Flux: this launcher always serves PMIx");
-    Options::parse(&options["pmix"])?;
+    let fault_tolerant = Options::parse(&options["pmix"])?.fault_tolerant;
 
     let (sender, events) = mpsc::channel();
     let signals = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
@@ -67,120 +81,229 @@ pub fn launch(launch: Launch) -> Result<u8> {
     let tmpdir = ScratchDir::new(&std::path::absolute(env::temp_dir())?)?;
     let shm_dir = ScratchDir::in_memory(tmpdir.path())?;
 
-    let id = JobId::from(std::process::id());
-    let map =
-        job_map(id, Namespace::of_leader(Address { job: id, node: 0 }), layout, launch.nodes)?;
+    // Jobs that it spawns add their index.
+    let id = JobId::from(std::process::id()) * 100_000;
+    let name = Namespace::of_leader(Address { job: id, node: 0 });
+    let hosts = hostlist::distinct(vec![
+        gethostname()?.to_string_lossy().into_owned();
+        launch.nodes as usize
+    ]);
+    let map = JobMap { id, name, layout, nodes: IdSet::below(launch.nodes), hosts, fault_tolerant };
     let argv = launch.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let cwd = env::current_dir().context("the current directory is gone")?.display().to_string();
     let plan = Plan {
-        apps: vec![App { ranks: map.all_ranks(), argv, cwd }],
+        apps: vec![App { ranks: map.all_ranks(), argv, cwd, ..App::default() }],
         map,
         index: 0,
         command: launch.command,
+        parent: None,
         options: launch.options,
         label_io: launch.label_io,
         tmpdir: tmpdir.path().to_owned(),
         shm_dir: shm_dir.path().to_owned(),
     };
-    let nodes = BTreeMap::new();
-    let mut launcher =
-        Launcher { events: sender, mask, nodes, worst: 0, failure: None, kill_at: None };
-    if let Err(error) = launcher.start(&plan) {
-        launcher.fail(1, &format!("{error:#}"), Signal::SIGTERM);
-    }
+    let (jobs, ended) = (BTreeMap::new(), BTreeMap::new());
+    let mut launcher = Launcher { events: sender, mask, plan: plan.clone(), jobs, ended };
+    launcher.start(&plan);
     launcher.run(&events);
     process::kill_descendants(&[tmpdir.janitor(), shm_dir.janitor()]);
-    Ok(launcher.failure.unwrap_or(launcher.worst))
-}
-
-fn job_map(id: JobId, name: Namespace, layout: Layout, nodes: u32) -> Result<JobMap> {
-    let host = gethostname()?.to_string_lossy().into_owned();
-    let hosts = hostlist::distinct(vec![host; nodes as usize]);
-    Ok(JobMap { id, name, layout, nodes: IdSet::below(nodes), hosts, fault_tolerant: false })
+    Ok(launcher.ended.remove(&id).flatten().map_or(0, |failure| failure.status))
 }
 
 impl Launcher {
-    fn start(&mut self, plan: &Plan) -> Result<()> {
-        for index in plan.map.nodes.iter() {
-            let (ours, theirs) = UnixStream::pair().context("cannot connect to a node")?;
-            let mut command = Command::new(env::current_exe()?);
-            command.arg("node").stdin(if index == 0 { Stdio::piped() } else { Stdio::null() });
-            process::prepare_node(&mut command, &theirs, self.mask);
-            let mut child = command.spawn().context("cannot start a node")?;
-            if let Some(mut pipe) = child.stdin.take() {
-                // Rank 0 is in a process group of its own, which may not read a terminal. Neither
-                // may we in the background, and with SIGTTIN blocked that is an error, not a stop.
-                thread::Builder::new().spawn(move || {
-                    SigSet::from(Signal::SIGTTIN).thread_block()?;
-                    io::copy(&mut io::stdin(), &mut pipe)
-                })?;
-            }
-            let address = plan.map.address(index);
-            link::listen(&ours, self.events.clone(), move |frame| Event::Node(address, frame))?;
-            link::write(&ours, &ToNode::Start(Box::new(Plan { index, ..plan.clone() })))?;
-            self.nodes.insert(address, (child, ours));
+    fn start(&mut self, plan: &Plan) {
+        let (id, spawner) = (plan.map.id, plan.parent.map(|(_, node)| node));
+        let mut job = Running {
+            nodes: BTreeMap::new(),
+            spawner,
+            watchers: Vec::new(),
+            worst: 0,
+            failure: None,
+            kill_at: None,
+        };
+        let started: Result<()> = plan.map.nodes.iter().try_for_each(|index| {
+            job.nodes.insert(index, self.start_node(Plan { index, ..plan.clone() })?);
+            Ok(())
+        });
+        self.jobs.insert(id, job);
+        if let Err(error) = started {
+            self.fail(id, Failure { status: 1, note: format!("{error:#}") }, Signal::SIGTERM);
+            self.retire_if_empty(id);
         }
-        Ok(())
+    }
+
+    fn start_node(&self, plan: Plan) -> Result<(Child, UnixStream)> {
+        let (ours, theirs) = UnixStream::pair().context("cannot connect to a node")?;
+        let mut command = Command::new(env::current_exe()?);
+        let has_input = plan.index == 0 && plan.parent.is_none();
+        command.arg("node").stdin(if has_input { Stdio::piped() } else { Stdio::null() });
+        process::prepare_node(&mut command, &theirs, self.mask);
+        let mut child = command.spawn().context("cannot start a node")?;
+        if let Some(mut pipe) = child.stdin.take() {
+            // Rank 0 is in a process group of its own, which may not read a terminal. Neither may
+            // we in the background, and with SIGTTIN blocked that is an error, not a stop.
+            thread::Builder::new().spawn(move || {
+                SigSet::from(Signal::SIGTTIN).thread_block()?;
+                io::copy(&mut io::stdin(), &mut pipe)
+            })?;
+        }
+        let address = plan.map.address(plan.index);
+        link::listen(&ours, self.events.clone(), move |frame| Event::Node(address, frame))?;
+        link::write(&ours, &ToNode::Start(Box::new(plan)))?;
+        Ok((child, ours))
     }
 
     fn run(&mut self, events: &Receiver<Event>) {
-        while !self.nodes.is_empty() {
+        let own = self.plan.map.id;
+        while !self.jobs.is_empty() {
+            let next_kill = self.jobs.values().filter_map(|job| job.kill_at).min();
             let left = |time: Instant| time.saturating_duration_since(Instant::now());
-            match events.recv_timeout(self.kill_at.map_or(Duration::MAX, left)) {
-                Ok(Event::Node(_, Some(ToLauncher::Message(to, bytes)))) => {
-                    self.tell(to, &ToNode::Message(bytes))
+            match events.recv_timeout(next_kill.map_or(Duration::MAX, left)) {
+                Ok(Event::Node(from, Some(frame))) => self.handle(from, frame),
+                Ok(Event::Node(from, None)) => self.node_ended(from),
+                Ok(Event::Signal(signal))
+                    if self.jobs.get(&own).is_some_and(|job| job.failure.is_none()) =>
+                {
+                    let note = format!("ending the job on {signal}");
+                    self.fail(own, Failure { status: 128 + signal as u8, note }, signal);
                 }
-                Ok(Event::Node(_, Some(ToLauncher::Exited(status)))) => {
-                    self.worst = self.worst.max(status)
+                Ok(Event::Signal(_)) => {
+                    self.jobs.values().for_each(|job| job.signal(Signal::SIGKILL))
                 }
-                Ok(Event::Node(_, Some(ToLauncher::Fail { status, note }))) => {
-                    self.fail(status, &note, Signal::SIGTERM)
-                }
-                Ok(Event::Node(address, None)) => self.node_ended(address),
-                Ok(Event::Signal(signal)) if self.failure.is_none() => {
-                    self.fail(128 + signal as u8, &format!("ending the job on {signal}"), signal);
-                }
-                Ok(Event::Signal(_)) | Err(_) => {
-                    self.kill_at = None;
-                    self.signal(Signal::SIGKILL);
+                Err(_) => {
+                    for job in self.jobs.values_mut().filter(|job| job.kill_at == next_kill) {
+                        job.kill_at = None;
+                        job.signal(Signal::SIGKILL);
+                    }
                 }
             }
         }
     }
 
-    fn node_ended(&mut self, address: Address) {
-        let Some((mut child, _)) = self.nodes.remove(&address) else { return };
+    fn handle(&mut self, from: Address, frame: ToLauncher) {
+        match frame {
+            ToLauncher::Message(to, bytes) => self.tell(to, &ToNode::Message(bytes)),
+            ToLauncher::Exited(status) => self.note_status(from.job, status),
+            ToLauncher::Fail(failure) => self.fail(from.job, failure, Signal::SIGTERM),
+            ToLauncher::Spawn(origin, hosts) => self.spawn(origin, hosts),
+            ToLauncher::Cancel(name) => {
+                let note = "no longer wanted by its parent".to_owned();
+                self.fail(id_of(name), Failure { status: 1, note }, Signal::SIGTERM);
+            }
+            ToLauncher::Watch(id) => match self.jobs.get_mut(&id) {
+                Some(Running { watchers, failure: None, .. }) => watchers.push(from),
+                job => {
+                    let failure = job
+                        .map_or(self.ended.get(&id).cloned().flatten(), |job| job.failure.clone());
+                    self.tell(from, &ToNode::JobEnded(id, failure));
+                }
+            },
+        }
+    }
+
+    fn spawn(&mut self, origin: Origin, mut hosts: Vec<String>) {
+        let (name, size) = (origin.name, origin.size());
+        hosts.truncate(size.min(MAX_NODES) as usize);
+        let nodes = IdSet::below(hosts.len() as u32);
+        let event = match Layout::even(nodes.len(), size) {
+            Ok(layout) => {
+                let map = JobMap {
+                    id: id_of(name),
+                    name,
+                    layout,
+                    nodes,
+                    hosts: hostlist::distinct(hosts),
+                    ..self.plan.map
+                };
+                let parent = Some((origin.parent, origin.spawner));
+                self.start(&Plan {
+                    map,
+                    apps: origin.apps,
+                    command: Vec::new(),
+                    parent,
+                    ..self.plan.clone()
+                });
+                ChildEvent::Placed
+            }
+            Err(error) => ChildEvent::Ended(Some(Failure { status: 1, note: error.to_string() })),
+        };
+        self.tell(origin.spawner, &ToNode::Child(name, event));
+    }
+
+    fn note_status(&mut self, id: JobId, status: u8) {
+        self.jobs.entry(id).and_modify(|job| job.worst = job.worst.max(status));
+    }
+
+    fn node_ended(&mut self, Address { job: id, node }: Address) {
+        let Some((mut child, _)) = self.jobs.get_mut(&id).and_then(|job| job.nodes.remove(&node))
+        else {
+            return;
+        };
         let ending = child
             .wait()
             .map_or(Ending::Code(1), |status| Ending::from_wait_status(status.into_raw()));
-        if ending == Ending::Code(0) {
+        self.note_status(id, ending.status());
+        match (ending.status(), node) {
+            (0, _) => {}
+            (status, 0) => self.fail(
+                id,
+                Failure { status, note: format!("the first node {ending}") },
+                Signal::SIGTERM,
+            ),
+            _ => self.tell(Address { job: id, node: 0 }, &ToNode::Lost(node)),
+        }
+        self.retire_if_empty(id);
+    }
+
+    fn retire_if_empty(&mut self, id: JobId) {
+        let Some((_, job)) = self.jobs.extract_if(id..=id, |_, job| job.nodes.is_empty()).next()
+        else {
             return;
+        };
+        let failure = job.failure.or(Failure::of_status(job.worst));
+        job.watchers
+            .iter()
+            .for_each(|&node| self.tell(node, &ToNode::JobEnded(id, failure.clone())));
+        if let Some(spawner) = job.spawner {
+            let name = Namespace { index: (id - self.plan.map.id) as u16, ..self.plan.map.name };
+            self.tell(spawner, &ToNode::Child(name, ChildEvent::Ended(failure.clone())));
         }
-        self.worst = self.worst.max(ending.status());
-        match address.node {
-            0 => self.fail(ending.status(), &format!("the first node {ending}"), Signal::SIGTERM),
-            node => self.tell(Address { node: 0, ..address }, &ToNode::Lost(node)),
-        }
+        self.ended.insert(id, failure);
     }
 
-    fn fail(&mut self, status: u8, note: &str, signal: Signal) {
-        if self.failure.is_none() {
-            self.failure = Some(status);
-            let _ =
-                process::write_line(Stream::Stderr, "flux-pmix: ", format!("{note}\n").as_bytes());
-            self.signal(signal);
-            self.kill_at = Some(Instant::now() + KILL_DELAY);
+    fn fail(&mut self, id: JobId, failure: Failure, signal: Signal) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.failure.is_none()) else { return };
+        // A spawned job's failure is for its parent to report.
+        if job.spawner.is_none() {
+            let _ = process::write_line(
+                Stream::Stderr,
+                "flux-pmix: ",
+                format!("{}\n", failure.note).as_bytes(),
+            );
         }
-    }
-
-    fn signal(&self, signal: Signal) {
-        self.nodes.keys().for_each(|&node| self.tell(node, &ToNode::Signal(signal as i32)));
+        job.signal(signal);
+        (job.failure, job.kill_at) = (Some(failure.clone()), Some(Instant::now() + KILL_DELAY));
+        for node in std::mem::take(&mut job.watchers) {
+            self.tell(node, &ToNode::JobEnded(id, Some(failure.clone())));
+        }
     }
 
     /// If the node is gone, its link's reader is about to say so.
-    fn tell(&self, node: Address, frame: &ToNode) {
-        if let Some((_, link)) = self.nodes.get(&node) {
+    fn tell(&self, to: Address, frame: &ToNode) {
+        if let Some((_, link)) = self.jobs.get(&to.job).and_then(|job| job.nodes.get(&to.node)) {
             let _ = link::write(link, frame);
         }
     }
+}
+
+impl Running {
+    fn signal(&self, signal: Signal) {
+        self.nodes
+            .values()
+            .for_each(|(_, link)| _ = link::write(link, &ToNode::Signal(signal as i32)));
+    }
+}
+
+fn id_of(name: Namespace) -> JobId {
+    name.home.job + JobId::from(name.index)
 }

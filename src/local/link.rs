@@ -12,7 +12,9 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::job::{Address, App, JobMap};
+use crate::job::spawn::Origin;
+use crate::job::{Address, App, Failure, JobId, JobMap, Namespace, Proc};
+use crate::protocol::ChildEvent;
 
 #[derive(Serialize, Deserialize)]
 pub enum ToNode {
@@ -22,17 +24,20 @@ pub enum ToNode {
     Signal(i32),
     /// For a leader: the node of this number has died.
     Lost(u32),
+    Child(Namespace, ChildEvent),
+    JobEnded(JobId, Option<Failure>),
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum ToLauncher {
     Message(Address, Bytes),
-    Fail {
-        status: u8,
-        note: String,
-    },
+    Fail(Failure),
     /// A rank ended with this exit status.
     Exited(u8),
+    /// With a name for each of its nodes.
+    Spawn(Origin, Vec<String>),
+    Cancel(Namespace),
+    Watch(JobId),
 }
 
 /// One node's share of a job.
@@ -41,8 +46,9 @@ pub struct Plan {
     pub map: JobMap,
     pub index: u32,
     pub apps: Vec<App>,
-    /// The command exactly as given, which need not be UTF-8.
+    /// The user's command exactly as given, which need not be UTF-8. Empty for a spawned job.
     pub command: Vec<OsString>,
+    pub parent: Option<(Proc, Address)>,
     /// The `-o` options as given.
     pub options: Vec<String>,
     pub label_io: bool,

@@ -3,6 +3,7 @@
 //! The launcher starts one process for each pretend node and passes messages between them over
 //! socket pairs. Each node process runs a [`crate::node::Node`] and that node's ranks.
 
+mod host;
 mod launcher;
 mod link;
 mod node_process;

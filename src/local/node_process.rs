@@ -1,11 +1,11 @@
-//! One pretend node: the [`Host`] that a [`Node`] gets without Flux, and that node's ranks.
+//! One pretend node: a process that runs a [`Node`] and its ranks.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::fd::RawFd;
 use std::os::unix::fs::DirBuilderExt;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -14,15 +14,15 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use bytes::Bytes;
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::Pid;
 use serde_json::Value;
 
+use super::host::LocalHost;
 use super::link::{self, Plan, ToLauncher, ToNode};
 use super::{process, settings};
 use crate::job::binding::Binding;
-use crate::job::{Address, Job, Level, Options, Rank, Stream};
+use crate::job::{Job, Options, Rank, Stream};
 use crate::node::{Host, Node, own_cpus};
 use crate::protocol::{Input, Overlay};
 
@@ -31,13 +31,6 @@ enum Event {
     Launcher(Option<ToNode>),
     Signal(Signal),
     Woken,
-}
-
-struct LocalHost {
-    link: UnixStream,
-    verbose: bool,
-    label_io: bool,
-    released: bool,
 }
 
 struct Ranks {
@@ -51,7 +44,8 @@ pub fn serve(descriptor: RawFd) -> Result<()> {
     let ToNode::Start(plan) = link::read(&mut link)? else { bail!("the launcher sent no plan") };
     let options = settings::parse(&plan.options)?;
     let verbose = options["verbose"].as_u64().is_some_and(|level| level > 0);
-    let mut host = LocalHost { link, verbose, label_io: plan.label_io, released: false };
+    let mut host =
+        LocalHost { link, verbose, label_io: plan.label_io, released: false, listing: false };
     let dirs = [&plan.tmpdir, &plan.shm_dir]
         .map(|root| root.join(format!("{}-{}", plan.map.id, plan.index)));
     if let Err(error) = run(&plan, &options, &dirs, &mut host) {
@@ -76,7 +70,10 @@ fn run(plan: &Plan, options: &Value, dirs: &[PathBuf; 2], host: &mut LocalHost) 
     let mut ranks = Ranks { running: HashMap::new(), pumps: Vec::new() };
     let bind =
         options["cpu-affinity"].as_str().is_some_and(|policy| !["on", "off"].contains(&policy));
-    match local_ranks.iter().try_for_each(|rank| ranks.start(plan, &node, host, rank, bind, mask)) {
+    match local_ranks
+        .iter()
+        .try_for_each(|rank| ranks.start(plan, &mut node, host, rank, bind, mask))
+    {
         Ok(()) => ranks.supervise(&mut node, host, &events),
         Err(error) => {
             let status = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
@@ -101,20 +98,23 @@ fn describe(plan: &Plan, options: &Value, [tmpdir, shm_dir]: &[PathBuf; 2]) -> R
             .with_context(|| format!("cannot create {}", dir.display()))
     };
     create(tmpdir).and_then(|()| create(shm_dir))?;
-    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    let cpus = own_cpus()?;
+    let text = |text: OsString| text.to_string_lossy().into_owned();
+    let (cpus, settings) = (own_cpus()?, Options::parse(&options["pmix"])?);
     Ok(Job {
         map: Arc::new(plan.map.clone()),
         index: plan.index,
         label: plan.map.id.to_string(),
         apps: plan.apps.clone(),
-        options: Options::parse(&options["pmix"])?,
+        parent: plan.parent,
+        universe_size: settings.universe_size(plan.map.size(), || Ok(cpus.len()))?,
+        options: settings,
         variables: std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect(),
         tmpdir: tmpdir.clone(),
         shm_dir: shm_dir.clone(),
         topology: None,
         also_pmi1: false,
-        oversubscribed: plan.map.size() > cpus.len(),
+        // A spawned job shares the machine with its parent.
+        oversubscribed: plan.parent.is_some() || plan.map.size() > cpus.len(),
         binding: Binding {
             cpus,
             option: options["cpu-affinity"].as_str().unwrap_or_default().into(),
@@ -126,14 +126,20 @@ impl Ranks {
     fn start(
         &mut self,
         plan: &Plan,
-        node: &Node,
-        host: &LocalHost,
+        node: &mut Node,
+        host: &mut LocalHost,
         rank: Rank,
         bind: bool,
         mask: SigSet,
     ) -> Result<()> {
-        let (program, arguments) = plan.command.split_first().context("no program was given")?;
+        let (_, app) = node.job().app_of(rank).context("a rank has no program")?;
+        let spawned: Vec<OsString> = app.argv.iter().map(Into::into).collect();
+        let argv = if plan.parent.is_some() { &spawned } else { &plan.command };
+        let (program, arguments) = argv.split_first().context("no program was given")?;
         let mut command = Command::new(program);
+        if plan.parent.is_some() {
+            command.current_dir(&app.cwd);
+        }
         let stdin = if rank == 0 { Stdio::inherit() } else { Stdio::null() };
         command.args(arguments).stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
         let changes = node.environment(rank)?;
@@ -145,7 +151,9 @@ impl Ranks {
             format!("rank {rank} on {} cannot run {}", plan.map.host_of(rank), program.display())
         };
         let mut child = command.spawn().with_context(failure)?;
-        self.running.insert(Pid::from_raw(child.id() as i32), rank);
+        let pid = child.id() as i32;
+        self.running.insert(Pid::from_raw(pid), rank);
+        node.handle(Input::Forked { rank, pid }, host);
         if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
             self.pumps.push(process::pump(stdout, Stream::Stdout, host.label(rank))?);
             self.pumps.push(process::pump(stderr, Stream::Stderr, host.label(rank))?);
@@ -156,7 +164,12 @@ impl Ranks {
     /// Runs until the job needs this node no more, or is ending and has no rank left here.
     fn supervise(&mut self, node: &mut Node, host: &mut LocalHost, events: &Receiver<Event>) {
         let mut ending = false;
+        node.handle(Input::Launched, host);
         while !(self.running.is_empty() && (host.released || ending)) {
+            // A launcher knows of no job but its own.
+            while std::mem::take(&mut host.listing) {
+                node.handle(Input::JobsListed(Vec::new()), host);
+            }
             let left = |time: Instant| time.saturating_duration_since(Instant::now());
             match events.recv_timeout(node.deadline().map_or(Duration::MAX, left)) {
                 Ok(Event::Woken) | Err(RecvTimeoutError::Timeout) => node.handle(Input::Tick, host),
@@ -165,6 +178,12 @@ impl Ranks {
                 }
                 Ok(Event::Launcher(Some(ToNode::Lost(lost)))) => {
                     node.handle(Input::NodeLost(lost), host)
+                }
+                Ok(Event::Launcher(Some(ToNode::Child(name, event)))) => {
+                    node.handle(Input::Child(name, event), host)
+                }
+                Ok(Event::Launcher(Some(ToNode::JobEnded(id, failure)))) => {
+                    node.handle(Input::JobEnded(id, failure), host)
                 }
                 Ok(Event::Launcher(Some(ToNode::Signal(number)))) => {
                     ending = true;
@@ -187,44 +206,5 @@ impl Ranks {
                 host.tell(&ToLauncher::Exited(ending.status()));
             }
         }
-    }
-}
-
-impl LocalHost {
-    fn label(&self, rank: Rank) -> String {
-        if self.label_io { format!("{rank}: ") } else { String::new() }
-    }
-
-    /// If the launcher is gone, the link's reader is about to say so.
-    fn tell(&self, frame: &ToLauncher) {
-        let _ = link::write(&self.link, frame);
-    }
-}
-
-impl Host for LocalHost {
-    fn send(&mut self, to: Address, message: &[u8]) -> Result<()> {
-        self.tell(&ToLauncher::Message(to, Bytes::copy_from_slice(message)));
-        Ok(())
-    }
-
-    fn log(&mut self, level: Level, text: &str) {
-        if level != Level::Debug || self.verbose {
-            let _ =
-                process::write_line(Stream::Stderr, "flux-pmix: ", format!("{text}\n").as_bytes());
-        }
-    }
-
-    fn output(&mut self, rank: Rank, stream: Stream, text: &str) {
-        for line in text.split_inclusive('\n') {
-            let _ = process::write_line(stream, &self.label(rank), line.as_bytes());
-        }
-    }
-
-    fn fail(&mut self, status: u8, note: &str) {
-        self.tell(&ToLauncher::Fail { status, note: note.to_owned() });
-    }
-
-    fn release(&mut self) {
-        self.released = true;
     }
 }

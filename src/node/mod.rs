@@ -10,9 +10,12 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 
 use crate::job::environment::{self, Changes};
-use crate::job::{Address, IdSet, Job, Level, Rank, Reply, Stream};
-use crate::pmix::{Completion, Library, Server, Upcall, Waker, locate};
-use crate::protocol::{Config, Effect, Input, Overlay, Protocol, Ticket};
+use crate::job::spawn::Origin;
+use crate::job::{
+    Address, Failure, IdSet, Job, JobId, Level, Namespace, Rank, Refusal, Reply, Request, Stream,
+};
+use crate::pmix::{Completion, Library, Server, Upcall, Waker, locate, version_text};
+use crate::protocol::{ChildEvent, Config, Effect, Input, Overlay, Protocol, Ticket};
 pub use scratch::ScratchDir;
 
 /// What a node needs from whatever launched it.
@@ -26,6 +29,14 @@ pub trait Host {
     fn fail(&mut self, status: u8, note: &str);
     /// The node may now be stopped. Until then, other nodes may need it even if it has no ranks.
     fn release(&mut self);
+    /// Starts a job like `parent`, on some of `hosts` if any are named, and passes its output on.
+    /// Unless this fails, it leads to [`Input::Child`].
+    fn spawn(&mut self, parent: &Job, origin: Origin, hosts: &[String]) -> Result<()>;
+    fn cancel(&mut self, child: Namespace) -> Result<()>;
+    /// Leads to [`Input::JobEnded`].
+    fn watch(&mut self, job: JobId) -> Result<()>;
+    /// Leads to [`Input::JobsListed`].
+    fn list_jobs(&mut self) -> Result<()>;
 }
 
 /// The host calls [`Node::handle`] with each input, and with [`Input::Tick`] when woken or when
@@ -42,7 +53,7 @@ pub struct Node {
 impl Node {
     pub fn start(job: Job, overlay: Overlay, wake: Waker, host: &mut impl Host) -> Result<Self> {
         let library = Library::load(locate::choose(&job.options, &job.variables))?;
-        let (version, choice) = (library.version_text(), &library.choice);
+        let (version, choice) = (version_text(library.version), &library.choice);
         let path = choice.path.display();
         host.log(
             Level::Debug,
@@ -57,8 +68,10 @@ impl Node {
             job: job.map.clone(),
             me: job.address(),
             overlay,
+            apps: job.apps.clone(),
             options: job.options.clone(),
             series: library.version.0 as u8,
+            spawner: job.parent.map(|(_, node)| node),
         });
         let started = Instant::now();
         Ok(Self { job, server, protocol, started, pending: HashMap::new(), last_ticket: 0 })
@@ -102,6 +115,14 @@ impl Node {
     }
 
     pub fn stop(self, host: &mut impl Host) {
+        for child in self.protocol.children() {
+            if let Err(error) = host.cancel(child) {
+                host.log(
+                    Level::Warning,
+                    &format!("cannot cancel the spawned job {child}: {error:#}"),
+                );
+            }
+        }
         drop(self.pending);
         if let Err(error) = self.server.stop() {
             host.log(Level::Warning, &format!("{error:#}"));
@@ -115,9 +136,21 @@ impl Node {
             Upcall::Finalized(proc) => return Some(Input::Finalized(proc.rank)),
             Upcall::Dropped(rank, during) => return Some(Input::Dropped(rank, during)),
             Upcall::Waiting => return Some(Input::Waiting),
-            Upcall::Raised(event) => return Some(Input::Raised(event)),
+            Upcall::Raised { event, beyond_job } => {
+                return Some(Input::Raised { event, beyond_job });
+            }
             Upcall::Committed(rank, read) => return Some(Input::Committed(rank, read)),
-            Upcall::Request(request, done) => {
+            Upcall::Request(mut request, done) => {
+                if let Request::Spawn(spawn) = &mut request
+                    && let Err(error) = spawn.complete(&self.job)
+                {
+                    host.log(
+                        Level::Error,
+                        &format!("cannot start what rank {} spawned: {error:#}", spawn.parent.rank),
+                    );
+                    done.answer(Err(Refusal::CannotStart));
+                    return None;
+                }
                 self.last_ticket += 1;
                 self.pending.insert(self.last_ticket, done);
                 return Some(Input::Request(self.last_ticket, request));
@@ -158,6 +191,19 @@ impl Node {
                 self.protocol.handle(self.started.elapsed(), Input::Inspected(self.server.waits()))
             }
             Effect::Deliver(event) => self.server.deliver(&event)?,
+            Effect::Died(proc) => self.server.announce_death(proc)?,
+            Effect::Register(job, size) => self.server.introduce(job, size)?,
+            Effect::Spawn(origin, hosts) => {
+                let name = origin.name;
+                if let Err(error) = host.spawn(&self.job, origin, &hosts) {
+                    let ended =
+                        ChildEvent::Ended(Some(Failure { status: 1, note: format!("{error:#}") }));
+                    self.protocol.handle(self.started.elapsed(), Input::Child(name, ended));
+                }
+            }
+            Effect::Cancel(child) => host.cancel(child)?,
+            Effect::Watch(job) => host.watch(job)?,
+            Effect::ListJobs => host.list_jobs()?,
             Effect::Log(level, text) => host.log(level, &text),
             Effect::Fail { status, note } => host.fail(status, &note),
             Effect::Release => host.release(),

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 
 use super::Library;
+use super::infos::Infos;
 use super::sys::*;
 use crate::job::{Answer, Refusal, Reply};
 use crate::panic_fence;
@@ -57,8 +58,35 @@ impl Completion {
         })))
     }
 
+    /// # Safety
+    /// As for [`Self::status`].
+    pub(super) unsafe fn infos(
+        callback: pmix_info_cbfunc_t,
+        data: *mut c_void,
+        describe: impl FnOnce(Reply, &mut Infos) + Send + 'static,
+    ) -> Self {
+        Self::shifted(callback, data, |callback, data, answer| {
+            let (status, mut results) = (status_of(&answer), Infos::default());
+            if let Ok(reply) = answer {
+                describe(reply, &mut results);
+            }
+            let (start, count, (release, loan)) =
+                (results.as_mut_ptr(), results.len(), lend(results));
+            // SAFETY: the caller's promise. The results live until libpmix releases the loan.
+            unsafe { callback(status, start, count, data, release, loan) }
+        })
+    }
+
+    /// Does `first` just before the answer is given.
+    pub(super) fn after(self, first: impl FnOnce() + Send + 'static) -> Self {
+        Self(Some(Box::new(move |answer| {
+            first();
+            self.answer(answer);
+        })))
+    }
+
     /// Before 6.1, several callbacks touch a client's send queue from whichever thread calls them.
-    fn shifted<C: Send + 'static>(
+    pub(super) fn shifted<C: Send + 'static>(
         callback: Option<C>,
         data: *mut c_void,
         call: impl FnOnce(C, *mut c_void, Answer) + Send + 'static,
@@ -89,10 +117,12 @@ impl Opaque {
     }
 }
 
-fn status_of(answer: &Answer) -> pmix_status_t {
+pub fn status_of(answer: &Answer) -> pmix_status_t {
     match answer {
         Ok(_) => SUCCESS,
         Err(Refusal::BadParameter) => PMIX_ERR_BAD_PARAM,
+        Err(Refusal::CannotStart) => PMIX_ERR_JOB_FAILED_TO_LAUNCH,
+        Err(Refusal::Exists) => PMIX_ERR_EXISTS,
         Err(Refusal::NotFound) => PMIX_ERR_NOT_FOUND,
         Err(Refusal::NotSupported) => PMIX_ERR_NOT_SUPPORTED,
         Err(Refusal::Timeout) => PMIX_ERR_TIMEOUT,
@@ -130,3 +160,6 @@ pub fn on_progress_thread<F: FnOnce() + Send + 'static>(work: F) {
 pub fn end_callbacks() {
     on_progress_thread(|| CALLBACKS_VALID.store(false, Ordering::Release));
 }
+
+/// A callback that only keeps a call from blocking.
+pub extern "C" fn ignore(_: pmix_status_t, _: *mut c_void) {}

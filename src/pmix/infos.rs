@@ -4,7 +4,8 @@ use std::any::Any;
 use std::ffi::{CStr, c_char};
 
 use super::sys::*;
-use crate::job::{Proc, Rank};
+use crate::job::directory::Process;
+use crate::job::{Ending, Proc, Rank};
 
 type Data = pmix_value__bindgen_ty_1;
 
@@ -42,6 +43,38 @@ impl Infos {
 
     pub fn u32(&mut self, key: &CStr, uint32: u32) -> &mut Self {
         self.push(key, PMIX_UINT32, Data { uint32 })
+    }
+
+    pub fn size(&mut self, key: &CStr, size: usize) -> &mut Self {
+        self.push(key, PMIX_SIZE, Data { size })
+    }
+
+    pub fn proc(&mut self, key: &CStr, proc: Proc) -> &mut Self {
+        let proc_ = self.keep(vec![proc.into()]);
+        self.push(key, PMIX_PROC, Data { proc_ })
+    }
+
+    pub fn procs(&mut self, key: &CStr, procs: Vec<pmix_proc_t>) -> &mut Self {
+        self.array(key, PMIX_PROC, procs)
+    }
+
+    pub fn process_table(&mut self, key: &CStr, processes: &[Process]) -> &mut Self {
+        let rows = processes.iter().map(|process| pmix_proc_info_t {
+            proc_: process.proc.into(),
+            hostname: self.keep_string(process.host.as_bytes()),
+            executable_name: self.keep_string(process.program.as_bytes()),
+            pid: process.pid,
+            exit_code: process.ending.map_or(0, |ending| ending.status().into()),
+            state: match process.ending {
+                None if process.connected => PMIX_PROC_STATE_CONNECTED,
+                None => PMIX_PROC_STATE_RUNNING,
+                Some(Ending::Code(0)) => PMIX_PROC_STATE_TERMINATED,
+                Some(Ending::Code(_)) => PMIX_PROC_STATE_TERM_NON_ZERO,
+                Some(Ending::Signal(_)) => PMIX_PROC_STATE_ABORTED_BY_SIG,
+            } as u8,
+        });
+        let rows: Vec<_> = rows.collect();
+        self.array(key, PMIX_PROC_INFO, rows)
     }
 
     pub fn rank(&mut self, key: &CStr, rank: Rank) -> &mut Self {

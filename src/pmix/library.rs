@@ -41,6 +41,7 @@ functions!(Api {
     fn PMIx_server_register_client(
         *const pmix_proc_t, libc::uid_t, libc::gid_t, *mut c_void, pmix_op_cbfunc_t, *mut c_void
     ) -> pmix_status_t;
+    fn PMIx_server_deregister_client(*const pmix_proc_t, pmix_op_cbfunc_t, *mut c_void);
     fn PMIx_server_setup_fork(*const pmix_proc_t, *mut *mut *mut c_char) -> pmix_status_t;
     fn PMIx_server_dmodex_request(
         *const pmix_proc_t, pmix_dmodex_response_fn_t, *mut c_void
@@ -103,11 +104,6 @@ impl Library {
         Ok(Self { handle, api, choice, version })
     }
 
-    pub fn version_text(&self) -> String {
-        let (major, minor, patch) = self.version;
-        format!("{major}.{minor}.{patch}")
-    }
-
     /// Turns the status that `call` returned into a result.
     pub(super) fn check(&self, call: &str, status: pmix_status_t) -> Result<()> {
         if status == SUCCESS || status == PMIX_OPERATION_SUCCEEDED {
@@ -117,6 +113,10 @@ impl Library {
         let text = unsafe { CStr::from_ptr((self.api.PMIx_Error_string)(status)) };
         bail!("{call}: {}", text.to_string_lossy())
     }
+}
+
+pub fn version_text((major, minor, patch): Version) -> String {
+    format!("{major}.{minor}.{patch}")
 }
 
 /// Finds the version in a text such as `OpenPMIx 5.0.8a1 (PMIx Standard: 5.1)`.

@@ -16,7 +16,7 @@ use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 
 pub use completion::Completion;
-pub use library::Library;
+pub use library::{Library, version_text};
 pub use server::Server;
 pub use upcalls::{Upcall, Waker};
 

@@ -40,8 +40,8 @@ fn add_job(infos: &mut Infos, job: &Job) {
     infos
         .string(PMIX_JOBID, &job.label)
         .u32(PMIX_JOB_SIZE, job.map.size())
-        .u32(PMIX_UNIV_SIZE, job.universe_size())
-        .u32(PMIX_MAX_PROCS, job.universe_size())
+        .u32(PMIX_UNIV_SIZE, job.universe_size)
+        .u32(PMIX_MAX_PROCS, job.universe_size)
         .u32(PMIX_NUM_NODES, job.map.nodes.len())
         .u32(PMIX_JOB_NUM_APPS, job.apps.len() as u32)
         .rank(PMIX_NPROC_OFFSET, 0)
@@ -54,6 +54,9 @@ fn add_job(infos: &mut Infos, job: &Job) {
         .string(PMIX_CREDENTIAL, environment::transport_key(job))
         .string(c"OMPI_APP_SIZES", app_sizes)
         .string(c"OMPI_FIRST_RANKS", first_ranks);
+    if let Some((parent, _)) = job.parent {
+        infos.flag(PMIX_SPAWNED, true).proc(PMIX_PARENT_ID, parent);
+    }
 }
 
 /// It must differ from the job's own.

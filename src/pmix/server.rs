@@ -1,6 +1,6 @@
 //! The embedded server's life: start, the job's registration, and a stop that cannot deadlock.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::{CString, OsString, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::mpsc;
@@ -13,7 +13,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{getegid, geteuid};
 
-use super::completion::{end_callbacks, on_progress_thread};
+use super::completion::{end_callbacks, ignore, on_progress_thread};
 use super::infos::Infos;
 use super::sys::*;
 use super::topology::Topology;
@@ -31,7 +31,7 @@ pub struct Server {
     library: &'static Library,
     job: Namespace,
     handler: Option<usize>,
-    namespaces: Vec<CString>,
+    namespaces: BTreeSet<CString>,
     cpus: BTreeMap<Rank, IdSet>,
 }
 
@@ -40,22 +40,20 @@ impl Server {
     pub fn start(library: &'static Library, job: &Job, wake: Waker) -> Result<Self> {
         check_descriptors()?;
         upcalls::open(wake);
-        if let Err(error) = sockets::install(library) {
-            let risk = "other users of this node can reach its PMIx server";
-            upcalls::post(Upcall::Log(
-                Level::Warning,
-                format!("{risk}, as connections cannot be checked: {error:#}"),
-            ));
-        }
+        let guarded = sockets::install(library, job.map.fault_tolerant).map_err(|error| {
+            let risk =
+                "other users of this node can reach its PMIx server, so spawn and tools are off";
+            upcalls::post(Upcall::Log(Level::Warning, format!("{risk}: {error:#}")));
+        });
         let topology = Topology::load(library, job.topology.as_deref())
             .map_err(|error| format!("ranks get no topology: {error:#}"))
             .map_err(|text| upcalls::post(Upcall::Log(Level::Warning, text)))
             .ok();
         let (ranks, xml) = (job.local_ranks(), topology.as_ref().map(|known| known.xml.as_str()));
         let cpus = ranks.iter().zip(job.binding.per_rank(xml, ranks.len() as usize)?).collect();
-        init(library, job, topology.as_ref())?;
+        init(library, job, topology.as_ref(), guarded.is_ok())?;
         let mut server =
-            Self { library, job: job.map.name, handler: None, namespaces: Vec::new(), cpus };
+            Self { library, job: job.map.name, handler: None, namespaces: BTreeSet::new(), cpus };
         match server.register(job, topology.as_ref()) {
             Ok(()) => Ok(server),
             Err(error) => {
@@ -95,8 +93,19 @@ impl Server {
         Ok(())
     }
 
+    /// Has libpmix know that another job exists and has no rank here. Collectives that name a job
+    /// would otherwise wait for it to register.
+    pub fn introduce(&mut self, name: Namespace, size: u32) -> Result<()> {
+        let mut keys = Infos::default();
+        keys.u32(PMIX_JOB_SIZE, size);
+        self.register_namespace(name, 0, keys)
+    }
+
     fn register_namespace(&mut self, name: Namespace, local: u32, mut keys: Infos) -> Result<()> {
         let name = CString::new(name.to_string())?;
+        if self.namespaces.contains(&name) {
+            return Ok(());
+        }
         let register = self.library.api.PMIx_server_register_nspace;
         // SAFETY: without a callback the call blocks, so the name and keys outlive their use.
         let status = unsafe {
@@ -109,7 +118,7 @@ impl Server {
                 ptr::null_mut(),
             )
         };
-        self.namespaces.push(name);
+        self.namespaces.insert(name);
         self.library.check("PMIx_server_register_nspace", status)
     }
 
@@ -188,6 +197,13 @@ impl Server {
         self.notify(event.code, event.source, event.range, attributes.items(), Infos::default())
     }
 
+    /// Tells the local ranks of a death, in the form that Open MPI's fault tolerance expects.
+    pub fn announce_death(&self, dead: Proc) -> Result<()> {
+        let mut infos = Infos::default();
+        infos.proc(PMIX_EVENT_AFFECTED_PROC, dead);
+        self.notify(PMIX_ERR_PROC_TERM_WO_SYNC, dead, PMIX_RANGE_LOCAL as u8, &[], infos)
+    }
+
     fn notify(
         &self,
         code: i32,
@@ -196,7 +212,6 @@ impl Server {
         theirs: &[pmix_info_t],
         mut ours: Infos,
     ) -> Result<()> {
-        unsafe extern "C" fn ignore(_: pmix_status_t, _: *mut c_void) {}
         let infos = [theirs, ours.flag(upcalls::RELAYED, true).items()].concat();
         let notify = self.library.api.PMIx_Notify_event;
         // SAFETY: libpmix copies the source and the attributes before it returns.
@@ -251,7 +266,7 @@ fn check_descriptors() -> Result<()> {
     spare.map(drop).map_err(|error| anyhow!(super::shortage(error)))
 }
 
-fn init(library: &Library, job: &Job, topology: Option<&Topology>) -> Result<()> {
+fn init(library: &Library, job: &Job, topology: Option<&Topology>, guarded: bool) -> Result<()> {
     let tmpdir = job.tmpdir.as_os_str().as_bytes();
     let mut infos = Infos::default();
     infos
@@ -259,11 +274,12 @@ fn init(library: &Library, job: &Job, topology: Option<&Topology>) -> Result<()>
         .rank(PMIX_SERVER_RANK, job.index)
         .string(PMIX_HOSTNAME, job.host())
         .string(PMIX_SERVER_TMPDIR, tmpdir)
-        .string(PMIX_SYSTEM_TMPDIR, tmpdir);
+        .string(PMIX_SYSTEM_TMPDIR, tmpdir)
+        .flag(PMIX_SERVER_TOOL_SUPPORT, guarded);
     if let Some(topology) = topology {
         infos.topology(PMIX_TOPOLOGY2, topology.handle);
     }
-    let mut module = upcalls::module();
+    let mut module = upcalls::module(guarded);
     let start = library.api.PMIx_server_init;
     // SAFETY: the module has room for any version's slots, and libpmix copies it and the attributes.
     let start = || unsafe { start((&raw mut module).cast(), infos.as_mut_ptr(), infos.len()) };

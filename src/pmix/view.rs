@@ -1,6 +1,6 @@
 //! Values on their way out of libpmix, which lends them only for the length of an upcall.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::ptr;
 use std::time::Duration;
 
@@ -100,12 +100,29 @@ impl<'a> View<'a> {
                 PMIX_INT16 => Some(data.int16.into()),
                 PMIX_UINT16 => Some(data.uint16.into()),
                 PMIX_INT | PMIX_INT32 | PMIX_STATUS => Some(data.int32.into()),
-                PMIX_UINT | PMIX_UINT32 => Some(data.uint32.into()),
+                PMIX_UINT | PMIX_UINT32 | PMIX_PROC_RANK => Some(data.uint32.into()),
                 PMIX_INT64 | PMIX_UINT64 => Some(data.int64),
                 PMIX_SIZE => data.size.try_into().ok(),
                 _ => None,
             }
         }
+    }
+
+    pub fn flag(self, key: &CStr) -> Option<bool> {
+        let is_flag = self.get(key).is_some_and(|value| u32::from(value.type_) == PMIX_BOOL);
+        self.number(key).filter(|_| is_flag).map(|number| number != 0)
+    }
+
+    /// The value of the only attribute, if it is a string.
+    pub fn text(self) -> Option<String> {
+        self.string(&CString::new(text_in(&self.0.first()?.key)).ok()?)
+    }
+
+    /// The name and value of an attribute that is an environment variable.
+    pub fn variable(self, key: &CStr) -> Option<(String, String)> {
+        let value = self.get(key).filter(|value| u32::from(value.type_) == PMIX_ENVAR)?;
+        // SAFETY: the tag says that this field holds two C strings or nulls.
+        unsafe { Some((string(value.data.envar.envar)?, string(value.data.envar.value)?)) }
     }
 
     /// PMIx takes 0 for no limit.

@@ -12,8 +12,9 @@ use bytes::Bytes;
 
 use super::context::{Context, Timer};
 use super::message::{Key, Message, Report, Step};
+use super::place::Place;
 use super::{Ticket, Time, wire};
-use crate::job::{Address, Collective, IdSet, Rank, Refusal, Reply};
+use crate::job::{Address, Collective, Rank, Refusal, Reply};
 
 const TIMEOUT_NEAR: Duration = Duration::from_secs(1);
 
@@ -74,50 +75,6 @@ struct Arrival {
     data: Bytes,
 }
 
-/// Where this node stands in a collective's tree.
-#[derive(Default)]
-struct Place {
-    view: u64,
-    parent: Option<Address>,
-    children: Vec<Address>,
-    /// Whether members may die. Only then are rounds counted, which keeps a slot for good.
-    changeable: bool,
-}
-
-impl Place {
-    /// Each job has its own tree, and the other jobs' roots hang below the first job's.
-    fn in_collective(cx: &Context, what: &Collective) -> Result<Self, Refusal> {
-        let mut place = Self::default();
-        let mut jobs = Vec::new();
-        for name in what.members.jobs() {
-            let map = cx.map_of(name)?;
-            let ranks = what.members.ranks_of(name, map.size());
-            if ranks.last().is_none_or(|last| last >= map.size()) {
-                return Err(Refusal::BadParameter);
-            }
-            place.changeable |= map.fault_tolerant;
-            jobs.push((map.id, map.nodes_of(&ranks)));
-        }
-        place.view = wire::digest(&jobs) as u64;
-
-        let here = |(job, nodes): &&(_, IdSet)| *job == cx.me.job && nodes.contains(cx.me.node);
-        let (_, nodes) = jobs.iter().find(here).ok_or(Refusal::BadParameter)?;
-        let links = cx.overlay.links(nodes, cx.me.node);
-        place.parent = links.parent.map(|node| cx.job.address(node));
-        place.children = links.children.iter().map(|&node| cx.job.address(node)).collect();
-        if place.parent.is_none() && jobs.len() > 1 {
-            let mut roots = jobs.iter().filter_map(|(job, nodes)| {
-                Some(Address { job: *job, node: cx.overlay.root(nodes)? })
-            });
-            match roots.next() {
-                Some(first) if first != cx.me => place.parent = Some(first),
-                _ => place.children.extend(roots),
-            }
-        }
-        Ok(place)
-    }
-}
-
 impl Collectives {
     pub fn enter(
         &mut self,
@@ -156,6 +113,16 @@ impl Collectives {
             }
         });
         entered
+    }
+
+    /// Rebuilds the trees without those who are now gone. Returns the collectives that this ends.
+    pub fn reshape(&mut self, cx: &mut Context) -> Vec<Collective> {
+        let entered = self.slots.iter().filter(|(_, slot)| !slot.entries.is_empty());
+        let mut ended = Vec::new();
+        for key in entered.map(|(&key, _)| key).collect::<Vec<_>>() {
+            self.update(cx, key, |slot, cx| ended.extend(slot.reshape(cx, key)));
+        }
+        ended
     }
 
     /// The collectives that this node is in, and since when.
@@ -222,6 +189,31 @@ impl Slot {
             // Overtaken by a completion.
             Step::Down { .. } | Step::Retract | Step::Retracted { .. } => {}
         }
+    }
+
+    fn reshape(&mut self, cx: &mut Context, key: Key) -> Vec<Collective> {
+        let Some(entry) = self.entries.front() else { return Vec::new() };
+        match Place::in_collective(cx, &entry.what) {
+            Ok(place) if place.view == entry.place.view => {}
+            Ok(place) => {
+                let neighbours = place.parent.iter().chain(&place.children).copied().collect();
+                cx.send_to_all(
+                    neighbours,
+                    Message::Collective(key, Step::Ask { round: self.round }),
+                );
+                self.entries.iter_mut().for_each(|entry| entry.place = place.clone());
+                self.state = State::Gathering;
+            }
+            // Another job has ended, or all of this node's members have died.
+            Err(refusal) => {
+                let ended = std::mem::take(self).entries.into_iter();
+                return ended
+                    .inspect(|entry| cx.answer(entry.ticket, Err(refusal)))
+                    .map(|entry| entry.what)
+                    .collect();
+            }
+        }
+        Vec::new()
     }
 
     /// Does all that can be done now. At the root, returns the data once everyone has arrived.

@@ -1,14 +1,18 @@
 //! What all parts of the protocol share: the job, the time, and the way out for effects.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::message::{Key, Message, Notice};
+use super::names::NameTimer;
+use super::peers::Peer;
 use super::supervisor::Alarm;
 use super::{Config, Effect, Overlay, Ticket, Time, wire};
-use crate::job::{Address, Answer, JobMap, Level, Namespace, Options, Rank, Refusal};
+use crate::job::{
+    Address, Answer, Failure, IdSet, JobMap, Level, Namespace, Options, Rank, Refusal,
+};
 
 /// Timers are never cancelled: one that has been overtaken finds nothing to do.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -19,6 +23,12 @@ pub enum Timer {
     ReportFates,
     Inspect,
     Supervisor(Alarm),
+    Finish,
+    PeerGone(Namespace),
+    PeerFailed(Namespace),
+    Spawn(Namespace),
+    Name(u64, NameTimer),
+    Census(Ticket),
 }
 
 pub struct Context {
@@ -31,6 +41,15 @@ pub struct Context {
     pub series: u8,
     /// Whether nodes may be missing from the tree, so that notices have to go to each directly.
     pub tree_broken: bool,
+    /// The ranks that a fault-tolerant job goes on without.
+    pub dead: IdSet,
+    /// At the leader, whether all ranks are gone, and if one of them failed.
+    pub over: bool,
+    pub failure: Option<Failure>,
+    /// Other jobs that have been asked about. `None` for a name that no running job has.
+    pub peers: BTreeMap<Namespace, Option<Peer>>,
+    /// Those of them from which nothing more will come.
+    pub unreachable: BTreeSet<Namespace>,
     effects: VecDeque<Effect>,
     to_self: VecDeque<Message>,
     timers: BinaryHeap<Reverse<(Time, Timer)>>,
@@ -46,14 +65,60 @@ impl Context {
             me: config.me,
             overlay: config.overlay,
             now: Time::ZERO,
+            dead: IdSet::default(),
+            over: false,
+            failure: None,
+            peers: BTreeMap::new(),
+            unreachable: BTreeSet::new(),
             effects: VecDeque::new(),
             to_self: VecDeque::new(),
             timers: BinaryHeap::new(),
         }
     }
 
+    fn peer(&self, name: Namespace) -> Option<&Peer> {
+        self.peers.get(&name)?.as_ref()
+    }
+
     pub fn map_of(&self, name: Namespace) -> Result<&Arc<JobMap>, Refusal> {
-        (name == self.job.name).then_some(&self.job).ok_or(Refusal::NotFound)
+        let peer =
+            self.peer(name).filter(|_| !self.unreachable.contains(&name)).map(|peer| &peer.map);
+        (name == self.job.name).then_some(&self.job).or(peer).ok_or(Refusal::Unreachable)
+    }
+
+    pub fn dead_of(&self, name: Namespace) -> Option<&IdSet> {
+        (name == self.job.name).then_some(&self.dead).or(self.peer(name).map(|peer| &peer.dead))
+    }
+
+    /// The nodes on which one of `ranks` is still alive.
+    pub fn nodes_with_survivors(&self, map: &JobMap, ranks: &IdSet) -> IdSet {
+        let mut nodes = map.nodes_of(ranks);
+        if let Some(dead) = self.dead_of(map.name).filter(|dead| !dead.is_empty()) {
+            let lifeless =
+                |&node: &u32| map.ranks_on(node).intersection(ranks).without(dead).is_empty();
+            nodes.remove_all(&map.nodes_of(dead).iter().filter(lifeless).collect());
+        }
+        nodes
+    }
+
+    /// Two series of libpmix cannot read each other's data.
+    pub fn check_series(&mut self, name: Namespace) -> Result<(), Refusal> {
+        let Some(series) =
+            self.peer(name).map(|peer| peer.series).filter(|&series| series != self.series)
+        else {
+            return Ok(());
+        };
+        let text = format!(
+            "job {name} runs on OpenPMIx {series} and this one on OpenPMIx {}",
+            self.series
+        );
+        self.log(Level::Error, format!("{text}; give both the same with -o pmix.library"));
+        Err(Refusal::NotSupported)
+    }
+
+    pub fn own_description(&self) -> Peer {
+        let (map, dead, failure) = (self.job.clone(), self.dead.clone(), self.failure.clone());
+        Peer { map, series: self.series, dead, over: self.over, failure }
     }
 
     pub fn emit(&mut self, effect: Effect) {

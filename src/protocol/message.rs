@@ -7,8 +7,12 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::Ticket;
+use super::family::Kinship;
 use super::fate::Fates;
-use crate::job::{Event, IdSet, Kind, Namespace, Rank, Refusal};
+use super::names::Naming;
+use super::peers::Peer;
+use crate::job::directory::Process;
+use crate::job::{Event, Failure, IdSet, Kind, Namespace, Rank, Refusal};
 
 /// The digest of a [`crate::job::Collective`].
 pub type Key = u128;
@@ -26,6 +30,19 @@ pub enum Message {
     },
     /// From the leader: this member of the collective is gone.
     Doubt(Key, Rank),
+    /// From the supervisor to its own node: all ranks are gone, and then all spawned jobs too.
+    RanksOver(Option<Failure>),
+    AllDone,
+    /// Tell the sender about this job, now and whenever that changes.
+    Describe(Namespace),
+    /// Likewise but once, to the home of a spawned job.
+    Locate(Namespace),
+    Described(Namespace, Option<Peer>),
+    Kinship(Kinship),
+    Naming(Naming),
+    /// Asks for a node's part of the process table.
+    Count(Ticket),
+    Counted(Ticket, Vec<Process>),
 }
 
 /// A move in a collective. `round` counts its completions where the tree may change, and `view`
@@ -71,10 +88,17 @@ pub enum Report {
         rank: Rank,
         status: u8,
     },
-    /// These ranks are gone. With `done`, all of the sender's are.
+    /// These ranks are gone. With `all`, none of the sender's is left.
     Fates {
         fates: Fates,
-        done: bool,
+        all: bool,
+    },
+    /// Nor is any job that they spawned.
+    Done,
+    /// Another job's failure ends this one, `at_once` or by deciding its status.
+    Failed {
+        failure: Failure,
+        at_once: bool,
     },
     /// A rank that had dropped its connection has made a new one.
     Returned(Rank),
@@ -101,6 +125,8 @@ pub enum Notice {
     Event(Event),
     /// This rank left without finalizing a second ago. Is any still connected?
     RollCall(Rank),
+    /// A fault-tolerant job goes on without these ranks.
+    Dead(IdSet),
     /// All nodes are done.
     Finished,
 }

@@ -6,11 +6,17 @@
 //! in the order sent.
 #![forbid(unsafe_code)]
 
+mod census;
 mod collective;
 mod context;
+mod dispatch;
+mod family;
 mod fate;
 mod message;
 mod modex;
+mod names;
+mod peers;
+mod place;
 mod ranks;
 mod stalls;
 mod supervisor;
@@ -23,14 +29,19 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use crate::job::spawn::Origin;
 use crate::job::{
-    Address, Answer, Committed, Ending, Event, JobMap, Kind, Level, Options, Rank, Refusal,
-    Request, Wait,
+    Address, Answer, App, Committed, Ending, Event, Failure, IdSet, JobId, JobMap, Kind, Level,
+    Namespace, Options, Proc, Rank, Request, Wait,
 };
+use census::Censuses;
 use collective::Collectives;
-use context::{Context, Timer};
-use message::{Message, Notice, Report};
+use context::Context;
+pub use family::ChildEvent;
+use family::{Children, Register};
 use modex::Modex;
+use names::Names;
+use peers::Peers;
 use ranks::LocalRanks;
 use supervisor::Supervisor;
 pub use tree::Overlay;
@@ -47,9 +58,12 @@ pub struct Config {
     pub job: Arc<JobMap>,
     pub me: Address,
     pub overlay: Overlay,
+    pub apps: Vec<App>,
     pub options: Options,
     /// The major version of this node's libpmix.
     pub series: u8,
+    /// For a spawned job, the node that started it.
+    pub spawner: Option<Address>,
 }
 
 #[derive(Debug)]
@@ -57,6 +71,12 @@ pub enum Input {
     Tick,
     Received(Bytes),
     Request(Ticket, Request),
+    /// All of the job's ranks have been started.
+    Launched,
+    Forked {
+        rank: Rank,
+        pid: i32,
+    },
     Connected(Rank),
     Finalized(Rank),
     /// A connection ended without finalizing, during this collective if any.
@@ -73,7 +93,16 @@ pub enum Input {
         status: u8,
     },
     /// A local rank raised an event for ranks beyond this node.
-    Raised(Event),
+    Raised {
+        event: Event,
+        beyond_job: bool,
+    },
+    /// A result of [`Effect::Spawn`].
+    Child(Namespace, ChildEvent),
+    /// The result of [`Effect::Watch`].
+    JobEnded(JobId, Option<Failure>),
+    /// The result of [`Effect::ListJobs`].
+    JobsListed(Vec<Address>),
     /// The result of [`Effect::ReadCommitted`].
     Committed(Rank, Committed),
 }
@@ -94,6 +123,17 @@ pub enum Effect {
     Inspect,
     /// Give an event to the local ranks.
     Deliver(Event),
+    /// Tell the local ranks that this one has died.
+    Died(Proc),
+    /// Make another job, of this size, known to libpmix.
+    Register(Namespace, u32),
+    /// Start a job, on some of these hosts if any are named.
+    Spawn(Origin, Vec<String>),
+    Cancel(Namespace),
+    /// Say when this job fails or ends, at once if it has.
+    Watch(JobId),
+    /// Find the leaders of the user's other jobs.
+    ListJobs,
     Log(Level, String),
     /// End the whole job.
     Fail {
@@ -111,18 +151,37 @@ pub struct Protocol {
     collectives: Collectives,
     modex: Modex,
     waits: Waits,
+    peers: Peers,
+    children: Children,
+    censuses: Censuses,
+    apps: Vec<App>,
+    spawner: Option<Address>,
+    /// Local ranks that may have left something with the name service.
+    name_users: IdSet,
+    /// These two are in use only at a family's home.
+    names: Names,
+    register: Register,
     /// Only the leader has one.
     supervisor: Option<Supervisor>,
 }
 
 impl Protocol {
-    pub fn new(config: Config) -> Self {
+    pub fn new(mut config: Config) -> Self {
+        let (apps, spawner) = (std::mem::take(&mut config.apps), config.spawner);
         let cx = Context::new(config);
         Self {
             ranks: LocalRanks::new(&cx),
             collectives: Collectives::default(),
             modex: Modex::default(),
             waits: Waits::default(),
+            peers: Peers::default(),
+            children: Children::default(),
+            censuses: Censuses::default(),
+            apps,
+            spawner,
+            name_users: IdSet::default(),
+            names: Names::default(),
+            register: Register::default(),
             supervisor: (cx.me == cx.job.leader()).then(|| Supervisor::new(&cx)),
             cx,
         }
@@ -150,115 +209,13 @@ impl Protocol {
         self.cx.deadline()
     }
 
+    /// The jobs that local ranks have spawned and that have not ended.
+    pub fn children(&self) -> Vec<Namespace> {
+        self.children.names().collect()
+    }
+
     /// Whether the node holds nothing of any request.
     pub fn is_idle(&self) -> bool {
         self.collectives.is_idle() && self.modex.is_idle()
-    }
-
-    fn handle_input(&mut self, input: Input) {
-        let cx = &mut self.cx;
-        match input {
-            Input::Tick => {}
-            Input::Received(bytes) => match wire::decode(&bytes) {
-                Ok((from, series, Message::Collective(..) | Message::Fetch(_)))
-                    if series != cx.series && from.job == cx.me.job =>
-                {
-                    let host = |node| cx.job.host(cx.job.nodes.position(node).unwrap_or(u32::MAX));
-                    let note = format!(
-                        "{} loaded OpenPMIx {series} but {} loaded OpenPMIx {}; give all nodes the same with -o pmix.library",
-                        host(from.node),
-                        host(cx.me.node),
-                        cx.series
-                    );
-                    cx.emit(Effect::Fail { status: 1, note });
-                }
-                Ok((from, _, message)) => self.handle_message(from, message),
-                Err(error) => cx.log(Level::Error, format!("refused a message: {error:#}")),
-            },
-            Input::Request(ticket, request) => {
-                if let Err(refusal) = self.handle_request(ticket, request) {
-                    self.cx.answer(ticket, Err(refusal));
-                }
-            }
-            Input::Connected(rank) => self.ranks.connected(cx, rank),
-            Input::Finalized(rank) => self.ranks.finalized(rank),
-            Input::Dropped(rank, during) => self.ranks.dropped(cx, rank, during),
-            Input::Waiting => self.waits.keep_looking(cx),
-            Input::Inspected(waits) => {
-                self.waits.inspected(cx, &self.collectives, &mut self.ranks, waits)
-            }
-            Input::NodeLost(node) => {
-                self.supervisor.iter_mut().for_each(|own| own.node_lost(cx, node))
-            }
-            Input::Exited(rank, ending) => {
-                self.ranks.exited(cx, rank, ending);
-                self.modex.rank_ended(cx, rank);
-            }
-            Input::Abort { rank, status } => self.ranks.abort(cx, rank, status),
-            Input::Raised(event) => cx.tell_others(&Notice::Event(event)),
-            Input::Committed(rank, data) => self.modex.committed(cx, &mut self.ranks, rank, data),
-        }
-    }
-
-    fn handle_request(&mut self, ticket: Ticket, request: Request) -> Result<(), Refusal> {
-        let cx = &mut self.cx;
-        match request {
-            Request::Collective { what, data, timeout } => {
-                self.waits.keep_looking(cx);
-                self.collectives.enter(cx, ticket, what, data, timeout)
-            }
-            Request::Fetch { target, key, timeout } => {
-                self.modex.fetch(cx, ticket, target, key, timeout)
-            }
-        }
-    }
-
-    fn handle_message(&mut self, from: Address, message: Message) {
-        let cx = &mut self.cx;
-        match message {
-            Message::Collective(key, step) => self.collectives.handle(cx, from, key, step),
-            Message::Fetch(fetch) => self.modex.serve(cx, &self.ranks, from, fetch),
-            Message::Fetched(ticket, result) => self.modex.fetched(cx, ticket, result),
-            Message::Report(report) => {
-                if let Some(supervisor) = self.supervisor.as_mut().filter(|_| from.job == cx.me.job)
-                {
-                    supervisor.handle(cx, from.node, report);
-                }
-            }
-            Message::Notice { notice, relay } => {
-                if relay {
-                    cx.relay(&notice, from);
-                }
-                self.handle_notice(notice);
-            }
-            Message::Doubt(key, gone) => self.waits.doubt(cx, &mut self.collectives, key, gone),
-        }
-    }
-
-    fn handle_notice(&mut self, notice: Notice) {
-        match notice {
-            Notice::Event(event) => self.cx.emit(Effect::Deliver(event)),
-            Notice::RollCall(gone) if self.ranks.any_connected() => {
-                self.cx.tell_leader(Report::Stuck(gone))
-            }
-            Notice::RollCall(_) => {}
-            Notice::Finished => self.cx.emit(Effect::Release),
-        }
-    }
-
-    fn handle_timer(&mut self, timer: Timer) {
-        let cx = &mut self.cx;
-        match timer {
-            Timer::Collective(key, ticket) => self.collectives.time_out(cx, key, ticket),
-            Timer::Fetch(ticket) => self.modex.fetched(cx, ticket, Err(Refusal::Timeout)),
-            Timer::Reread(rank) => self.modex.read(cx, &self.ranks, rank),
-            Timer::ReportFates => self.ranks.report(cx),
-            Timer::Inspect => cx.emit(Effect::Inspect),
-            Timer::Supervisor(alarm) => {
-                if let Some(supervisor) = &mut self.supervisor {
-                    supervisor.ring(cx, alarm);
-                }
-            }
-        }
     }
 }

@@ -44,7 +44,7 @@ impl Modex {
         key: Option<String>,
         timeout: Option<Duration>,
     ) -> Result<(), Refusal> {
-        let node = cx.map_of(target.job)?.address_of(target.rank).ok_or(Refusal::NotFound)?;
+        let node = node_of(cx, target)?;
         self.asked.insert(ticket, target);
         if let Some(timeout) = timeout {
             cx.after(timeout, Timer::Fetch(ticket));
@@ -56,6 +56,15 @@ impl Modex {
     pub fn fetched(&mut self, cx: &mut Context, ticket: Ticket, result: Result<Bytes, Refusal>) {
         if self.asked.remove(&ticket).is_some() {
             cx.answer(ticket, result.map(Reply::Data));
+        }
+    }
+
+    /// Fails the fetches from jobs that have ended and from nodes that may have been lost.
+    pub fn abandon_the_dead(&mut self, cx: &mut Context) {
+        for (ticket, _) in
+            self.asked.extract_if(|_, target| node_of(cx, *target).is_err()).collect::<Vec<_>>()
+        {
+            cx.answer(ticket, Err(Refusal::Unreachable));
         }
     }
 
@@ -117,6 +126,13 @@ impl Modex {
     pub fn is_idle(&self) -> bool {
         self.asked.is_empty() && self.wanted.is_empty()
     }
+}
+
+fn node_of(cx: &Context, target: Proc) -> Result<Address, Refusal> {
+    if cx.dead_of(target.job).is_some_and(|dead| dead.contains(target.rank)) {
+        return Err(Refusal::Unreachable);
+    }
+    cx.map_of(target.job)?.address_of(target.rank).ok_or(Refusal::NotFound)
 }
 
 /// libpmix packs each key as a C string. A value that happens to look like the key only ends the

@@ -6,7 +6,8 @@ use std::time::Duration;
 use super::context::{Context, Timer};
 use super::fate::{Cause, Fate, Fates, Phase};
 use super::message::Report;
-use crate::job::{Ending, IdSet, Kind, Rank};
+use crate::job::directory::Process;
+use crate::job::{App, Ending, IdSet, Kind, Proc, Rank};
 
 /// Ends are reported together, so that a job that finishes costs its leader a message per node.
 /// The delay also lets a rank's exit, which says more, follow the loss of its connection.
@@ -25,6 +26,7 @@ struct State {
     /// How the last connection ended.
     phase: Phase,
     aborted: bool,
+    pid: i32,
     fate: Option<Fate>,
 }
 
@@ -46,6 +48,33 @@ impl LocalRanks {
 
     pub fn any_connected(&self) -> bool {
         self.states.values().any(|state| state.connections > 0)
+    }
+
+    pub fn all_ended(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    pub fn table(&self, cx: &Context, apps: &[App]) -> Vec<Process> {
+        let rows = self.states.iter().map(|(&rank, state)| Process {
+            proc: Proc { job: cx.job.name, rank },
+            host: cx.job.host_of(rank).to_owned(),
+            program: apps
+                .iter()
+                .find(|app| app.ranks.contains(rank))
+                .and_then(|app| app.argv.first().cloned())
+                .unwrap_or_default(),
+            pid: state.pid,
+            connected: state.connections > 0,
+            ending: match state.fate {
+                Some(Fate { cause: Cause::Ended(ending), .. }) => Some(ending),
+                _ => None,
+            },
+        });
+        rows.collect()
+    }
+
+    pub fn forked(&mut self, rank: Rank, pid: i32) {
+        self.states.entry(rank).and_modify(|state| state.pid = pid);
     }
 
     pub fn connected(&mut self, cx: &mut Context, rank: Rank) {
@@ -112,7 +141,7 @@ impl LocalRanks {
                 .for_each(|fate| fates.record(fate.clone(), &IdSet::one(rank)));
         }
         if !fates.is_empty() {
-            cx.tell_leader(Report::Fates { fates, done: self.running.is_empty() });
+            cx.tell_leader(Report::Fates { fates, all: self.all_ended() });
         }
     }
 

@@ -1,5 +1,6 @@
 //! The leader's decision of when and how the job ends.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use super::context::{Context, Timer};
@@ -7,7 +8,7 @@ use super::fate::{Cause, Fate, Fates, Phase};
 use super::message::{Message, Notice, Report};
 use super::stalls::Board;
 use super::{Effect, Time};
-use crate::job::{IdSet, Level, Rank};
+use crate::job::{Failure, IdSet, Level, Rank};
 
 /// How long a rank that aborts gets to write its last output and exit.
 const ABORT_GRACE: Duration = Duration::from_millis(500);
@@ -18,7 +19,7 @@ const UNFINALIZED_GRACE: Duration = Duration::from_secs(1);
 /// How long reports gather before they are acted on, so that a message counts all who wait.
 const SETTLE: Duration = Duration::from_millis(250);
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Alarm {
     Review,
     RollCall,
@@ -26,8 +27,11 @@ pub enum Alarm {
 }
 
 pub struct Supervisor {
-    /// Nodes that still have ranks running.
+    /// Nodes that still have ranks running, and those that have ranks or spawned jobs.
+    with_ranks: IdSet,
     busy: IdSet,
+    /// A spawned job's failure, which is this job's if it has none of its own.
+    inherited: Option<Failure>,
     fates: Fates,
     board: Board,
     review_at: Option<Time>,
@@ -50,7 +54,9 @@ enum Verdict {
 impl Supervisor {
     pub fn new(cx: &Context) -> Self {
         Self {
+            with_ranks: cx.job.nodes.clone(),
             busy: cx.job.nodes.clone(),
+            inherited: None,
             fates: Fates::default(),
             board: Board::default(),
             review_at: None,
@@ -72,12 +78,17 @@ impl Supervisor {
                     None => self.reach(cx, Verdict::Aborted { rank, status }, ABORT_GRACE),
                 }
             }
-            Report::Fates { fates, done } => {
+            Report::Fates { fates, all } => {
                 fates.iter().for_each(|(fate, ranks)| self.record(cx, fate, ranks));
-                if done {
-                    self.node_done(cx, node);
+                if all {
+                    self.ranks_done(cx, node);
                 }
             }
+            Report::Done => self.node_done(cx, node),
+            Report::Failed { failure, at_once: true } if self.verdict == Verdict::None => {
+                self.fail(cx, failure)
+            }
+            Report::Failed { failure, .. } => _ = self.inherited.get_or_insert(failure),
             Report::Returned(rank) => self.fates.forget(&IdSet::one(rank)),
             Report::Blocked(blocked) => {
                 self.board.update(cx.now, node, blocked);
@@ -92,6 +103,7 @@ impl Supervisor {
         let ranks =
             cx.job.ranks_on(node).iter().filter(|&rank| self.fates.of(rank).is_none()).collect();
         self.record(cx, &Fate::NODE_LOST, &ranks);
+        self.ranks_done(cx, node);
         self.node_done(cx, node);
     }
 
@@ -124,6 +136,13 @@ impl Supervisor {
             && fate.cause != Cause::Dropped
         {
             self.give_verdict(cx);
+        } else if fate.phase.is_unfinalized() && cx.job.fault_tolerant {
+            if self.verdict == Verdict::None && !cx.dead.contains(rank) {
+                let (noun, host) =
+                    (if ranks.len() == 1 { "rank" } else { "each of ranks" }, cx.job.host_of(rank));
+                cx.log(Level::Warning, format!("{noun} {ranks} on {host} {fate}; the job goes on"));
+                cx.announce(Notice::Dead(ranks.clone()));
+            }
         } else if fate.phase.is_unfinalized() && self.suspect.is_none() {
             self.call_roll(cx, rank, cx.now);
         } else if fate.phase.is_unfinalized() {
@@ -139,14 +158,23 @@ impl Supervisor {
         );
     }
 
-    fn node_done(&mut self, cx: &mut Context, node: u32) {
+    fn ranks_done(&mut self, cx: &mut Context, node: u32) {
         self.board.update(cx.now, node, Default::default());
-        if self.busy.contains(node) {
-            self.busy.remove(node);
-            if self.busy.is_empty() {
-                self.give_verdict(cx);
-                cx.announce(Notice::Finished);
+        if was_last(&mut self.with_ranks, node) {
+            self.give_verdict(cx);
+            let failed =
+                self.fates.first_among(&cx.job.all_ranks()).filter(|(_, fate)| !fate.is_clean());
+            let failure = failed.map(|(rank, fate)| blame(cx, rank, fate.status(), fate));
+            cx.send(cx.me, Message::RanksOver(failure));
+        }
+    }
+
+    fn node_done(&mut self, cx: &mut Context, node: u32) {
+        if was_last(&mut self.busy, node) {
+            if let Some(failure) = self.inherited.take().filter(|_| self.verdict == Verdict::None) {
+                self.fail(cx, failure);
             }
+            cx.send(cx.me, Message::AllDone);
         }
     }
 
@@ -165,7 +193,10 @@ impl Supervisor {
         }
         let stalls = self.board.stalls(cx.now);
         for (&key, stall) in &stalls {
-            let Some((rank, fate)) = self.fates.first_among(&stall.members) else { continue };
+            let Some((rank, fate)) = self.fates.first_among(&stall.members.without(&cx.dead))
+            else {
+                continue;
+            };
             // Whether a get can be answered is for the target's node to say, if it still can.
             if fate.cause == Cause::NodeLost
                 || fate.phase == Phase::BeforeInit && stall.kind.is_some()
@@ -181,7 +212,7 @@ impl Supervisor {
         match oldest.map(|stall| (stall, cx.options.stall_warning.saturating_sub(stall.age))) {
             Some((stall, Duration::ZERO)) if !self.warned => {
                 self.warned = true;
-                cx.log(Level::Warning, stall.warning(&cx.job, &IdSet::default()));
+                cx.log(Level::Warning, stall.warning(&cx.job, &cx.dead));
             }
             Some((_, Duration::ZERO)) => {}
             Some((_, left)) => {
@@ -216,10 +247,22 @@ impl Supervisor {
                 (rank, fate.status(), format!("{fate}; {others}"))
             }
         };
-        self.verdict = Verdict::Given;
-        cx.emit(Effect::Fail {
-            status,
-            note: format!("rank {rank} on {} {what}", cx.job.host_of(rank)),
-        });
+        self.fail(cx, blame(cx, rank, status, what));
     }
+
+    fn fail(&mut self, cx: &mut Context, Failure { status, note }: Failure) {
+        self.verdict = Verdict::Given;
+        cx.emit(Effect::Fail { status, note });
+    }
+}
+
+fn blame(cx: &Context, rank: Rank, status: u8, what: impl Display) -> Failure {
+    Failure { status, note: format!("rank {rank} on {} {what}", cx.job.host_of(rank)) }
+}
+
+/// Takes a node out, and says whether that emptied the set.
+fn was_last(nodes: &mut IdSet, node: u32) -> bool {
+    let was_there = nodes.contains(node);
+    nodes.remove(node);
+    was_there && nodes.is_empty()
 }

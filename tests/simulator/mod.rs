@@ -86,6 +86,8 @@ impl Simulator {
                 overlay: self.overlay,
                 options: self.options.clone(),
                 series: 5,
+                apps: Vec::new(),
+                spawner: None,
             };
             self.nodes.insert(me, Protocol::new(config));
         }

@@ -9,6 +9,7 @@ use nix::unistd::{getegid, geteuid};
 
 use super::requests::{self, COMMAND_BYTES, HEADER_BYTES};
 use crate::job::{Awaited, Kind, Proc, Rank, Wait};
+use crate::pmix::library::Version;
 use crate::pmix::upcalls::{Upcall, post};
 
 #[derive(Default)]
@@ -22,6 +23,7 @@ pub struct Connections {
 pub struct Connection {
     /// `None` for a tool.
     pub proc: Option<Proc>,
+    pub version: Option<Version>,
     pub state: State,
     /// The client is gone, and libpmix is not to know.
     pub parked: bool,
@@ -46,7 +48,7 @@ impl Connections {
     pub fn greeted(&mut self, descriptor: RawFd, bytes: &mut [u8]) {
         let Some(connection) = self.by_descriptor.get_mut(&descriptor) else { return };
         let Some(greeting) = requests::greeting(bytes) else { return };
-        connection.proc = Some(greeting.proc);
+        (connection.proc, connection.version) = (Some(greeting.proc), greeting.version);
         let owner = [geteuid().as_raw(), getegid().as_raw()].map(u32::to_ne_bytes).concat();
         if greeting.credential.len() == owner.len() {
             bytes[greeting.credential].copy_from_slice(&owner);

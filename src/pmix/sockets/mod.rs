@@ -2,7 +2,8 @@
 //!
 //! - close another user's connection before libpmix reads from it;
 //! - see what each rank waits for, which libpmix tells only once all local members have arrived;
-//! - keep a rank's death from libpmix, which would let the survivors' fences succeed without it.
+//! - keep a rank's death from libpmix, which would let the survivors' fences succeed without it,
+//!   unless the job is fault-tolerant and wants just that.
 
 mod connections;
 mod got;
@@ -12,6 +13,7 @@ mod requests;
 use std::ffi::{c_int, c_void};
 use std::net::TcpStream;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, RawFd};
+use std::ptr;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
@@ -22,9 +24,11 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::unistd::geteuid;
 
+use super::completion::ignore;
+use super::library::Version;
 use super::upcalls::{Upcall, fenced, post};
 use super::{Library, view};
-use crate::job::{Level, Rank, Wait};
+use crate::job::{Level, Proc, Rank, Wait};
 use connections::{Connection, Connections, State};
 use owner::Owners;
 
@@ -35,6 +39,7 @@ struct Hook {
     connections: Connections,
     owners: Owners,
     warned_of_stranger: bool,
+    fault_tolerant: bool,
     /// Never readable and always writable: what a parked connection's descriptor becomes.
     silence: EventFd,
 }
@@ -56,11 +61,12 @@ fn with_connection<T>(descriptor: RawFd, body: impl FnOnce(&mut Connection) -> T
 }
 
 /// Must come before the server starts.
-pub fn install(library: &Library) -> Result<()> {
+pub fn install(library: &Library, fault_tolerant: bool) -> Result<()> {
     let hook = Hook {
         connections: Connections::default(),
         owners: Owners::open()?,
         warned_of_stranger: false,
+        fault_tolerant,
         silence: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .context("eventfd")?,
     };
@@ -81,6 +87,14 @@ pub fn install(library: &Library) -> Result<()> {
 /// Once there are any, an [`Upcall::Waiting`] has been posted since this last found none.
 pub fn waits() -> Vec<Wait> {
     with_hook(|hook| hook.connections.waits())
+}
+
+/// The libpmix of each rank that is connected. `None` without the hook.
+pub fn client_versions() -> Option<Vec<Version>> {
+    with_hook(|hook| {
+        let open = hook.connections.by_descriptor.values().filter(|c| c.state == State::Open);
+        Some(open.filter_map(|connection| connection.version).collect())
+    })
 }
 
 /// Posts the [`Upcall::Dropped`] that may be due, without waiting for libpmix to read the socket.
@@ -116,13 +130,29 @@ impl Hook {
             return false;
         };
         connection.end();
-        if connection.proc.is_some() && (connection.state == State::Dropped || in_collective) {
+        let (Some(proc), dropped) = (connection.proc, connection.state == State::Dropped) else {
+            return false;
+        };
+        if dropped && self.fault_tolerant {
+            forget(proc);
+        } else if dropped || in_collective {
             // SAFETY: both descriptors are open, and libpmix goes on owning the second.
             let replaced =
                 unsafe { libc::dup3(self.silence.as_raw_fd(), descriptor, libc::O_CLOEXEC) };
             connection.parked = replaced >= 0;
         }
         connection.parked
+    }
+}
+
+/// Has later collectives that list a dead rank go on without it. This runs just after libpmix has
+/// seen the connection end, as it must, or collectives of the whole job would wait for the rank.
+fn forget(proc: Proc) {
+    if let Some(library) = Library::loaded() {
+        // SAFETY: libpmix copies the process, and with a callback the call does not block.
+        unsafe {
+            (library.api.PMIx_server_deregister_client)(&proc.into(), Some(ignore), ptr::null_mut())
+        };
     }
 }
 

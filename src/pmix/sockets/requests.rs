@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use crate::job::{Awaited, Collective, Kind, Members, Proc};
+use crate::pmix::library::{Version, parse_version};
 use crate::pmix::view::RANK_WILDCARD;
 
 /// Three 32-bit numbers, padded to a multiple of the word size.
@@ -31,6 +32,7 @@ pub fn header(bytes: &[u8]) -> Option<(u32, usize)> {
 /// The first message of a rank.
 pub struct Greeting {
     pub proc: Proc,
+    pub version: Option<Version>,
     /// Where the user and group that the rank claims to be are.
     pub credential: Range<usize>,
 }
@@ -45,7 +47,8 @@ pub fn greeting(bytes: &[u8]) -> Option<Greeting> {
     reader.take(1).filter(|role| role == &[0])?;
     let job = reader.c_string()?.parse().ok()?;
     let proc = Proc { job, rank: reader.word()? };
-    Some(Greeting { proc, credential: start..start + if native { length } else { 0 } })
+    let version = parse_version(reader.c_string()?);
+    Some(Greeting { proc, version, credential: start..start + if native { length } else { 0 } })
 }
 
 /// Whether a request that starts so can make a rank wait for others.
@@ -128,6 +131,7 @@ mod tests {
         let greeting = greeting(GREETING).unwrap();
         assert_eq!(greeting.proc.to_string(), "flux-7-0@0.3");
         assert_eq!(&GREETING[greeting.credential], b"UUUUGGGG");
+        assert_eq!(greeting.version, Some((5, 0, 8)));
         let mut members = Members::default();
         members.add(greeting.proc.job, None);
         assert_eq!(

@@ -1,0 +1,157 @@
+//! Collectives and direct modex.
+
+use std::collections::BTreeSet;
+use std::ffi::{c_char, c_void};
+use std::sync::{Mutex, PoisonError};
+
+use bytes::Bytes;
+
+use super::{Upcall, caller, post, submit};
+use crate::job::{Collective, Kind, Level, Refusal, Reply, Request};
+use crate::pmix::completion::Completion;
+use crate::pmix::infos::Infos;
+use crate::pmix::library::{Version, version_text};
+use crate::pmix::sys::*;
+use crate::pmix::view::{self, RANK_WILDCARD, View};
+use crate::pmix::{Library, sockets};
+
+pub unsafe extern "C" fn fence(
+    procs: *const pmix_proc_t,
+    proc_count: usize,
+    infos: *const pmix_info_t,
+    info_count: usize,
+    bytes: *mut c_char,
+    length: usize,
+    callback: pmix_modex_cbfunc_t,
+    callback_data: *mut c_void,
+) -> pmix_status_t {
+    // SAFETY: these are libpmix's arguments, valid for this call, and we return success. The bytes
+    // come from malloc and are the host's to free.
+    let (procs, infos, data, done) = unsafe {
+        let data = Bytes::copy_from_slice(view::slice(bytes.cast::<u8>(), length));
+        libc::free(bytes.cast());
+        let done = Completion::modex(callback, callback_data);
+        (view::slice(procs, proc_count), View::new(infos, info_count), data, done)
+    };
+    submit(done, || {
+        let what = Collective { kind: Kind::Fence, members: view::members(procs)? };
+        // Before 6.0, libpmix would file the data of several jobs under the wrong ranks.
+        let data = if what.members.jobs().count() == 1 { data } else { Bytes::new() };
+        Ok(Request::Collective { what, data, timeout: infos.timeout() })
+    })
+}
+
+/// The callback data of the fetches that await their answer. libpmix repeats such an upcall when
+/// the target's namespace gets registered, and two answers would free its tracker twice.
+static FETCHING: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+
+pub unsafe extern "C" fn direct_modex(
+    proc: *const pmix_proc_t,
+    infos: *const pmix_info_t,
+    info_count: usize,
+    callback: pmix_modex_cbfunc_t,
+    data: *mut c_void,
+) -> pmix_status_t {
+    // SAFETY: these are libpmix's arguments, valid for this call.
+    let (target, infos) = unsafe { (caller(proc), View::new(infos, info_count)) };
+    // Refusing through the callback would make libpmix record a namespace that never registers.
+    let Ok(target) = target else { return PMIX_ERR_NOT_FOUND };
+    let (fetching, tracker) =
+        (|| FETCHING.lock().unwrap_or_else(PoisonError::into_inner), data.addr());
+    if !fetching().insert(tracker) {
+        return SUCCESS;
+    }
+    // SAFETY: the callback is this upcall's, and we return success.
+    let done =
+        unsafe { Completion::modex(callback, data) }.after(move || _ = fetching().remove(&tracker));
+    submit(done, || {
+        Ok(match target.rank {
+            RANK_WILDCARD => Request::Introduce(target.job),
+            _ => Request::Fetch {
+                target,
+                key: infos.string(PMIX_REQUIRED_KEY),
+                timeout: infos.timeout(),
+            },
+        })
+    })
+}
+
+/// Connect, or else disconnect. Both are barriers here, and direct modex brings the endpoints.
+pub unsafe extern "C" fn link<const CONNECT: bool>(
+    procs: *const pmix_proc_t,
+    proc_count: usize,
+    infos: *const pmix_info_t,
+    info_count: usize,
+    callback: pmix_op_cbfunc_t,
+    data: *mut c_void,
+) -> pmix_status_t {
+    // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
+    let (procs, infos, done) = unsafe {
+        (
+            view::slice(procs, proc_count),
+            View::new(infos, info_count),
+            Completion::status(callback, data),
+        )
+    };
+    submit(done, || barrier(if CONNECT { Kind::Connect } else { Kind::Disconnect }, procs, infos))
+}
+
+fn barrier(kind: Kind, procs: &[pmix_proc_t], infos: View) -> Result<Request, Refusal> {
+    let what = Collective { kind, members: view::members(procs)? };
+    Ok(Request::Collective { what, data: Bytes::new(), timeout: infos.timeout() })
+}
+
+pub unsafe extern "C" fn group(
+    operation: pmix_group_operation_t,
+    name: *mut c_char,
+    procs: *const pmix_proc_t,
+    proc_count: usize,
+    infos: *const pmix_info_t,
+    info_count: usize,
+    callback: pmix_info_cbfunc_t,
+    data: *mut c_void,
+) -> pmix_status_t {
+    // We keep nothing of a group. Answered through its callback, a destruct can be upcalled twice.
+    if operation != PMIX_GROUP_CONSTRUCT {
+        return PMIX_OPERATION_SUCCEEDED;
+    }
+    // SAFETY: these are libpmix's arguments, valid for this call.
+    let (name, procs, infos) = unsafe {
+        (view::string(name), view::slice(procs, proc_count), View::new(infos, info_count))
+    };
+    let mut members = procs.to_vec();
+    members.sort_by_key(|member| (member.nspace, member.rank));
+    let describe = move |reply, results: &mut Infos| {
+        if let Reply::Gathered { context, .. } = reply {
+            results
+                .size(PMIX_GROUP_CONTEXT_ID, context as usize)
+                .procs(PMIX_GROUP_MEMBERSHIP, members);
+        }
+    };
+    // SAFETY: the callback is this upcall's, and we return success.
+    submit(unsafe { Completion::infos(callback, data, describe) }, || {
+        check_group_format()?;
+        barrier(Kind::Group(name.unwrap_or_default()), procs, infos)
+    })
+}
+
+/// The messages about groups changed twice, and are not negotiated. A client that misreads the
+/// answer would hang, or give all its communicators one id.
+fn check_group_format() -> Result<(), Refusal> {
+    let format = |version: Version| {
+        [(4, 2, 4), (6, 0, 0)].iter().filter(|&&change| version >= change).count()
+    };
+    let server = Library::loaded().ok_or(Refusal::NotSupported)?.version;
+    // Without the hook on the sockets, clients are taken to be those of Open MPI 5.
+    let clients = sockets::client_versions().unwrap_or(vec![(5, 0, 0)]);
+    let Some(client) = clients.into_iter().find(|&client| format(client) != format(server)) else {
+        return Ok(());
+    };
+    let (server, client) = (version_text(server), version_text(client));
+    let text = format!(
+        "MPI Sessions need PMIx groups, which this job's OpenPMIx {server} cannot serve to ranks that use {client}; \
+         name the ranks' own libpmix with -o pmix.library=PATH"
+    );
+    post(Upcall::Log(Level::Error, text));
+    Err(Refusal::NotSupported)
+}

@@ -1,0 +1,131 @@
+//! Publish, lookup and unpublish.
+
+use std::ffi::{c_char, c_void};
+
+use super::{Upcall, caller, post, submit};
+use crate::job::directory::{Lookup, NameRequest, Persistence, Published, Scope};
+use crate::job::{Answer, Level, Refusal, Reply, Request};
+use crate::pmix::Library;
+use crate::pmix::completion::{Completion, status_of};
+use crate::pmix::sys::*;
+use crate::pmix::view::{self, Unpacked, View};
+
+fn scope(infos: View) -> Result<Scope, Refusal> {
+    match infos.number(PMIX_RANGE).map_or(PMIX_RANGE_UNDEF, |range| range as u32) {
+        PMIX_RANGE_UNDEF | PMIX_RANGE_SESSION | PMIX_RANGE_GLOBAL => Ok(Scope::User),
+        PMIX_RANGE_NAMESPACE => Ok(Scope::Job),
+        PMIX_RANGE_LOCAL => Ok(Scope::Node),
+        PMIX_RANGE_PROC_LOCAL => Ok(Scope::Process),
+        _ => Err(Refusal::NotSupported),
+    }
+}
+
+pub unsafe extern "C" fn publish(
+    proc: *const pmix_proc_t,
+    infos: *const pmix_info_t,
+    info_count: usize,
+    callback: pmix_op_cbfunc_t,
+    data: *mut c_void,
+) -> pmix_status_t {
+    // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
+    let (publisher, infos, done) =
+        unsafe { (caller(proc), View::new(infos, info_count), Completion::status(callback, data)) };
+    submit(done, || {
+        let (publisher, scope) = (publisher?, scope(infos)?);
+        let persistence = match infos.number(PMIX_PERSISTENCE).map(|persistence| persistence as u32)
+        {
+            Some(PMIX_PERSIST_FIRST_READ) => Persistence::FirstRead,
+            Some(PMIX_PERSIST_PROC) => Persistence::Process,
+            _ => Persistence::Job,
+        };
+        // The names are mixed with the directives.
+        let directives = [c"", PMIX_RANGE, PMIX_PERSISTENCE, PMIX_USERID, PMIX_GRPID, PMIX_TIMEOUT];
+        let names = infos
+            .each()
+            .filter(|(key, _)| directives.iter().all(|known| known.to_bytes() != key.as_bytes()));
+        let names = names.map(|(key, name)| {
+            let packed = name.pack().map_err(|_| Refusal::BadParameter)?;
+            Ok(Published { key, packed, text: name.text(), publisher, scope, persistence })
+        });
+        let names: Vec<_> = names.collect::<Result<_, _>>()?;
+        if names.is_empty() {
+            Err(Refusal::BadParameter)
+        } else {
+            Ok(Request::Names(NameRequest::Publish(names)))
+        }
+    })
+}
+
+pub unsafe extern "C" fn lookup(
+    proc: *const pmix_proc_t,
+    keys: *mut *mut c_char,
+    infos: *const pmix_info_t,
+    info_count: usize,
+    callback: pmix_lookup_cbfunc_t,
+    data: *mut c_void,
+) -> pmix_status_t {
+    // SAFETY: these are libpmix's arguments, valid for this call.
+    let (asker, mut keys, infos) =
+        unsafe { (caller(proc), view::strings(keys), View::new(infos, info_count)) };
+    let done = Completion::shifted(callback, data, |callback, data, answer| {
+        let (status, values) = match unpack(&answer) {
+            Ok(values) => (status_of(&answer), values),
+            Err(error) => {
+                post(Upcall::Log(Level::Error, format!("cannot read a published name: {error:#}")));
+                (PMIX_ERR_UNPACK_FAILURE, Vec::new())
+            }
+        };
+        let rows = values.iter().flat_map(|(proc_, value)| {
+            value.items().iter().map(|&pmix_info_t { key, value, .. }| pmix_pdata_t {
+                proc_: *proc_,
+                key,
+                value,
+            })
+        });
+        let mut rows: Vec<_> = rows.collect();
+        // SAFETY: the callback is this upcall's, which returns success. It copies the rows.
+        unsafe { callback(status, rows.as_mut_ptr(), rows.len(), data) }
+    });
+    submit(done, || {
+        keys.sort();
+        keys.dedup();
+        // As a number it says how many, with 0 for all. Open MPI passes true.
+        let wait_for = match (infos.flag(PMIX_WAIT), infos.number(PMIX_WAIT)) {
+            (Some(false), _) | (None, None) => 0,
+            (None, Some(count @ 1..)) => keys.len().min(count as usize),
+            _ => keys.len(),
+        };
+        let lookup = Lookup {
+            asker: asker?,
+            keys,
+            scope: scope(infos)?,
+            wait_for,
+            timeout: infos.timeout(),
+        };
+        Ok(Request::Names(NameRequest::Lookup(lookup)))
+    })
+}
+
+fn unpack(answer: &Answer) -> anyhow::Result<Vec<(pmix_proc_t, Unpacked)>> {
+    let (Ok(Reply::Found(names)), Some(library)) = (answer, Library::loaded()) else {
+        return Ok(Vec::new());
+    };
+    names
+        .iter()
+        .map(|name| Ok((name.publisher.into(), Unpacked::new(library, &name.packed)?)))
+        .collect()
+}
+
+pub unsafe extern "C" fn unpublish(
+    proc: *const pmix_proc_t,
+    keys: *mut *mut c_char,
+    _: *const pmix_info_t,
+    _: usize,
+    callback: pmix_op_cbfunc_t,
+    data: *mut c_void,
+) -> pmix_status_t {
+    // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
+    let (publisher, keys, done) =
+        unsafe { (caller(proc), view::strings(keys), Completion::status(callback, data)) };
+    submit(done, || Ok(Request::Names(NameRequest::Unpublish { publisher: publisher?, keys })))
+}

@@ -1,0 +1,93 @@
+//! Spawn.
+
+use std::ffi::{c_char, c_void};
+
+use super::{Upcall, caller, post, submit};
+use crate::job::spawn::Spawn;
+use crate::job::{App, IdSet, Level, Refusal, Reply, Request, hostlist};
+use crate::pmix::completion::{Completion, status_of};
+use crate::pmix::infos::fixed;
+use crate::pmix::sys::*;
+use crate::pmix::view::{self, View};
+
+pub unsafe extern "C" fn spawn(
+    proc: *const pmix_proc_t,
+    infos: *const pmix_info_t,
+    info_count: usize,
+    apps: *const pmix_app_t,
+    app_count: usize,
+    callback: pmix_spawn_cbfunc_t,
+    data: *mut c_void,
+) -> pmix_status_t {
+    // SAFETY: these are libpmix's arguments, valid for this call.
+    let (parent, of_job, apps) =
+        unsafe { (caller(proc), View::new(infos, info_count), view::slice(apps, app_count)) };
+    let done = Completion::shifted(callback, data, |callback, data, answer| {
+        let name =
+            if let Ok(Reply::Spawned(name)) = &answer { name.to_string() } else { String::new() };
+        let mut name: [c_char; size_of::<pmix_nspace_t>()] = fixed(name.as_bytes());
+        // SAFETY: the callback is this upcall's, which returns success. It copies the name.
+        unsafe { callback(status_of(&answer), name.as_mut_ptr(), data) }
+    });
+    submit(done, || {
+        // A tool is no rank, and has no job for a child to belong to.
+        let parent = parent.map_err(|_| Refusal::NotSupported)?;
+        let mut spawn = Spawn { parent, apps: Vec::new(), hosts: Vec::new() };
+        // SAFETY: each app is libpmix's own, valid for this call.
+        let read = apps.iter().try_for_each(|app| unsafe { add_app(&mut spawn, app, of_job) });
+        read.map(|()| Request::Spawn(spawn)).map_err(|error| {
+            post(Upcall::Log(
+                Level::Error,
+                format!("cannot start what rank {} spawned: {error:#}", parent.rank),
+            ));
+            Refusal::BadParameter
+        })
+    })
+}
+
+/// # Safety
+/// libpmix made `app`.
+unsafe fn add_app(spawn: &mut Spawn, app: &pmix_app_t, of_job: View) -> anyhow::Result<()> {
+    // SAFETY: the caller's promise.
+    let (command, mut argv, variables, cwd, of_app) = unsafe {
+        let infos = View::new(app.info, app.ninfo);
+        (
+            view::string(app.cmd),
+            view::strings(app.argv),
+            view::strings(app.env),
+            view::string(app.cwd),
+            infos,
+        )
+    };
+    if let Some(command) = command {
+        argv.splice(..argv.len().min(1), [command]);
+    }
+    let first = spawn.apps.last().and_then(|app| app.ranks.last()).map_or(0, |last| last + 1);
+    let count =
+        u32::try_from(app.maxprocs).ok().filter(|&count| count > 0 && count <= IdSet::MAX - first);
+    let (Some(count), false) = (count, argv.is_empty()) else {
+        anyhow::bail!("it asks for {} processes of {argv:?}", app.maxprocs)
+    };
+
+    let hint = |key| of_app.string(key).or_else(|| of_job.string(key));
+    for host in hostlist::expand(&hint(PMIX_HOST).unwrap_or_default())? {
+        // mpirun takes a number of slots after a colon.
+        let host = host.split(':').next().unwrap_or_default().to_owned();
+        if !spawn.hosts.contains(&host) {
+            spawn.hosts.push(host);
+        }
+    }
+    let listed = variables
+        .iter()
+        .filter_map(|entry| entry.split_once('='))
+        .map(|(a, b)| (a.into(), b.into()));
+    let directed =
+        of_job.each().chain(of_app.each()).filter_map(|(_, info)| info.variable(PMIX_SET_ENVAR));
+    spawn.apps.push(App {
+        ranks: IdSet::span(first, count),
+        argv,
+        cwd: hint(PMIX_WDIR).or(cwd).unwrap_or_default(),
+        variables: listed.chain(directed).collect(),
+    });
+    Ok(())
+}

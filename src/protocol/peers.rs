@@ -1,0 +1,208 @@
+//! What a node knows of other jobs, and how it learns that they have ended.
+//!
+//! A node asks its leader, which asks the other job's home and then that job's leader. Asking
+//! subscribes to every change. The leader also has its host watch for an end that comes unannounced.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::context::{Context, Timer};
+use super::message::{Message, Report};
+use super::{Effect, Ticket};
+use crate::job::{
+    Address, Collective, Failure, IdSet, JobId, JobMap, Kind, Level, Namespace, Proc, Request,
+};
+
+/// How long the last messages of a job that has ended get to arrive.
+const LAST_MESSAGES: Duration = Duration::from_millis(500);
+
+/// How long ranks get to notice that a job that they are connected to has failed. Open MPI cannot
+/// notice while it waits for a message, so then the job is ended.
+const CONNECTED_GRACE: Duration = Duration::from_secs(3);
+
+/// A job as it describes itself to others.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    pub map: Arc<JobMap>,
+    pub series: u8,
+    /// The ranks that a fault-tolerant job goes on without.
+    pub dead: IdSet,
+    /// All of its ranks are gone.
+    pub over: bool,
+    pub failure: Option<Failure>,
+}
+
+#[derive(Default)]
+pub struct Peers {
+    /// Jobs that have been asked about, with the requests that wait for the answer.
+    asked: BTreeMap<Namespace, Vec<(Ticket, Request)>>,
+    /// At the leader, who wants to hear of each job, its own included.
+    subscribers: BTreeMap<Namespace, BTreeSet<Address>>,
+    /// Jobs that local ranks have connected to, and how many of those connections are still open.
+    links: BTreeMap<Namespace, u32>,
+}
+
+impl Peers {
+    /// Gives the request back if all the jobs that it names are known, and else keeps it.
+    pub fn admit(&mut self, cx: &mut Context, ticket: Ticket, request: Request) -> Option<Request> {
+        let unknown = |&job: &Namespace| job != cx.job.name && !cx.peers.contains_key(&job);
+        let Some(job) = request.jobs().into_iter().find(unknown) else { return Some(request) };
+        if !self.asked.contains_key(&job) {
+            cx.tell_leader(Message::Describe(job));
+        }
+        self.asked.entry(job).or_default().push((ticket, request));
+        None
+    }
+
+    /// At the leader.
+    pub fn subscribe(&mut self, cx: &mut Context, from: Address, job: Namespace) {
+        let first = !self.subscribers.contains_key(&job);
+        self.subscribers.entry(job).or_default().insert(from);
+        if job == cx.job.name {
+            cx.send(from, Message::Described(job, Some(cx.own_description())));
+        } else if let Some(known) = cx.peers.get(&job) {
+            cx.send(from, Message::Described(job, known.clone()));
+        } else if first {
+            if job.home != cx.job.name.home {
+                cx.emit(Effect::Watch(job.home.job));
+            }
+            cx.send(
+                job.home,
+                if job.index == 0 { Message::Describe(job) } else { Message::Locate(job) },
+            );
+        }
+    }
+
+    /// At the leader, when this job's description has changed.
+    pub fn tell_subscribers(&self, cx: &mut Context) {
+        self.pass_on(cx, cx.job.name, Some(cx.own_description()));
+    }
+
+    fn pass_on(&self, cx: &mut Context, job: Namespace, peer: Option<Peer>) {
+        let others = self.subscribers.get(&job).into_iter().flatten().copied();
+        cx.send_to_all(
+            others.filter(|&node| node != cx.me).collect(),
+            Message::Described(job, peer),
+        );
+    }
+
+    /// Takes in news of a job, `None` if there is no such. Returns the requests that waited for it.
+    pub fn learn(
+        &mut self,
+        cx: &mut Context,
+        job: Namespace,
+        peer: Option<Peer>,
+    ) -> Vec<(Ticket, Request)> {
+        let before = cx.peers.get(&job).cloned();
+        let old = before.clone().flatten();
+        // Once it is over, only a failure is news.
+        let stale = old.as_ref().is_some_and(|old| {
+            peer.as_ref()
+                .is_none_or(|new| old.over && (old.failure.is_some() || new.failure.is_none()))
+        });
+        if job == cx.job.name || stale || before == Some(peer.clone()) {
+            return Vec::new();
+        }
+        cx.peers.insert(job, peer.clone());
+        self.pass_on(cx, job, peer.clone());
+        if before.is_none() {
+            cx.emit(Effect::Register(job, peer.as_ref().map_or(0, |peer| peer.map.size())));
+        }
+        if let Some(peer) = peer {
+            if old.is_none() && job.index != 0 && cx.me == cx.job.leader() {
+                cx.emit(Effect::Watch(peer.map.id));
+                cx.send(peer.map.leader(), Message::Describe(job));
+            }
+            self.mourn(cx, &peer, old.map(|old| old.dead).unwrap_or_default());
+        }
+        self.asked.remove(&job).unwrap_or_default()
+    }
+
+    fn mourn(&self, cx: &mut Context, peer: &Peer, known_dead: IdSet) {
+        let job = peer.map.name;
+        if peer.over {
+            cx.after(LAST_MESSAGES, Timer::PeerGone(job));
+        }
+        if self.links.contains_key(&job) {
+            let dead =
+                if peer.failure.is_some() { peer.map.all_ranks() } else { peer.dead.clone() };
+            dead.without(&known_dead)
+                .iter()
+                .for_each(|rank| cx.emit(Effect::Died(Proc { job, rank })));
+        }
+        // A spawned job's failure is logged by the node that started it.
+        let tell = cx.me == cx.job.leader() && job.home != cx.job.name.home;
+        if let Some(failure) = peer.failure.as_ref().filter(|_| tell) {
+            cx.log(
+                Level::Warning,
+                format!("job {job}, which this job has met, failed: {}", failure.note),
+            );
+        }
+        if peer.failure.is_some() && !cx.job.fault_tolerant {
+            cx.after(CONNECTED_GRACE, Timer::PeerFailed(job));
+        }
+    }
+
+    /// At the leader: the new descriptions that follow from the end of a job that it had watched.
+    pub fn after_end_of(
+        &self,
+        cx: &Context,
+        id: JobId,
+        failure: Option<Failure>,
+    ) -> Vec<(Namespace, Option<Peer>)> {
+        let mut news = Vec::new();
+        for &job in self.subscribers.keys() {
+            match cx.peers.get(&job) {
+                None if job.home.job == id => news.push((job, None)),
+                Some(Some(peer)) if peer.map.id == id => {
+                    news.push((
+                        job,
+                        Some(Peer { over: true, failure: failure.clone(), ..peer.clone() }),
+                    ));
+                }
+                _ => {}
+            }
+        }
+        news
+    }
+
+    /// Local ranks enter a collective. Open MPI disconnects with a fence.
+    pub fn entering(&mut self, cx: &Context, what: &Collective) {
+        for job in what.members.jobs().filter(|&job| job != cx.job.name) {
+            match (&what.kind, self.links.get_mut(&job)) {
+                (Kind::Connect, _) => *self.links.entry(job).or_default() += 1,
+                (Kind::Fence | Kind::Disconnect, Some(open)) => *open = open.saturating_sub(1),
+                _ => {}
+            }
+        }
+    }
+
+    /// A connect that has failed leaves no connection, and its ranks have had their error.
+    pub fn failed(&mut self, what: &Collective) {
+        for job in what.members.jobs().filter(|_| what.kind == Kind::Connect) {
+            self.links.entry(job).and_modify(|open| *open = open.saturating_sub(1));
+        }
+    }
+
+    pub fn has_connected_to(&self, job: Namespace) -> bool {
+        self.links.contains_key(&job)
+    }
+
+    /// The jobs that local ranks have connected to, and that still run.
+    pub fn connected<'a>(&'a self, cx: &'a Context) -> impl Iterator<Item = &'a Peer> {
+        self.links.keys().filter_map(|job| cx.peers.get(job)?.as_ref()).filter(|peer| !peer.over)
+    }
+
+    /// The grace after a job's failure is over, and some local rank has not finalized.
+    pub fn give_up_on(&self, cx: &mut Context, job: Namespace) {
+        let failure = cx.peers.get(&job).and_then(|peer| peer.as_ref()?.failure.clone());
+        if let Some(Failure { status, note }) = failure.filter(|_| self.links.get(&job) > Some(&0))
+        {
+            let note = format!("job {job}, to which this job is connected, failed: {note}");
+            cx.tell_leader(Report::Failed { failure: Failure { status, note }, at_once: true });
+        }
+    }
+}
