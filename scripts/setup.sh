@@ -99,3 +99,21 @@ need_libraries () {
     fi
     export TEST_LIBRARIES
 }
+
+# Installs mpi4py, and unpacks its source for its tests. $TEST_PYTHON then runs it on our Open MPI.
+need_mpi4py () {
+    local home=$deps/mpi4py version=4.1.2
+    if [ ! -e "$home/.complete" ]; then
+        say "installing mpi4py $version from PyPI into $home"
+        need_packages python3-dev python3-venv
+        rm -rf "$home"
+        python3 -m venv "$home"
+        "$home/bin/pip" -q --disable-pip-version-check install "mpi4py==$version" numpy
+        "$home/bin/pip" -q --disable-pip-version-check download --no-deps --no-binary mpi4py \
+            --dest "$home" "mpi4py==$version"
+        tar -C "$home" --strip-components=1 -xf "$home/mpi4py-$version.tar.gz" "mpi4py-$version/test"
+        touch "$home/.complete"
+    fi
+    MPI4PY_LIBMPI=$(ldd "$TEST_BUILD/mpi" | awk '/libmpi\.so/ { print $3 }')
+    export MPI4PY_LIBMPI TEST_PYTHON=$home/bin/python
+}

@@ -5,6 +5,7 @@ use std::ffi::{CStr, CString};
 
 use anyhow::Result;
 use nix::unistd::getuid;
+use serde_json::json;
 
 use super::broker::{Broker, job_name};
 use super::shell::{self, Shell, c_text};
@@ -16,6 +17,8 @@ use crate::node::Host;
 /// The methods of the shell's service that take our messages, and that show that we are there.
 pub const METHOD: &CStr = c"pmix";
 pub const PING: &CStr = c"pmix-ping";
+/// The leader's method for the output of shells that can no longer write their own.
+pub const OUTPUT: &CStr = c"pmix-output";
 
 pub struct FluxHost {
     pub shell: Shell,
@@ -26,6 +29,8 @@ pub struct FluxHost {
     watched: HashSet<JobId>,
     /// Whether each of the user's jobs has been found to run this plugin, or not to.
     pub uses_pmix: HashMap<JobId, bool>,
+    /// The leader's broker, once our tasks have ended: any other shell then crashes on output.
+    pub output_via: Option<u32>,
     /// Whether we keep the shell from ending.
     pub holding: bool,
     failed: bool,
@@ -42,6 +47,7 @@ impl FluxHost {
             children: HashMap::new(),
             watched: HashSet::new(),
             uses_pmix: HashMap::new(),
+            output_via: None,
             holding: true,
             failed: false,
         })
@@ -64,7 +70,14 @@ impl Host for FluxHost {
     }
 
     fn output(&mut self, rank: Rank, stream: Stream, text: &str) {
-        if self.shell.output(rank, stream, text).is_err() {
+        let written = match self.output_via {
+            None => self.shell.output(rank, stream, text),
+            Some(leader) => {
+                let entry = json!([stream, text]).to_string();
+                self.broker.post(&topic(self.job, OUTPUT), leader, entry.as_bytes())
+            }
+        };
+        if written.is_err() {
             shell::log(Level::Notice, text.trim_end());
         }
     }

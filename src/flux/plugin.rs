@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::broker::{self, Watcher};
 use super::describe;
-use super::host::{FluxHost, METHOD, PING};
+use super::host::{FluxHost, METHOD, OUTPUT, PING};
 use super::other_jobs::fatal_exception;
 use super::shell::{self, Shell};
 use super::sys::*;
@@ -78,6 +78,7 @@ pub fn start(shell: Shell) -> Result<()> {
         [host.broker.watch(&wakeups, Some(on_wakeup))?, host.broker.watch(&timer, Some(on_timer))?];
     shell.serve(METHOD, Some(on_message))?;
     shell.serve(PING, Some(broker::acknowledge))?;
+    shell.serve(OUTPUT, Some(on_output))?;
     if job.map.fault_tolerant && job.index == 0 {
         // Flux ends a job when it loses a critical shell, and by default all are.
         let critical = json!({ "id": job.map.id, "ranks": "0" });
@@ -147,8 +148,11 @@ impl Plugin {
     pub fn task_exited(&mut self) -> Result<()> {
         let (rank, info) = self.host.shell.current_task()?.info()?;
         let status = info["wait_status"].as_i64().map(|status| status as i32);
-        self.handle(Input::Exited(rank, status.map_or(Ending::Code(1), Ending::from_wait_status)));
         self.tasks_running = self.tasks_running.saturating_sub(1);
+        if self.tasks_running == 0 && self.node.job().index != 0 {
+            self.host.output_via = Some(self.node.job().map.leader().node);
+        }
+        self.handle(Input::Exited(rank, status.map_or(Ending::Code(1), Ending::from_wait_status)));
         if self.tasks_running == 0 && self.host.holding {
             self.watch_at = Some(Instant::now() + WATCH_DELAY);
         }
@@ -218,6 +222,25 @@ unsafe extern "C" fn on_message(
             .and_then(|bytes| wire::check_size(bytes.len()).map(|()| bytes))
         {
             Ok(bytes) => plugin.handle(Input::Received(Bytes::copy_from_slice(bytes))),
+            Err(error) => shell::log(Level::Error, &format!("refused a message: {error:#}")),
+        }
+        Ok(())
+    });
+}
+
+unsafe extern "C" fn on_output(
+    _: *mut flux_t,
+    _: *mut flux_msg_handler_t,
+    request: *const flux_msg_t,
+    _: *mut c_void,
+) {
+    with_plugin(|plugin| {
+        // SAFETY: the shell lends the message for this call.
+        let entry = unsafe { broker::payload(request) }
+            .and_then(|bytes| Ok(serde_json::from_slice(bytes)?));
+        let rank = plugin.node.job().local_ranks().first().unwrap_or(0);
+        match entry {
+            Ok::<(_, String), _>((stream, text)) => plugin.host.output(rank, stream, &text),
             Err(error) => shell::log(Level::Error, &format!("refused a message: {error:#}")),
         }
         Ok(())

@@ -7,6 +7,10 @@ use super::{Job, Rank};
 /// Lists the per-job settings that were made for a rank.
 const SET_BY_US: &str = "FLUX_PMIX_DEFAULTS";
 
+/// Two names for one setting: Open MPI 5 reads both, and 4 the second.
+const BTL_DIRECTORY: [&str; 2] =
+    ["OMPI_MCA_btl_sm_backing_directory", "OMPI_MCA_btl_vader_backing_directory"];
+
 /// Changes to the environment that a rank would have had without us. `unset` applies first.
 #[derive(Debug, Default)]
 pub struct Changes {
@@ -57,7 +61,9 @@ pub fn for_rank(job: &Job, rank: Rank) -> Changes {
     let unset = stale.map(|(name, _)| name.clone()).collect();
 
     let mut per_job = per_job_defaults(job);
-    per_job.retain(|(name, _)| !is_users(job, name));
+    let btl_is_users = BTL_DIRECTORY.iter().any(|name| is_users(job, name));
+    per_job
+        .retain(|(name, _)| !(is_users(job, name) || btl_is_users && BTL_DIRECTORY.contains(name)));
     let entries: Vec<_> = per_job.iter().map(|(name, value)| format!("{name}={value};")).collect();
     let defaults = defaults(job).into_iter().filter(|(name, _)| !job.variables.contains_key(*name));
     let set = facts(job, rank)
@@ -77,7 +83,8 @@ pub fn is_per_job(job: &Job, name: &str, value: &str) -> bool {
     let ours =
         per_job_defaults(job).iter().any(|(known, set)| (*known, set.as_str()) == (name, value));
     // Flux's own rc files point Open MPI at the job's directory.
-    ours || job.tmpdir.as_os_str() == value || is_outer_contact(name) && name != "OMPI_PARENT_PORT"
+    ours || name == BTL_DIRECTORY[1] && job.tmpdir.as_os_str() == value
+        || is_outer_contact(name) && name != "OMPI_PARENT_PORT"
 }
 
 /// Open MPI 5 has no such components, and refuses to start when told to use them.
@@ -85,10 +92,14 @@ fn selects_old_flux_support(name: &str, value: &str) -> bool {
     matches!((name, value), ("OMPI_MCA_pmix" | "OMPI_MCA_schizo", "flux"))
 }
 
-/// A job that is started from within another inherits that one's settings, which are not the user's.
+/// Not the user's are what an enclosing job has passed down, and what Flux's own rc files set.
 fn is_users(job: &Job, name: &str) -> bool {
     let outer = job.variables.get(SET_BY_US).map_or("", String::as_str);
-    job.variables.get(name).is_some_and(|value| !outer.contains(&format!("{name}={value};")))
+    let by_others = |value: &str| {
+        outer.contains(&format!("{name}={value};"))
+            || name == BTL_DIRECTORY[1] && job.tmpdir.as_os_str() == value
+    };
+    job.variables.get(name).is_some_and(|value| !by_others(value))
 }
 
 /// What mpirun tells each rank about itself.
@@ -150,7 +161,8 @@ fn per_job_defaults(job: &Job) -> Vec<(&'static str, String)> {
     // Open MPI names shared-memory files by a 16-bit hash of the job, so each job gets a directory.
     let shm_dir = job.shm_dir.display().to_string();
     vec![
-        ("OMPI_MCA_btl_sm_backing_directory", shm_dir.clone()),
+        (BTL_DIRECTORY[0], shm_dir.clone()),
+        (BTL_DIRECTORY[1], shm_dir.clone()),
         ("OMPI_MCA_osc_sm_backing_directory", shm_dir.clone()),
         ("OMPI_MCA_osc_rdma_backing_directory", shm_dir.clone()),
         ("OMPI_MCA_osc_ucx_backing_directory", shm_dir),

@@ -26,6 +26,8 @@ use crate::job::{Job, Options, Rank, Stream};
 use crate::node::{Host, Node, own_cpus};
 use crate::protocol::{Input, Overlay};
 
+const SCHIZO: &str = "OMPI_MCA_schizo";
+
 enum Event {
     /// `None` once the launcher is gone.
     Launcher(Option<ToNode>),
@@ -144,6 +146,12 @@ impl Ranks {
         command.args(arguments).stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
         let changes = node.environment(rank)?;
         changes.unset.iter().for_each(|name| _ = command.env_remove(name));
+        // Open MPI 4 takes itself for a singleton under a launcher that it does not know.
+        if !node.job().variables.contains_key(SCHIZO)
+            || changes.unset.iter().any(|name| name == SCHIZO)
+        {
+            command.env(SCHIZO, "^orte");
+        }
         command.envs(changes.set);
         process::prepare_rank(&mut command, node.cpus(rank).filter(|_| bind), mask)?;
 

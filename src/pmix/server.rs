@@ -5,13 +5,13 @@ use std::ffi::{CString, OsString, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, ptr, thread};
+use std::{env, fs, ptr, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
-use nix::unistd::{getegid, geteuid};
+use nix::unistd::{getegid, geteuid, gethostname};
 
 use super::completion::{end_callbacks, ignore, on_progress_thread};
 use super::infos::Infos;
@@ -283,7 +283,23 @@ fn init(library: &Library, job: &Job, topology: Option<&Topology>, guarded: bool
     let start = library.api.PMIx_server_init;
     // SAFETY: the module has room for any version's slots, and libpmix copies it and the attributes.
     let start = || unsafe { start((&raw mut module).cast(), infos.as_mut_ptr(), infos.len()) };
-    library.check("PMIx_server_init", with_server_settings(|| without_signals(start))?)
+    library.check("PMIx_server_init", with_server_settings(|| without_signals(start))?)?;
+    alias_for_tools(job);
+    Ok(())
+}
+
+/// A tool looks for a file that bears the machine's name, which may not be the name of this node.
+/// Without the alias, a tool has to be given the file.
+fn alias_for_tools(job: &Job) {
+    let prefix = |host: &str| format!("pmix.{}.tool", host.split('.').next().unwrap_or(host));
+    let (ours, theirs) =
+        (prefix(job.host()), prefix(&gethostname().unwrap_or_default().to_string_lossy()));
+    for file in fs::read_dir(&job.tmpdir).into_iter().flatten().flatten().filter(|_| ours != theirs)
+    {
+        if let Some(rest) = file.file_name().to_string_lossy().strip_prefix(&ours) {
+            let _ = fs::hard_link(file.path(), job.tmpdir.join(format!("{theirs}{rest}")));
+        }
+    }
 }
 
 /// Threads inherit the mask, so none that `start` creates can take a signal meant for the host.

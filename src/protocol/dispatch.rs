@@ -148,10 +148,7 @@ impl Protocol {
                 self.handle_notice(notice);
             }
             Message::Doubt(key, gone) => self.waits.doubt(cx, &mut self.collectives, key, gone),
-            Message::RanksOver(failure) => {
-                (cx.over, cx.failure) = (true, failure);
-                self.peers.tell_subscribers(cx);
-            }
+            Message::RanksOver => self.peers.tell_subscribers(cx),
             Message::AllDone => match self.names.last_offer.filter(|_| self.names.has_unread()) {
                 // Another job may be between two looks for a name that it needs to finish connecting.
                 Some(offered) => {

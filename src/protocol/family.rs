@@ -120,10 +120,10 @@ impl Children {
             // It was quicker than the word of its start.
             (Some(ticket), None) => cx.answer(ticket, Ok(Reply::Spawned(name))),
             (None, Some(Failure { status, note })) => {
-                let note = format!("{} as job {name}, failed: {note}", child.what);
-                cx.log(Level::Error, note.clone());
+                cx.log(Level::Error, format!("{} as job {name}, failed: {note}", child.what));
                 // As under mpirun, it then counts as part of this job.
                 if connected && !cx.job.fault_tolerant {
+                    let note = format!("the spawned job {name} failed");
                     cx.tell_leader(Report::Failed {
                         failure: Failure { status, note },
                         at_once: false,

@@ -31,7 +31,7 @@ pub enum Message {
     /// From the leader: this member of the collective is gone.
     Doubt(Key, Rank),
     /// From the supervisor to its own node: all ranks are gone, and then all spawned jobs too.
-    RanksOver(Option<Failure>),
+    RanksOver,
     AllDone,
     /// Tell the sender about this job, now and whenever that changes.
     Describe(Namespace),

@@ -165,13 +165,18 @@ impl Supervisor {
             let failed =
                 self.fates.first_among(&cx.job.all_ranks()).filter(|(_, fate)| !fate.is_clean());
             let failure = failed.map(|(rank, fate)| blame(cx, rank, fate.status(), fate));
-            cx.send(cx.me, Message::RanksOver(failure));
+            (cx.over, cx.failure) = (true, cx.failure.take().or(failure));
+            cx.send(cx.me, Message::RanksOver);
         }
     }
 
     fn node_done(&mut self, cx: &mut Context, node: u32) {
         if was_last(&mut self.busy, node) {
-            if let Some(failure) = self.inherited.take().filter(|_| self.verdict == Verdict::None) {
+            if let Some(failure) = self
+                .inherited
+                .take()
+                .filter(|_| self.verdict == Verdict::None && cx.failure.is_none())
+            {
                 self.fail(cx, failure);
             }
             cx.send(cx.me, Message::AllDone);
@@ -250,9 +255,10 @@ impl Supervisor {
         self.fail(cx, blame(cx, rank, status, what));
     }
 
-    fn fail(&mut self, cx: &mut Context, Failure { status, note }: Failure) {
+    fn fail(&mut self, cx: &mut Context, failure: Failure) {
         self.verdict = Verdict::Given;
-        cx.emit(Effect::Fail { status, note });
+        cx.emit(Effect::Fail { status: failure.status, note: failure.note.clone() });
+        cx.failure = Some(failure);
     }
 }
 

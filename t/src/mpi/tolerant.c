@@ -1,0 +1,38 @@
+/* Fault tolerance. */
+#include "world.h"
+
+#include <mpi-ext.h>
+
+#ifdef MPIX_ERR_PROC_FAILED
+
+/* survive FIRST SECONDS [external]: the ranks from FIRST on die, or wait to be killed. The others
+ * note when they hear of it, shrink, and work on for that long.
+ */
+CASE (survive)
+{
+    MPI_Comm survivors;
+    int message, first = atoi (args[0]);
+    start ();
+    MPI_Comm_set_errhandler (MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    /* Only a dead rank's host may report it, so nobody has talked to these ranks. */
+    if (world_rank >= first && args[2]) {
+        create_file ("doomed");
+        linger ();
+    }
+    if (world_rank >= first) {
+        await_file ("survivors-ready");
+        stamp ("fault");
+        raise (SIGKILL);
+    }
+    create_file ("survivors-ready");
+    for (int dead = first; dead < world_size; dead++)
+        REQUIRE (MPI_Recv (&message, 1, MPI_INT, dead, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE) != MPI_SUCCESS);
+    if (world_rank == 0)
+        stamp ("told");
+    REQUIRE (MPIX_Comm_shrink (MPI_COMM_WORLD, &survivors) == MPI_SUCCESS);
+    sleep_ms (atoi (args[1]) * 1000);
+    REQUIRE (talk (survivors) == first);
+    finish ();
+}
+
+#endif

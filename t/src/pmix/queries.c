@@ -1,0 +1,92 @@
+/* Queries by ranks and by a tool, groups, and spawn without MPI. */
+#include "client.h"
+
+#include <pmix_tool.h>
+
+static pmix_value_t *ask (const char *key, const char *job)
+{
+    pmix_info_t about = info (PMIX_NSPACE, job, PMIX_STRING), *results;
+    pmix_query_t query = { (char *[]){ (char *)key, NULL }, job ? &about : NULL, job ? 1 : 0 };
+    size_t count;
+    MUST (PMIx_Query_info (&query, 1, &results, &count));
+    REQUIRE (count == 1);
+    return &results->value;
+}
+
+/* Prints each process of the first job that the server names. */
+static void print_table (const char *key)
+{
+    char *job = strtok (ask (PMIX_QUERY_NAMESPACES, NULL)->data.string, ",");
+    pmix_data_array_t *table = ask (key, job)->data.darray;
+    for (pmix_proc_info_t *row = table->array; table->size-- > 0; row++) {
+        REQUIRE (strcmp (row->proc.nspace, job) == 0 && *row->hostname);
+        printf ("%u %d %s\n", row->proc.rank, row->pid, row->executable_name);
+    }
+}
+
+/* table KEY: by the last rank. */
+CASE (table)
+{
+    join ();
+    barrier ();
+    if (self.rank == job_size - 1)
+        print_table (args[0]);
+    leave ();
+}
+
+/* tool SERVER_PID */
+CASE (tool)
+{
+    pmix_info_t server = info (PMIX_SERVER_PIDINFO, &(pid_t){ atoi (args[0]) }, PMIX_PID);
+    MUST (PMIx_tool_init (&self, &server, 1));
+    print_table (PMIX_QUERY_PROC_TABLE);
+    MUST (PMIx_tool_finalize ());
+}
+
+/* Each rank prints the context ids of two groups of all ranks, under one name. */
+CASE (groups)
+{
+    pmix_info_t with_id = info (PMIX_GROUP_ASSIGN_CONTEXT_ID, NULL, PMIX_BOOL), *results;
+    size_t count;
+    join ();
+    pmix_proc_t all = peer (PMIX_RANK_WILDCARD);
+    for (int round = 0; round < 2; round++) {
+        MUST (PMIx_Group_construct ("group", &all, 1, &with_id, 1, &results, &count));
+        for (size_t i = 0; i < count; i++)
+            if (strcmp (results[i].key, PMIX_GROUP_CONTEXT_ID) == 0)
+                printf ("%zu\n", results[i].value.data.size);
+        MUST (PMIx_Group_destruct ("group", NULL, 0));
+    }
+    MUST (PMIx_Finalize (NULL, 0));
+}
+
+/* beget: spawns `offspring`, and reads its data without connecting to it. */
+CASE (beget)
+{
+    pmix_app_t app = { .cmd = program, .argv = (char *[]){ program, "offspring", NULL }, .maxprocs = 1 };
+    pmix_proc_t own, child = { .rank = 0 };
+    join ();
+    commit_pattern ("a", 10);
+    MUST (PMIx_Spawn (NULL, 0, &app, 1, child.nspace));
+    own = self;
+    self = child;
+    check_pattern (0, "a", 10, false);
+    self = own;
+    create_file ("read-by-parent");
+    await_file ("read-by-child");
+    leave ();
+}
+
+CASE (offspring)
+{
+    pmix_value_t *parent;
+    join ();
+    commit_pattern ("a", 10);
+    pmix_proc_t job = peer (PMIX_RANK_WILDCARD);
+    MUST (PMIx_Get (&job, PMIX_PARENT_ID, NULL, 0, &parent));
+    self = *parent->data.proc;
+    check_pattern (0, "a", 10, false);
+    create_file ("read-by-child");
+    await_file ("read-by-parent");
+    MUST (PMIx_Finalize (NULL, 0));
+}

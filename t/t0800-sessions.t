@@ -1,0 +1,76 @@
+#!/bin/bash
+# shellcheck disable=SC2016,SC2034
+
+test_description='Sessions, groups, events, queries, tools, and other users of PMIx'
+
+# shellcheck source=t/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+test_expect_success OMPI5 'communicators from process sets, in a session that is opened three times' '
+    run -N3 -n6 "$mpi" sessions 3 && printed "3 sets: 6 2 3"{,,} && test_must_be_empty err
+'
+test_expect_success OMPI5 'the same on one node' '
+    run -N1 -n2 "$mpi" sessions 2 && printed "3 sets: 2 2 1"{,}
+'
+test_expect_success 'context ids agree within a group, and differ between groups and jobs' '
+    run -N2 -n4 "$client" groups && cp out first && run -N2 -n4 "$client" groups &&
+    sort first out | uniq -c | awk "{ print \$1, (\$2 > 0) }" >out.new && mv out.new out && printed "4 1"{,,,}
+'
+for library in "${libraries[@]}"; do
+    test "$library" -ef "$TEST_LIBPMIX" ||
+    test_expect_success OMPI5 "$library cannot serve the groups of Open MPI, and says what would" '
+        test_must_fail run -N2 -o "pmix.library=$library" "$mpi" sessions 1 &&
+        grep "MPI Sessions need PMIx groups, .* cannot serve .*-o pmix.library" err
+    '
+done
+
+test_expect_success 'an event reaches the ranks in its range, once' '
+    run -N3 -n6 "$client" notify namespace hi && printed {0,2,3,4,5}" heard hi from 1" done &&
+    run -N3 -n6 "$client" notify session hi && printed {0,2,3,4,5}" heard hi from 1" done &&
+    run -N3 -n6 "$client" notify local hi && printed "0 heard hi from 1" done &&
+    run -N3 -n6 "$client" notify 4 hi && printed "4 heard hi from 1" done
+'
+
+# Runs the rest of its arguments after noting the process and its host.
+noting=(sh -c 'echo $PMIX_RANK $$ sh >pid.$PMIX_RANK; echo $PPID >host.$PMIX_RANK; exec "$@"' -)
+
+test_expect_success 'the process table of the job, and of a node' '
+    run -N2 -n4 "${noting[@]}" "$client" table pmix.qry.ptable &&
+    printed "$(cat pid.[0-3])" done &&
+    run -N2 -n4 "${noting[@]}" "$client" table pmix.qry.lptable &&
+    printed "$(cat pid.[23])" done
+'
+for library in "${libraries[@]}"; do
+    test_expect_success "a tool attaches to a running job, with $library" '
+        rm -f go ready.* && in_background -N2 -n4 -o "pmix.library=$library" "${noting[@]}" "$client" slow 0 &&
+        eventually test -e ready.0 -a -e ready.1 -a -e ready.2 -a -e ready.3 &&
+        timeout 20 "$client" tool "$(cat host.3)" >table && cat pid.[0-3] >expected && test_cmp expected table &&
+        touch go && finished && printed done && test_must_be_empty err
+    '
+done
+test_expect_success 'without the check of connections there is neither spawn nor a way in for tools' '
+    spy unhookable.so -DSPY_UNHOOKABLE &&
+    test_must_fail run -n1 -o "pmix.library=$PWD/unhookable.so" "$client" beget && grep NOT_SUPPORTED err &&
+    test_must_fail run -n1 -o "pmix.library=$PWD/unhookable.so" sh -c "env -u PMIX_NAMESPACE -u PMIX_RANK \
+        -u PMIX_SERVER_URI41 -u PMIX_SERVER_URI4 $client tool \$PPID" && test_must_be_empty out
+'
+
+test_expect_success OMPI5 'OpenSHMEM boots' '
+    OSHMEM_CC=gcc oshcc "$top/t/src/shmem.c" -o shmem &&
+    UCX_TLS=self,sm,tcp UCX_NET_DEVICES=lo OMPI_MCA_spml_ucx_tls=any OMPI_MCA_scoll=^ucc \
+        run -N2 -n3 ./shmem && printed "0 got 2" "1 got 0" "2 got 1"
+'
+test_expect_success 'the Open MPI of the distribution boots' '
+    /usr/bin/mpicc.openmpi "$top/examples/hello.c" -o hello &&
+    OMPI_MCA_btl=self,vader,tcp run -N2 -n4 ./hello && grep "rank 3 of 4" out && grep "add up to 6" out &&
+    OMPI_MCA_btl=self,vader,tcp run -N2 -n4 -o pmi=pmix ./hello && grep "rank 3 of 4" out
+'
+
+if under_flux; then
+    test_expect_success 'under flux multi-prog, each program has its number' '
+        printf "%s\n" "1,3 $mpi environment" "* $mpi environment # the rest" >conf &&
+        run -N2 -n4 flux multi-prog conf && printed "0 1 4" "1 0 4" "2 1 4" "3 0 4"
+    '
+fi
+
+test_done
