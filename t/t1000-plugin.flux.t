@@ -30,7 +30,7 @@ test_expect_success 'loading it twice is harmless' '
     FLUX_SHELL_RC_PATH=$FLUX_SHELL_RC_PATH:$FLUX_SHELL_RC_PATH serves -o mpi=openmpi@5
 '
 test_expect_success 'our header agrees with those of Flux' '
-    flags=$(PKG_CONFIG_PATH=$(flux config builtin libdir)/pkgconfig pkg-config --cflags flux-core) &&
+    flags=$(PKG_CONFIG_PATH=$(dirname "$(command -v flux)")/../lib/pkgconfig pkg-config --cflags flux-core) &&
     gcc -fsyntax-only -Wall -Werror -I"$top/include" $flags "$top/t/src/abi_check.c"
 '
 test_expect_success 'collectives follow a deep overlay' '

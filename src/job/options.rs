@@ -18,6 +18,8 @@ pub struct Options {
     pub spawn_timeout: Duration,
     pub fault_tolerant: bool,
     pub universe: Universe,
+    /// The largest job whose ranks get keys about those on other nodes.
+    pub remote_keys_limit: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,6 +39,7 @@ impl Default for Options {
             spawn_timeout: Duration::from_secs(30),
             fault_tolerant: false,
             universe: Universe::Job,
+            remote_keys_limit: REMOTE_KEYS_LIMIT,
         }
     }
 }
@@ -47,6 +50,9 @@ pub struct Spec {
     /// `None` if the value is not accepted.
     set: fn(&mut Options, &Value) -> Option<()>,
 }
+
+/// Each rank with keys costs about 2 KiB and 10 µs, in the server and again in every local rank.
+const REMOTE_KEYS_LIMIT: u32 = 1024;
 
 const DURATION: &str = "a duration such as 30, 30s or 2m, or off";
 
@@ -64,6 +70,14 @@ pub const SPECS: &[Spec] = &[
                 .as_str()
                 .filter(|path| !path.is_empty())
                 .map(|path| options.library = Some(path.into()))
+        },
+    },
+    Spec {
+        key: "remote-keys",
+        accepted: "auto, all or none",
+        set: |options, value| {
+            let limits = [("auto", REMOTE_KEYS_LIMIT), ("all", u32::MAX), ("none", 0)];
+            one_of(value, &limits).map(|limit| options.remote_keys_limit = limit)
         },
     },
     Spec {

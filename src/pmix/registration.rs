@@ -23,7 +23,11 @@ pub fn keys(
     add_apps(&mut infos, job);
     add_this_node(&mut infos, job);
     add_local_ranks(&mut infos, library, job, topology, cpus);
-    add_other_nodes(&mut infos, job);
+    if job.map.size() <= job.options.remote_keys_limit {
+        add_other_nodes(&mut infos, job);
+    } else {
+        add_outline(&mut infos, job);
+    }
     infos
 }
 
@@ -131,6 +135,17 @@ fn add_other_nodes(infos: &mut Infos, job: &Job) {
         }
     }
     infos.string(PMIX_NODE_MAP, job.map.hosts.join(",")).string(PMIX_PROC_MAP, lists.join(";"));
+}
+
+/// What stands in for the other nodes in a large job.
+fn add_outline(infos: &mut Infos, job: &Job) {
+    infos.string(PMIX_NODE_LIST, job.map.hosts.join(","));
+    // A rank's PMIx_Init fails if the job's last rank has no keys.
+    let last = job.map.size() - 1;
+    if let Some(node) = job.map.layout.node_of(last).filter(|&node| node != job.index) {
+        infos
+            .nested(PMIX_PROC_DATA, |infos| _ = infos.rank(PMIX_RANK, last).u32(PMIX_NODEID, node));
+    }
 }
 
 /// libpmix wants the rank first.

@@ -28,6 +28,13 @@ void sleep_ms (int milliseconds)
         ;
 }
 
+double now_ms (void)
+{
+    struct timespec now;
+    clock_gettime (CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
+}
+
 void await_file (const char *path)
 {
     for (int waited = 0; access (path, F_OK) < 0; waited += 10) {

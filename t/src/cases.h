@@ -23,6 +23,7 @@ extern char *program;
 void add_case (const char *name, void (*run) (char **));
 void require (bool holds, const char *text, const char *file, int line);
 void sleep_ms (int milliseconds);
+double now_ms (void);
 
 /* Waits, for a minute at most, until the test script or another rank has made this file. */
 void await_file (const char *path);

@@ -21,6 +21,11 @@ pub struct Simulator {
     pub rng: fastrand::Rng,
     pub nodes: BTreeMap<Address, Protocol>,
     pub max_latency: Duration,
+    /// If set, a message takes this long for each link between brokers, instead of a random time.
+    pub latency_per_link: Option<Duration>,
+    pub loads: HashMap<Address, Load>,
+    /// Tells how much memory the process has allocated.
+    pub meter: fn() -> isize,
     pub options: Options,
     overlay: Overlay,
     agenda: BTreeMap<(Time, u64), (Address, Input)>,
@@ -28,6 +33,16 @@ pub struct Simulator {
     last_arrival: HashMap<(Address, Address), Time>,
     tick_due: HashMap<Address, Time>,
     effects: VecDeque<(Address, Effect)>,
+}
+
+/// What a node has sent and received, and the most that its protocol has allocated on top of its
+/// state at rest.
+#[derive(Default)]
+pub struct Load {
+    pub messages: u64,
+    pub bytes: u64,
+    pub peak_memory: isize,
+    memory: isize,
 }
 
 /// A job with `per_node` consecutive ranks on each of `nodes`.
@@ -67,6 +82,9 @@ impl Simulator {
             rng: fastrand::Rng::with_seed(seed),
             nodes: BTreeMap::new(),
             max_latency: ms(10),
+            latency_per_link: None,
+            loads: HashMap::new(),
+            meter: || 0,
             options: Options::default(),
             overlay,
             agenda: BTreeMap::new(),
@@ -117,8 +135,17 @@ impl Simulator {
 
     fn step(&mut self, node: Address, input: Input) {
         let Some(protocol) = self.nodes.get_mut(&node) else { return };
+        // A message is shared by its receivers here, but each would have a copy of its own.
+        let received =
+            if let Input::Received(bytes) = &input { bytes.clone() } else { Bytes::new() };
+        let before = (self.meter)();
         protocol.handle(self.now, input);
         let effects: Vec<_> = std::iter::from_fn(|| protocol.poll_effect()).collect();
+        let grown = (self.meter)() - before;
+        let load = self.loads.entry(node).or_default();
+        load.peak_memory = load.peak_memory.max(load.memory + grown + received.len() as isize);
+        // Effects are carried out, and so freed, before the next input.
+        load.memory += if effects.is_empty() { grown + received.len() as isize } else { 0 };
         if let Some(due) = protocol.deadline()
             && self.tick_due.insert(node, due) != Some(due)
         {
@@ -136,10 +163,27 @@ impl Simulator {
     }
 
     fn carry(&mut self, from: Address, to: Address, message: Bytes) {
+        for end in [from, to] {
+            let load = self.loads.entry(end).or_default();
+            (load.messages, load.bytes) = (load.messages + 1, load.bytes + message.len() as u64);
+        }
+        let latency = match self.latency_per_link {
+            Some(per_link) => per_link * self.links_between(from.node, to.node),
+            None => self.max_latency.mul_f64(self.rng.f64()),
+        };
         let last = self.last_arrival.entry((from, to)).or_default();
-        *last = (*last).max(self.now + self.max_latency.mul_f64(self.rng.f64()));
+        *last = (*last).max(self.now + latency);
         let delay = *last - self.now;
         self.after(delay, to, Input::Received(message));
+    }
+
+    fn links_between(&self, mut a: u32, mut b: u32) -> u32 {
+        let mut links = 0;
+        while a != b {
+            // A broker's parent has a lower number.
+            (a, b, links) = (a.min(b), self.overlay.parent(a.max(b)).unwrap(), links + 1);
+        }
+        links
     }
 
     pub fn assert_idle(&self) {

@@ -56,11 +56,13 @@ impl Connections {
     }
 
     /// libpmix reads a header, then exactly its body, so `bytes` never span two requests.
-    pub fn received(&mut self, descriptor: RawFd, bytes: &[u8]) {
-        let Some(connection) = self.by_descriptor.get_mut(&descriptor) else { return };
-        if connection.received(bytes) && !std::mem::replace(&mut self.announced, true) {
+    /// Returns whether they complete a request to which no answer may come.
+    pub fn received(&mut self, descriptor: RawFd, bytes: &[u8]) -> bool {
+        let blocks = self.by_descriptor.get_mut(&descriptor).and_then(|own| own.received(bytes));
+        if blocks == Some(true) && !std::mem::replace(&mut self.announced, true) {
             post(Upcall::Waiting);
         }
+        blocks == Some(false)
     }
 
     pub fn rank_ended(&mut self, rank: Rank) {
@@ -91,8 +93,8 @@ impl Connections {
 }
 
 impl Connection {
-    /// Returns whether this completes a request that may block.
-    fn received(&mut self, bytes: &[u8]) -> bool {
+    /// If this completes a request, returns whether that may block.
+    fn received(&mut self, bytes: &[u8]) -> Option<bool> {
         let matters = |partial: &[u8]| partial.get(HEADER_BYTES..).is_some_and(requests::may_block);
         let start = (HEADER_BYTES + COMMAND_BYTES).saturating_sub(self.received).min(bytes.len());
         self.partial.extend(&bytes[..start]);
@@ -100,9 +102,9 @@ impl Connection {
             self.partial.extend(&bytes[start..]);
         }
         self.received += bytes.len();
-        let Some((tag, length)) = requests::header(&self.partial) else { return false };
+        let (tag, length) = requests::header(&self.partial)?;
         if self.received < HEADER_BYTES + length {
-            return false;
+            return None;
         }
         let body = &self.partial[HEADER_BYTES..];
         if requests::is_finalize(body) && self.state == State::Open {
@@ -113,7 +115,7 @@ impl Connection {
         let blocks = awaited.is_some() && self.state == State::Open;
         self.waits
             .extend(awaited.filter(|_| blocks).map(|awaited| (tag, (Instant::now(), awaited))));
-        blocks
+        Some(blocks)
     }
 
     pub fn answered(&mut self, header: &[u8]) {

@@ -1,6 +1,7 @@
 //! The hook on libpmix's own sockets. It does what libpmix offers its host no way to do:
 //!
 //! - close another user's connection before libpmix reads from it;
+//! - acknowledge at once a request that gets no reply, which saves `MPI_Finalize` 40 ms;
 //! - see what each rank waits for, which libpmix tells only once all local members have arrived;
 //! - keep a rank's death from libpmix, which would let the survivors' fences succeed without it,
 //!   unless the job is fault-tolerant and wants just that.
@@ -110,6 +111,8 @@ impl Hook {
             .map_err(|error| post(Upcall::Broken(format!("cannot check a client: {error:#}"))));
         let owner = owner.ok()??;
         if owner == geteuid() {
+            // An event just before a reply would otherwise hold that back for the client's ACK.
+            let _ = client.set_nodelay(true);
             self.connections.by_descriptor.insert(client.as_raw_fd(), Connection::default());
             return Some(client.into_raw_fd());
         }
@@ -280,13 +283,31 @@ unsafe extern "C" fn read(descriptor: c_int, buffer: *mut c_void, size: usize) -
         Ok(count @ 1..) => {
             // SAFETY: the kernel has just filled this much of the buffer.
             let bytes = unsafe { view::slice(buffer.cast::<u8>(), count as usize) };
-            with_hook(|hook| hook.connections.received(descriptor, bytes));
+            if with_hook(|hook| hook.connections.received(descriptor, bytes)) {
+                acknowledge_now(descriptor);
+            }
         }
         Err(Errno::EINTR | Errno::EAGAIN) => {}
         _ if with_hook(|hook| hook.closed_by_client(descriptor)) => return fail(Errno::EAGAIN),
         _ => {}
     }
     result.unwrap_or_else(fail)
+}
+
+/// Some requests get no answer that could carry the ACK, and the client holds its next one back
+/// until that comes, 40 ms later.
+fn acknowledge_now(descriptor: RawFd) {
+    let on: c_int = 1;
+    // SAFETY: the option takes one int. If it fails, the client is only slower.
+    unsafe {
+        libc::setsockopt(
+            descriptor,
+            libc::IPPROTO_TCP,
+            libc::TCP_QUICKACK,
+            (&raw const on).cast(),
+            size_of_val(&on) as socklen_t,
+        )
+    };
 }
 
 unsafe extern "C" fn close(descriptor: c_int) -> c_int {

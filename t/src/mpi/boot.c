@@ -52,3 +52,13 @@ CASE (abort)
         MPI_Abort (MPI_COMM_WORLD, atoi (args[0]));
     linger ();
 }
+
+/* Rank 0 prints the milliseconds that MPI_Init and MPI_Finalize take together. */
+CASE (time_start)
+{
+    double began = now_ms ();
+    start ();
+    MPI_Finalize ();
+    if (world_rank == 0)
+        printf ("%.3f\n", now_ms () - began);
+}

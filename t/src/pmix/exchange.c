@@ -119,3 +119,26 @@ CASE (get_timeout)
         EXPECT (PMIx_Get (&last, "never", &second, 1, &value), PMIX_ERR_TIMEOUT);
     leave ();
 }
+
+/* time_fences ROUNDS BYTES: rank 0 prints the mean milliseconds of a fence with that much data. */
+CASE (time_fences)
+{
+    size_t size = atol (args[1]);
+    pmix_info_t with_data = info (PMIX_COLLECT_DATA, &(bool){ size > 0 }, PMIX_BOOL);
+    double total = 0;
+    join ();
+    for (int round = 0; round < atoi (args[0]); round++) {
+        if (size > 0)
+            commit_pattern ("a", size);
+        barrier ();
+        total -= now_ms ();
+        MUST (PMIx_Fence (NULL, 0, &with_data, 1));
+        total += now_ms ();
+    }
+    if (size > 0)
+        check_pattern ((self.rank + 1) % job_size, "a", size, true);
+    if (self.rank == 0)
+        printf ("%.3f\n", total / atoi (args[0]));
+    barrier ();
+    MUST (PMIx_Finalize (NULL, 0));
+}

@@ -54,3 +54,17 @@ CASE (binding)
     REQUIRE (threads && (CPU_COUNT (&bound) > 1) == !!strpbrk (strtok (threads, ":"), "-,"));
     leave ();
 }
+
+/* Prints the milliseconds that PMIx_Init takes, and the kilobytes in use at the peak. */
+CASE (footprint)
+{
+    char line[256];
+    double began = now_ms ();
+    join ();
+    printf ("%.1f", now_ms () - began);
+    FILE *status = fopen ("/proc/self/status", "r");
+    while (fgets (line, sizeof (line), status))
+        if (strncmp (line, "VmHWM:", 6) == 0)
+            printf (" %d\n", atoi (line + 6));
+    MUST (PMIx_Finalize (NULL, 0));
+}

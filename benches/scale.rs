@@ -1,0 +1,94 @@
+//! Runs the real protocol for 1,000 and 10,000 simulated nodes of 100 ranks, and counts its costs.
+#![allow(clippy::unwrap_used)]
+
+#[path = "../tests/simulator/mod.rs"]
+mod simulator;
+
+use std::alloc::System;
+
+use bytes::Bytes;
+use flux_pmix::job::{Committed, IdSet, JobMap, Proc, Request};
+use flux_pmix::protocol::{Effect, Input, Overlay};
+use simulator::{Simulator, arrival, fence, job, ms};
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const PER_NODE: u32 = 100;
+
+/// Every node holds all ranks' data after an exchange, and here all nodes share one machine.
+const BYTES_PER_RANK: usize = 8;
+
+fn live_bytes() -> isize {
+    let stats = ALLOCATOR.stats();
+    stats.bytes_allocated as isize - stats.bytes_deallocated as isize
+}
+
+/// The requests that the node of this number makes.
+fn requests(operation: &str, job: &JobMap, node: u32) -> Vec<Request> {
+    let from_next_node = |rank| Request::Fetch {
+        target: Proc { job: job.name, rank: (rank + PER_NODE) % job.size() },
+        key: None,
+        timeout: None,
+    };
+    match operation {
+        "barrier" => vec![arrival(&fence(job, None), "", None)],
+        "exchange" => {
+            vec![arrival(&fence(job, None), vec![0; BYTES_PER_RANK * PER_NODE as usize], None)]
+        }
+        _ => job.ranks_on(node).iter().map(from_next_node).collect(),
+    }
+}
+
+fn measure(nodes: u32, operation: &str) {
+    let mut sim = Simulator::new(0, Overlay::parse("kary:32", nodes));
+    sim.latency_per_link = Some(ms(1));
+    sim.meter = live_bytes;
+    let before = live_bytes();
+    let job = job(1, IdSet::below(nodes), PER_NODE);
+    let map_bytes = live_bytes() - before;
+    let job = sim.start(job);
+    let at_rest = map_bytes + (live_bytes() - before - map_bytes) / nodes as isize;
+
+    let mut owed = 0;
+    for node in 0..nodes {
+        for (ticket, request) in (0..).zip(requests(operation, &job, node)) {
+            sim.after(ms(0), job.address(node), Input::Request(ticket, request));
+            owed += 1;
+        }
+    }
+    while owed > 0 {
+        match sim.next_effect().unwrap() {
+            (_, Effect::Answer(_, answer)) => owed -= answer.map(|_| 1).unwrap(),
+            (at, Effect::ReadCommitted { rank, .. }) => {
+                let read =
+                    Committed { data: Some(Bytes::from_static(&[0; BYTES_PER_RANK])), last: false };
+                sim.after(ms(0), at, Input::Committed(rank, read));
+            }
+            _ => {}
+        }
+    }
+    let most =
+        |measure: fn(&simulator::Load) -> u64| sim.loads.values().map(measure).max().unwrap();
+    println!(
+        "| {nodes} | {operation} | {} | {} | {} kB | {} kB | {} kB |",
+        sim.now.as_millis(),
+        most(|load| load.messages),
+        most(|load| load.bytes) / 1000,
+        at_rest / 1000,
+        most(|load| load.peak_memory as u64) / 1000,
+    );
+}
+
+fn main() {
+    println!(
+        "| Nodes | Operation | Hops | Messages | Traffic | Memory at rest | More at the peak |"
+    );
+    println!("|---|---|---|---|---|---|---|");
+    for nodes in [1000, 10_000] {
+        ["barrier", "exchange", "fetch"]
+            .into_iter()
+            .for_each(|operation| measure(nodes, operation));
+    }
+}
