@@ -148,7 +148,7 @@ impl Context {
             self.to_self.push_back(message.clone());
         }
         if !to.is_empty() {
-            self.emit(match wire::encode(self.me, self.series, &message) {
+            self.emit(match wire::encode(self.me, self.series, message) {
                 Ok(message) => Effect::Send { to, message },
                 Err(error) => Effect::Fail { status: 1, note: format!("{error:#}") },
             });

@@ -1,5 +1,7 @@
 //! Hands each input, message and timer to the part of the protocol that it concerns.
 
+use bytes::Bytes;
+
 use super::context::Timer;
 use super::family::Kinship;
 use super::message::{Message, Notice, Report};
@@ -67,7 +69,7 @@ impl Protocol {
         }
     }
 
-    fn receive(&mut self, bytes: &[u8]) {
+    fn receive(&mut self, bytes: &Bytes) {
         let cx = &mut self.cx;
         match wire::decode(bytes) {
             Ok((from, series, Message::Collective(..) | Message::Fetch(_)))

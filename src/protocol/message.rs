@@ -131,6 +131,17 @@ pub enum Notice {
     Finished,
 }
 
+impl Message {
+    /// The ranks' data, if it is a message that carries any.
+    pub fn payload(&mut self) -> Option<&mut Bytes> {
+        match self {
+            Self::Collective(_, Step::Up { data, .. } | Step::Down { data, .. })
+            | Self::Fetched(_, Ok(data)) => Some(data),
+            _ => None,
+        }
+    }
+}
+
 impl From<Report> for Message {
     fn from(report: Report) -> Self {
         Self::Report(report)

@@ -1,9 +1,8 @@
 //! A message as bytes: a version byte, then in postcard's format the sender, the series of its
-//! libpmix, and the message.
+//! libpmix, and the message. The ranks' data comes last, as it is, so that reading it copies nothing.
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use postcard::experimental::serialized_size;
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -16,23 +15,28 @@ const VERSION: u8 = 1;
 /// hundred bytes each, needs under half of it.
 pub const MAX_BYTES: usize = 1 << 30;
 
-pub(super) fn encode(from: Address, series: u8, message: &Message) -> Result<Bytes> {
-    let envelope = (VERSION, from, series, message);
-    let size = serialized_size(&envelope)?;
-    check_size(size)?;
-    Ok(postcard::to_extend(&envelope, Vec::with_capacity(size))?.into())
+pub(super) fn encode(from: Address, series: u8, mut message: Message) -> Result<Bytes> {
+    let payload = message.payload().map(std::mem::take).unwrap_or_default();
+    let mut bytes = postcard::to_stdvec(&(VERSION, from, series, message))?;
+    check_size(bytes.len() + payload.len())?;
+    bytes.extend_from_slice(&payload);
+    Ok(bytes.into())
 }
 
-pub(super) fn decode(bytes: &[u8]) -> Result<(Address, u8, Message)> {
+pub(super) fn decode(bytes: &Bytes) -> Result<(Address, u8, Message)> {
     check_size(bytes.len())?;
     let (&version, body) = bytes.split_first().context("it is empty")?;
     ensure!(
         version == VERSION,
         "its format is {version}, not {VERSION}: do all nodes run one flux-pmix?"
     );
-    let (envelope, rest) = postcard::take_from_bytes(body).context("it is malformed")?;
-    ensure!(rest.is_empty(), "it is malformed: {} bytes are left over", rest.len());
-    Ok(envelope)
+    let ((from, series, mut message), rest): ((_, _, Message), _) =
+        postcard::take_from_bytes(body).context("it is malformed")?;
+    match message.payload() {
+        Some(payload) => *payload = bytes.slice_ref(rest),
+        None => ensure!(rest.is_empty(), "it is malformed: {} bytes are left over", rest.len()),
+    }
+    Ok((from, series, message))
 }
 
 pub fn check_size(size: usize) -> Result<()> {
