@@ -79,7 +79,11 @@ pub fn job(shell: Shell) -> Result<(Job, ScratchDir)> {
     Ok((job, shm_dir))
 }
 
-pub fn overlay(broker: Broker) -> Result<Overlay> {
+pub fn overlay(broker: Broker, job: &Job) -> Result<Overlay> {
+    // Asking takes two round trips, and one node has no tree.
+    if job.map.nodes.len() == 1 {
+        return Ok(Overlay::flat(1));
+    }
     let size = broker.attribute(c"size").and_then(|size| size.parse().ok());
     let size = size.context("the broker does not know the instance's size")?;
     Ok(Overlay::parse(&broker.attribute(c"tbon.topo").unwrap_or_default(), size))

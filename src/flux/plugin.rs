@@ -93,7 +93,8 @@ pub fn start(shell: Shell) -> Result<()> {
     let (tasks_running, bell) = (job.local_ranks().len(), wakeups.clone());
     // Writing fails only if the counter is full, and then the reactor is due to wake anyway.
     let wake = Box::new(move || _ = bell.write(1));
-    let node = Node::start(job, describe::overlay(host.broker)?, wake, &mut host)?;
+    let overlay = describe::overlay(host.broker, &job)?;
+    let node = Node::start(job, overlay, wake, &mut host)?;
     let plugin = Plugin {
         node,
         host,

@@ -68,7 +68,7 @@ fn run(plan: &Plan, options: &Value, dirs: &[PathBuf; 2], host: &mut LocalHost) 
     let job = describe(plan, options, dirs)?;
     let local_ranks = job.local_ranks();
     let wake = Box::new(move || _ = sender.send(Event::Woken));
-    let mut node = Node::start(job, Overlay::flat(1 << 16), wake, host)?;
+    let mut node = Node::start(job, Overlay::flat(plan.map.nodes.len()), wake, host)?;
     let mut ranks = Ranks { running: HashMap::new(), pumps: Vec::new() };
     let bind =
         options["cpu-affinity"].as_str().is_some_and(|policy| !["on", "off"].contains(&policy));

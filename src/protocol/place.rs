@@ -35,9 +35,9 @@ impl Place {
         place.parent = links.parent.map(|node| cx.job.address(node));
         place.children = links.children.iter().map(|&node| cx.job.address(node)).collect();
         if place.parent.is_none() && jobs.len() > 1 {
-            let mut roots = jobs.iter().filter_map(|(job, nodes)| {
-                Some(Address { job: *job, node: cx.overlay.root(nodes)? })
-            });
+            let mut roots = jobs
+                .iter()
+                .filter_map(|(job, nodes)| Some(Address { job: *job, node: nodes.first()? }));
             match roots.next() {
                 Some(first) if first != cx.me => place.parent = Some(first),
                 _ => place.children.extend(roots),

@@ -73,16 +73,13 @@ impl Overlay {
         children.take_while(move |&child| child < size).map(|child| child as u32)
     }
 
-    /// The one of `nodes` that speaks for the branch that starts at `top`.
+    /// The one of `nodes` that speaks for the branch that starts at `top`: the lowest. So the root
+    /// of any tree is its lowest node, which can be told without knowing the overlay.
     fn representative(&self, nodes: &IdSet, top: u32) -> Option<u32> {
         match nodes.contains(top) {
             true => Some(top),
-            false => self.children(top).find_map(|child| self.representative(nodes, child)),
+            false => self.children(top).filter_map(|child| self.representative(nodes, child)).min(),
         }
-    }
-
-    pub fn root(&self, nodes: &IdSet) -> Option<u32> {
-        self.representative(nodes, 0)
     }
 
     /// The neighbours of `me` in the tree of `nodes`.
@@ -93,8 +90,9 @@ impl Overlay {
         }
         for top in iter::successors(Some(me), |&node| self.parent(node)) {
             let branches = self.children(top).filter_map(|child| self.representative(nodes, child));
-            let heap: Vec<u32> =
+            let mut heap: Vec<u32> =
                 nodes.contains(top).then_some(top).into_iter().chain(branches).collect();
+            heap.sort_unstable();
             let Some(place) = heap.iter().position(|&node| node == me) else { break };
             links.children.extend(heap.iter().skip(place * MAX_FANOUT + 1).take(MAX_FANOUT));
             if place > 0 {
@@ -137,7 +135,7 @@ mod tests {
         ) {
             let (overlay, nodes) = (Overlay::parse(topo, 200), IdSet::from_iter(nodes));
             let mut reached = Vec::new();
-            let mut next = vec![(None, overlay.root(&nodes).unwrap())];
+            let mut next = vec![(None, nodes.first().unwrap())];
             while let Some((parent, node)) = next.pop() {
                 let links = overlay.links(&nodes, node);
                 prop_assert_eq!(links.parent, parent);
