@@ -97,6 +97,7 @@ fn job(size: u32, options: Options, dir: &std::path::Path) -> Result<Job> {
         topology: env::var("TOPOLOGY").ok().map(fs::read_to_string).transpose()?,
         binding: Binding { cpus: own_cpus()?, option: String::new() },
         oversubscribed: false,
-        also_pmi1: false,
+        host_defaults: Vec::new(),
+        host_keys: Vec::new(),
     })
 }

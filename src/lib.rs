@@ -7,7 +7,7 @@ pub mod node;
 pub mod pmix;
 pub mod protocol;
 
-use std::panic::{self, AssertUnwindSafe};
+use flux_pmix_libpmix::panic_fence;
 
 /// The shell's entry point.
 ///
@@ -17,15 +17,6 @@ use std::panic::{self, AssertUnwindSafe};
 unsafe extern "C" fn flux_plugin_init(plugin: *mut flux::Plugin) -> std::ffi::c_int {
     // SAFETY: the caller's promise.
     unsafe { flux::register(plugin) }
-}
-
-/// Every call from C goes through this, so that no panic unwinds into it.
-fn panic_fence<T>(body: impl FnOnce() -> T) -> anyhow::Result<T> {
-    panic::catch_unwind(AssertUnwindSafe(body)).map_err(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        anyhow::anyhow!("internal error in flux-pmix: {text}")
-    })
 }
 
 /// Property tests draw the same cases on every run.

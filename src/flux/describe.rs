@@ -9,8 +9,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::broker::{Broker, job_name};
-use super::jobspec;
 use super::shell::Shell;
+use super::{jobspec, neighbours};
 use crate::job::binding::Binding;
 use crate::job::spawn::Origin;
 use crate::job::{
@@ -64,6 +64,7 @@ pub fn job(shell: Shell) -> Result<(Job, ScratchDir)> {
             None => apps(&info.jobspec, map.all_ranks())?,
         },
         universe_size: options.universe_size(map.size(), || instance_cores(shell.broker()?))?,
+        host_keys: neighbours::keys(shell.broker()?, &map.layout),
         map: Arc::new(map),
         index: info.rank,
         label: variables.get("FLUX_JOB_ID").cloned().unwrap_or_else(|| job_name(info.jobid)),
@@ -74,7 +75,7 @@ pub fn job(shell: Shell) -> Result<(Job, ScratchDir)> {
         topology: shell.topology(),
         binding: Binding { cpus: own_cpus()?, option: affinity },
         oversubscribed,
-        also_pmi1: activation::keeps_pmi1(&switches(shell)?),
+        host_defaults: neighbours::variables(activation::keeps_pmi1(&switches(shell)?)),
     };
     Ok((job, shm_dir))
 }

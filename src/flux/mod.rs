@@ -4,6 +4,7 @@ mod broker;
 mod describe;
 mod host;
 mod jobspec;
+mod neighbours;
 mod other_jobs;
 mod plugin;
 mod setxid;

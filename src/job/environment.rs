@@ -1,5 +1,6 @@
 //! A rank's environment, apart from what libpmix adds for finding its server.
 
+use flux_pmix_libpmix::is_outer_contact;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::{Job, Rank};
@@ -16,28 +17,6 @@ const BTL_DIRECTORY: [&str; 2] =
 pub struct Changes {
     pub unset: Vec<String>,
     pub set: Vec<(String, String)>,
-}
-
-/// Whether a variable points at another launcher's server or describes a process of its job.
-pub fn is_outer_contact(name: &str) -> bool {
-    const NAMES: [&str; 14] = [
-        "PMIX_BFROP_BUFFER_TYPE",
-        "PMIX_GDS_MODULE",
-        "PMIX_HOSTNAME",
-        "PMIX_ID",
-        "PMIX_KEEPALIVE_PIPE",
-        "PMIX_NAMESPACE",
-        "PMIX_NODEID",
-        "PMIX_PTL_MODULE",
-        "PMIX_RANK",
-        "PMIX_SECURITY_MODE",
-        "PMIX_SYSTEM_TMPDIR",
-        "PMIX_VERSION",
-        "PRTE_LAUNCHED",
-        "OMPI_PARENT_PORT",
-    ];
-    const PREFIXES: [&str; 3] = ["PMIX_SERVER_", "PMIX_DSTORE_", "PMIX_LAUNCHER_"];
-    NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// The key that Omni-Path's PSM2 wants: the same for a job and those it spawns.
@@ -65,7 +44,9 @@ pub fn for_rank(job: &Job, rank: Rank) -> Changes {
     per_job
         .retain(|(name, _)| !(is_users(job, name) || btl_is_users && BTL_DIRECTORY.contains(name)));
     let entries: Vec<_> = per_job.iter().map(|(name, value)| format!("{name}={value};")).collect();
-    let defaults = defaults(job).into_iter().filter(|(name, _)| !job.variables.contains_key(*name));
+    let defaults = defaults(job).into_iter().filter(|(name, _)| {
+        job.variables.get(*name).is_none_or(|value| selects_old_flux_support(name, value))
+    });
     let set = facts(job, rank)
         .into_iter()
         .chain(defaults)
@@ -149,11 +130,11 @@ fn defaults(job: &Job) -> Vec<(&'static str, String)> {
     if job.map.fault_tolerant {
         defaults.push(("OMPI_MCA_mpi_ft_enable", "1"));
     }
-    // An MPICH without PMIx aborts when it is offered both.
-    if job.also_pmi1 {
-        defaults.push(("MPIR_CVAR_PMI_VERSION", "1"));
-    }
-    defaults.into_iter().map(|(name, value)| (name, value.to_owned())).collect()
+    defaults
+        .into_iter()
+        .map(|(name, value)| (name, value.to_owned()))
+        .chain(job.host_defaults.clone())
+        .collect()
 }
 
 /// Likewise, but right for this job alone.

@@ -15,6 +15,7 @@ mod request;
 pub mod spawn;
 
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -122,8 +123,9 @@ pub struct Job {
     pub topology: Option<String>,
     pub binding: binding::Binding,
     pub oversubscribed: bool,
-    /// Whether ranks are offered Flux's own PMI as well.
-    pub also_pmi1: bool,
+    /// Variables of the host's for ranks whose user has not set them, and string keys for all.
+    pub host_defaults: Vec<(&'static str, String)>,
+    pub host_keys: Vec<(&'static CStr, String)>,
 }
 
 impl Job {

@@ -14,6 +14,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use flux_pmix_libpmix::locate;
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::Pid;
 use serde_json::Value;
@@ -25,8 +26,6 @@ use crate::job::binding::Binding;
 use crate::job::{Job, Options, Rank, Stream};
 use crate::node::{Host, Node, own_cpus};
 use crate::protocol::{Input, Overlay};
-
-const SCHIZO: &str = "OMPI_MCA_schizo";
 
 enum Event {
     /// `None` once the launcher is gone.
@@ -100,7 +99,6 @@ fn describe(plan: &Plan, options: &Value, [tmpdir, shm_dir]: &[PathBuf; 2]) -> R
             .with_context(|| format!("cannot create {}", dir.display()))
     };
     create(tmpdir).and_then(|()| create(shm_dir))?;
-    let text = |text: OsString| text.to_string_lossy().into_owned();
     let (cpus, settings) = (own_cpus()?, Options::parse(&options["pmix"])?);
     Ok(Job {
         map: Arc::new(plan.map.clone()),
@@ -110,11 +108,13 @@ fn describe(plan: &Plan, options: &Value, [tmpdir, shm_dir]: &[PathBuf; 2]) -> R
         parent: plan.parent,
         universe_size: settings.universe_size(plan.map.size(), || Ok(cpus.len()))?,
         options: settings,
-        variables: std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect(),
+        variables: locate::own_variables(),
         tmpdir: tmpdir.clone(),
         shm_dir: shm_dir.clone(),
         topology: None,
-        also_pmi1: false,
+        // Open MPI 4 takes itself for a singleton under a launcher that it does not know.
+        host_defaults: vec![("OMPI_MCA_schizo", "^orte".into())],
+        host_keys: Vec::new(),
         // A spawned job shares the machine with its parent.
         oversubscribed: plan.parent.is_some() || plan.map.size() > cpus.len(),
         binding: Binding {
@@ -146,12 +146,6 @@ impl Ranks {
         command.args(arguments).stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
         let changes = node.environment(rank)?;
         changes.unset.iter().for_each(|name| _ = command.env_remove(name));
-        // Open MPI 4 takes itself for a singleton under a launcher that it does not know.
-        if !node.job().variables.contains_key(SCHIZO)
-            || changes.unset.iter().any(|name| name == SCHIZO)
-        {
-            command.env(SCHIZO, "^orte");
-        }
         command.envs(changes.set);
         process::prepare_rank(&mut command, node.cpus(rank).filter(|_| bind), mask)?;
 

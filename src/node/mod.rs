@@ -8,13 +8,14 @@ use std::fs;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use flux_pmix_libpmix::{locate, version_text};
 
 use crate::job::environment::{self, Changes};
 use crate::job::spawn::Origin;
 use crate::job::{
     Address, Failure, IdSet, Job, JobId, Level, Namespace, Rank, Refusal, Reply, Request, Stream,
 };
-use crate::pmix::{Completion, Library, Server, Upcall, Waker, locate, version_text};
+use crate::pmix::{Completion, Library, Server, Upcall, Waker};
 use crate::protocol::{ChildEvent, Config, Effect, Input, Overlay, Protocol, Ticket};
 pub use scratch::ScratchDir;
 
@@ -52,7 +53,8 @@ pub struct Node {
 
 impl Node {
     pub fn start(job: Job, overlay: Overlay, wake: Waker, host: &mut impl Host) -> Result<Self> {
-        let library = Library::load(locate::choose(&job.options, &job.variables))?;
+        let library =
+            Library::load(locate::choose(job.options.library.as_deref(), &job.variables))?;
         let (version, choice) = (version_text(library.version), &library.choice);
         let path = choice.path.display();
         host.log(

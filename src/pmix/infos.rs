@@ -3,6 +3,8 @@
 use std::any::Any;
 use std::ffi::{CStr, c_char};
 
+use flux_pmix_libpmix::fixed;
+
 use super::sys::*;
 use crate::job::directory::Process;
 use crate::job::{Ending, Proc, Rank};
@@ -121,13 +123,6 @@ impl Infos {
         self.items.push(pmix_info_t { key: fixed(key.to_bytes()), flags: 0, value });
         self
     }
-}
-
-/// A C string in a fixed array, cut to fit.
-pub fn fixed<const N: usize>(text: &[u8]) -> [c_char; N] {
-    let mut array = [0; N];
-    array.iter_mut().zip(text).take(N - 1).for_each(|(slot, &byte)| *slot = byte as c_char);
-    array
 }
 
 impl From<Proc> for pmix_proc_t {

@@ -1,22 +1,21 @@
-//! libpmix made safe: finding and loading it, its values, its upcalls, and the server's life.
+//! libpmix made safe: its values, its upcalls, and the server's life.
 
 mod completion;
 mod infos;
 mod library;
-pub mod locate;
 mod registration;
 mod server;
 mod sockets;
-mod sys;
 mod topology;
 mod upcalls;
 mod view;
 
+use flux_pmix_libpmix::sys;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 
 pub use completion::Completion;
-pub use library::{Library, version_text};
+pub use library::Library;
 pub use server::Server;
 pub use upcalls::{Upcall, Waker};
 

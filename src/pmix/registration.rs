@@ -20,6 +20,7 @@ pub fn keys(
     if let Some(topology) = topology {
         infos.string(PMIX_HWLOC_XML_V2, &topology.xml);
     }
+    job.host_keys.iter().for_each(|(key, value)| _ = infos.string(key, value));
     add_apps(&mut infos, job);
     add_this_node(&mut infos, job);
     add_local_ranks(&mut infos, library, job, topology, cpus);

@@ -9,8 +9,8 @@ use std::{env, fs, ptr, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
+use flux_pmix_libpmix::{is_outer_contact, without_signals};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{getegid, geteuid, gethostname};
 
 use super::completion::{end_callbacks, ignore, on_progress_thread};
@@ -20,7 +20,7 @@ use super::topology::Topology;
 use super::upcalls::{self, Upcall, Waker};
 use super::view::{self, Unpacked};
 use super::{Library, registration, sockets};
-use crate::job::{Committed, Event, IdSet, Job, Level, Namespace, Proc, Rank, Wait, environment};
+use crate::job::{Committed, Event, IdSet, Job, Level, Namespace, Proc, Rank, Wait};
 
 /// libpmix 4.2.2 sometimes never returns from finalize after a cancelled job.
 const STOP_DEADLINE: Duration = Duration::from_millis(1500);
@@ -283,7 +283,7 @@ fn init(library: &Library, job: &Job, topology: Option<&Topology>, guarded: bool
     let start = library.api.PMIx_server_init;
     // SAFETY: the module has room for any version's slots, and libpmix copies it and the attributes.
     let start = || unsafe { start((&raw mut module).cast(), infos.as_mut_ptr(), infos.len()) };
-    library.check("PMIx_server_init", with_server_settings(|| without_signals(start))?)?;
+    library.check("PMIx_server_init", with_server_settings(library, || without_signals(start))?)?;
     alias_for_tools(job);
     Ok(())
 }
@@ -302,21 +302,14 @@ fn alias_for_tools(job: &Job) {
     }
 }
 
-/// Threads inherit the mask, so none that `start` creates can take a signal meant for the host.
-fn without_signals<T>(start: impl FnOnce() -> T) -> Result<T> {
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let started = start();
-    mask.thread_set_mask()?;
-    Ok(started)
-}
-
 /// libpmix takes these settings only from the environment, where it also obeys an outer launcher.
-fn with_server_settings<T>(start: impl FnOnce() -> T) -> T {
+fn with_server_settings<T>(library: &Library, start: impl FnOnce() -> T) -> T {
     // The shared-memory stores leave files behind, and differ between releases. Munge is slow.
     const SETTINGS: [(&str, &str); 2] = [("PMIX_MCA_gds", "hash"), ("PMIX_MCA_psec", "native")];
     let names = env::vars_os().map(|(name, _)| name);
-    let outer = names.filter(|name| name.to_str().is_some_and(environment::is_outer_contact));
+    let outer = names.filter(|name| name.to_str().is_some_and(is_outer_contact));
     let ours = SETTINGS.map(|(name, value)| (OsString::from(name), Some(OsString::from(value))));
+    let prefix = library.choice.moved_to().map(|dir| ("PMIX_PREFIX".into(), Some(dir.into())));
     let swap = |(name, value): (OsString, Option<OsString>)| {
         let before = env::var_os(&name);
         // SAFETY: the host has no other thread that reads the environment, and libpmix's new
@@ -324,7 +317,8 @@ fn with_server_settings<T>(start: impl FnOnce() -> T) -> T {
         unsafe { value.map_or_else(|| env::remove_var(&name), |value| env::set_var(&name, value)) };
         (name, before)
     };
-    let saved: Vec<_> = outer.map(|name| (name, None)).chain(ours).map(swap).collect();
+    let saved: Vec<_> =
+        outer.map(|name| (name, None)).chain(ours).chain(prefix).map(swap).collect();
     let started = start();
     saved.into_iter().for_each(|entry| drop(swap(entry)));
     started

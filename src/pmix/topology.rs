@@ -4,8 +4,9 @@ use std::ffi::{CString, c_char, c_int, c_ulong, c_void};
 use std::ptr;
 
 use anyhow::{Result, ensure};
+use flux_pmix_libpmix::functions;
 
-use super::library::{Library, functions};
+use super::Library;
 use super::sys::*;
 use super::view;
 use crate::job::IdSet;

@@ -9,10 +9,7 @@ use bytes::Bytes;
 
 use super::Library;
 use super::sys::*;
-use crate::job::{Members, Proc, Rank, Refusal};
-
-/// PMIx writes this as `UINT32_MAX-1`, which bindgen cannot evaluate.
-pub const RANK_WILDCARD: Rank = u32::MAX - 1;
+use crate::job::{Members, Proc, Refusal};
 
 /// # Safety
 /// `items` is null or points to `count` initialized values that outlive `'a`.

@@ -54,6 +54,7 @@ int flux_shell_get_hwloc_xml (flux_shell_t *s, const char **xml) { return -1; }
 int flux_shell_add_completion_ref (flux_shell_t *s, const char *f, ...) { return ++references; }
 int flux_shell_remove_completion_ref (flux_shell_t *s, const char *f, ...) { return --references; }
 int flux_shell_service_register (flux_shell_t *s, const char *m, flux_msg_handler_f f, void *a) { return 0; }
+const char *flux_attr_get (flux_t *h, const char *name) { return NULL; }
 void flux_watcher_start (flux_watcher_t *w) { }
 void flux_watcher_destroy (flux_watcher_t *w) { w->fd = -1; }
 

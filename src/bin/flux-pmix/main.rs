@@ -1,11 +1,14 @@
 //! The `flux-pmix` command.
 
+mod doctor;
+mod install;
+
 use std::ffi::OsString;
 use std::os::fd::RawFd;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, value_parser};
+use clap::{Args, CommandFactory, Parser, value_parser};
 use flux_pmix::local;
 
 /// Run MPI and PMIx programs with flux-pmix
@@ -14,6 +17,20 @@ use flux_pmix::local;
 enum Command {
     /// Run a job on this machine, without Flux
     Run(Run),
+    /// Say what a job would get, and prove it with a small one
+    Doctor {
+        /// Print the findings as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the exports that make Flux use this installation
+    Env,
+    /// One rank of the doctor's job
+    #[command(hide = true)]
+    Probe,
+    /// Print the script for bash completion
+    #[command(hide = true)]
+    Completion,
     /// One pretend node of `run`
     #[command(hide = true)]
     Node { link: RawFd },
@@ -54,6 +71,22 @@ fn execute(command: Command) -> Result<u8> {
             let ranks = ranks.unwrap_or(nodes);
             local::launch(local::Launch { nodes, ranks, options, label_io, command })
         }
+        Command::Doctor { json } => doctor::examine(json),
+        Command::Probe => doctor::probe().map(|()| 0),
+        Command::Env => install::print_exports().map(|()| 0),
+        Command::Completion => print_completion().map(|()| 0),
         Command::Node { link } => local::serve(link).map(|()| 0),
     }
+}
+
+fn print_completion() -> Result<()> {
+    let all = Command::command();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut command =
+        clap::Command::new("flux-pmix").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    // clap_complete loses the subcommands' options when the command's name has a hyphen.
+    let mut script = Vec::new();
+    clap_complete::generate(clap_complete::Shell::Bash, &mut command, "flux_pmix", &mut script);
+    print!("{}", String::from_utf8(script)?.replace(" flux_pmix\n", " flux-pmix\n"));
+    Ok(())
 }

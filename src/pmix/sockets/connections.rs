@@ -9,8 +9,8 @@ use nix::unistd::{getegid, geteuid};
 
 use super::requests::{self, COMMAND_BYTES, HEADER_BYTES};
 use crate::job::{Awaited, Kind, Proc, Rank, Wait};
-use crate::pmix::library::Version;
 use crate::pmix::upcalls::{Upcall, post};
+use flux_pmix_libpmix::Version;
 
 #[derive(Default)]
 pub struct Connections {

@@ -26,11 +26,11 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::unistd::geteuid;
 
 use super::completion::ignore;
-use super::library::Version;
 use super::upcalls::{Upcall, fenced, post};
 use super::{Library, view};
 use crate::job::{Level, Proc, Rank, Wait};
 use connections::{Connection, Connections, State};
+use flux_pmix_libpmix::Version;
 use owner::Owners;
 
 /// libpmix serves nobody else while it waits for a new client's first message.

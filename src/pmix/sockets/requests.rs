@@ -7,8 +7,8 @@
 use std::ops::Range;
 
 use crate::job::{Awaited, Collective, Kind, Members, Proc};
-use crate::pmix::library::{Version, parse_version};
-use crate::pmix::view::RANK_WILDCARD;
+use crate::pmix::sys::RANK_WILDCARD;
+use flux_pmix_libpmix::{Version, parse_version};
 
 /// Three 32-bit numbers, padded to a multiple of the word size.
 pub const HEADER_BYTES: usize = 12usize.next_multiple_of(size_of::<usize>());

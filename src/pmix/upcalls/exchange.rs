@@ -10,10 +10,10 @@ use super::{Upcall, caller, post, submit};
 use crate::job::{Collective, Kind, Level, Refusal, Reply, Request};
 use crate::pmix::completion::Completion;
 use crate::pmix::infos::Infos;
-use crate::pmix::library::{Version, version_text};
 use crate::pmix::sys::*;
-use crate::pmix::view::{self, RANK_WILDCARD, View};
+use crate::pmix::view::{self, View};
 use crate::pmix::{Library, sockets};
+use flux_pmix_libpmix::{serves_groups, version_text};
 
 pub unsafe extern "C" fn fence(
     procs: *const pmix_proc_t,
@@ -135,16 +135,12 @@ pub unsafe extern "C" fn group(
     })
 }
 
-/// The messages about groups changed twice, and are not negotiated. A client that misreads the
-/// answer would hang, or give all its communicators one id.
+/// A client that misreads the answer would hang, or give all its communicators one id.
 fn check_group_format() -> Result<(), Refusal> {
-    let format = |version: Version| {
-        [(4, 2, 4), (6, 0, 0)].iter().filter(|&&change| version >= change).count()
-    };
     let server = Library::loaded().ok_or(Refusal::NotSupported)?.version;
     // Without the hook on the sockets, clients are taken to be those of Open MPI 5.
     let clients = sockets::client_versions().unwrap_or(vec![(5, 0, 0)]);
-    let Some(client) = clients.into_iter().find(|&client| format(client) != format(server)) else {
+    let Some(client) = clients.into_iter().find(|&client| !serves_groups(server, client)) else {
         return Ok(());
     };
     let (server, client) = (version_text(server), version_text(client));

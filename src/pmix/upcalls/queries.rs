@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use super::submit;
 use crate::job::{Namespace, Refusal, Reply, Request, Table};
 use crate::pmix::completion::Completion;
-use crate::pmix::infos::{Infos, fixed};
+use crate::pmix::infos::Infos;
 use crate::pmix::sys::*;
 use crate::pmix::view::{self, View};
+use flux_pmix_libpmix::fixed;
 
 const KEYS: [&CStr; 5] = [
     PMIX_QUERY_NAMESPACES,

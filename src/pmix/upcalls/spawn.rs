@@ -6,9 +6,9 @@ use super::{Upcall, caller, post, submit};
 use crate::job::spawn::Spawn;
 use crate::job::{App, IdSet, Level, Refusal, Reply, Request, hostlist};
 use crate::pmix::completion::{Completion, status_of};
-use crate::pmix::infos::fixed;
 use crate::pmix::sys::*;
 use crate::pmix::view::{self, View};
+use flux_pmix_libpmix::fixed;
 
 pub unsafe extern "C" fn spawn(
     proc: *const pmix_proc_t,

@@ -3,7 +3,7 @@
 //! MPI Sessions work only when server and ranks use one series of OpenPMIx, so the best choice is
 //! the very library that the job's Open MPI loads.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use elf::endian::NativeEndian;
 use elf::{ElfStream, abi};
 
-use crate::job::{Options, Variables};
+/// The job's environment.
+type Variables = BTreeMap<String, String>;
 
 const SONAME: &str = "libpmix.so.2";
 
@@ -30,6 +31,17 @@ pub enum Reason {
     System,
 }
 
+impl Choice {
+    /// Where the vendored library is installed. Left to itself, it would look for its components
+    /// where it was built, which anyone may own by now.
+    pub fn moved_to(&self) -> Option<&Path> {
+        self.path
+            .ancestors()
+            .nth(2)
+            .filter(|_| cfg!(feature = "vendored") && self.reason == Reason::Configured)
+    }
+}
+
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -41,8 +53,8 @@ impl fmt::Display for Reason {
     }
 }
 
-pub fn choose(options: &Options, variables: &Variables) -> Choice {
-    let named = options.library.as_deref().map(|path| (in_prefix(path), Reason::Option));
+pub fn choose(named: Option<&Path>, variables: &Variables) -> Choice {
+    let named = named.map(|path| (in_prefix(path), Reason::Option));
     let (path, reason) = named
         .or_else(|| {
             let program = open_mpi(variables)?;
@@ -124,4 +136,10 @@ impl Links {
         }
         Some(links)
     }
+}
+
+/// This process's own environment.
+pub fn own_variables() -> Variables {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
 }

@@ -4,3 +4,6 @@
 include!(concat!(env!("OUT_DIR"), "/pmix.rs"));
 
 pub const SUCCESS: pmix_status_t = PMIX_SUCCESS as pmix_status_t;
+
+/// PMIx writes this as `UINT32_MAX-1`, which bindgen cannot evaluate.
+pub const RANK_WILDCARD: pmix_rank_t = u32::MAX - 1;

@@ -1,0 +1,49 @@
+//! The installation that this command is part of.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+pub const HOW_TO_INSTALL: &str = "this command was installed without the Flux plugin. To get that, run \
+    `./autogen.sh && ./configure --prefix=DIR && make && make install` in a checkout of flux-pmix";
+
+pub struct Installation {
+    prefix: PathBuf,
+    /// Holds `shell/plugins` and `upmi/plugins`.
+    flux_libdir: PathBuf,
+}
+
+impl Installation {
+    pub fn find() -> Option<Self> {
+        let prefix = env::current_exe().ok()?.ancestors().nth(2)?.to_owned();
+        let multiarch = format!("lib/{}-linux-gnu", env::consts::ARCH);
+        let mut dirs =
+            ["lib", "lib64", &multiarch].into_iter().map(|lib| prefix.join(lib).join("flux"));
+        let flux_libdir = dirs.find(|dir| dir.join("shell/plugins/pmix.so").is_file())?;
+        Some(Self { prefix, flux_libdir })
+    }
+
+    pub fn plugin(&self) -> PathBuf {
+        self.flux_libdir.join("shell/plugins/pmix.so")
+    }
+
+    fn search_paths(&self) -> [(&'static str, PathBuf); 4] {
+        let root = if self.prefix == Path::new("/usr") { Path::new("/") } else { &self.prefix };
+        [
+            ("PATH", self.prefix.join("bin")),
+            ("FLUX_SHELL_RC_PATH", root.join("etc/flux/shell/lua.d")),
+            ("FLUX_PMI_CLIENT_SEARCHPATH", self.flux_libdir.join("upmi/plugins")),
+            ("FLUX_EXEC_PATH_PREPEND", self.prefix.join("libexec/flux/cmd")),
+        ]
+    }
+}
+
+/// Lines for a POSIX shell to `eval`. They keep what the variables hold already.
+pub fn print_exports() -> Result<()> {
+    for (name, dir) in Installation::find().context(HOW_TO_INSTALL)?.search_paths() {
+        let dir = dir.to_str().with_context(|| format!("{} is not UTF-8", dir.display()))?;
+        println!("export {name}={}\"${{{name}:+:${name}}}\"", shlex::try_quote(dir)?);
+    }
+    Ok(())
+}

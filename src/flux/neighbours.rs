@@ -1,0 +1,50 @@
+//! What a job needs to be a nested Flux instance, or to use Flux's own PMI beside ours.
+
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::broker::Broker;
+use crate::job::Layout;
+
+/// The keys that a broker reads when it starts.
+pub fn keys(broker: Broker, layout: &Layout) -> Vec<(&'static CStr, String)> {
+    let level = broker.attribute(c"instance-level").and_then(|level| level.parse::<u32>().ok());
+    let keys = [
+        (c"flux.instance-level", level.map(|level| (level + 1).to_string())),
+        (c"flux.taskmap", Some(json!({ "version": 1, "map": layout }).to_string())),
+        (c"flux.tbon-interface-hint", broker.attribute(c"tbon.interface-hint")),
+    ];
+    keys.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+}
+
+pub fn variables(also_pmi1: bool) -> Vec<(&'static str, String)> {
+    const METHODS: &str = "FLUX_PMI_CLIENT_METHODS";
+    if also_pmi1 {
+        // An MPICH without PMIx aborts when it is offered both.
+        return vec![("MPIR_CVAR_PMI_VERSION", "1".into())];
+    }
+    // A broker does not try PMIx by default, and would be an instance of one. Without our client
+    // plugin, it had better fail.
+    match client_plugin_dir() {
+        Some(dir) => vec![
+            (METHODS, "config simple pmix libpmi2 libpmi single".into()),
+            ("FLUX_PMI_CLIENT_SEARCHPATH", dir.display().to_string()),
+        ],
+        None => vec![(METHODS, "config simple pmix".into())],
+    }
+}
+
+/// `flux/upmi/plugins`, given that this code is in `flux/shell/plugins/pmix.so`.
+fn client_plugin_dir() -> Option<PathBuf> {
+    // SAFETY: all zeros is a valid Dl_info, and on success its name is the loader's C string.
+    let own = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(client_plugin_dir as *const _, &mut info) != 0)
+            .then(|| CStr::from_ptr(info.dli_fname))?
+    };
+    let dir = Path::new(OsStr::from_bytes(own.to_bytes())).ancestors().nth(3)?.join("upmi/plugins");
+    dir.join("pmix.so").is_file().then_some(dir)
+}
