@@ -9,6 +9,9 @@
 : "${TEST_HOST:?run the tests with scripts/check}"
 top=$(cd "$(dirname "$0")/.." && pwd)
 
+# glibc spoils freed memory, so that it shows when libpmix reads what we no longer lend it.
+export MALLOC_PERTURB_=165
+
 if [ "$TEST_HOST" = flux ] && [ -z "${TEST_IN_FLUX:-}" ]; then
     # Four brokers with one host name and, as far as Flux knows, all of this machine's cores each.
     TEST_IN_FLUX=1 exec flux start --test-size=4 --test-exit-timeout=600s -Slog-stderr-level=2 bash "$0" "$@"

@@ -74,7 +74,24 @@ test_expect_success 'ranks are told when they outnumber the CPUs, and only then'
     run -N1 $many=$(($(nproc) + 1)) "$client" get job pmix.ndosub && grep -x "0 true" out
 '
 
+test_expect_success 'a lean job has no keys about remote ranks, and all the others' '
+    run -N3 -n3 -o pmix.remote-keys=none "$client" get 1 pmix.lrank && printed "0 -" "1 0" "2 -" &&
+    run -N2 -n3 -o pmix.remote-keys=none "$client" get job pmix.job.size pmix.lpeers pmix.num.nodes &&
+    printed "0 3 0,1 2" "1 3 0,1 2" "2 3 2 2" &&
+    run -N2 -o pmix.remote-keys=none "$client" get job pmix.nlist && grep -E "^1 [^,]+,[^,]+$" out
+'
+test_expect_success 'a job of 1025 ranks is lean unless told otherwise' '
+    one_rank=(sh -c "test \$PMIX_RANK != 0 || exec $client get 1000 pmix.nodeid") &&
+    if under_flux; then shape=(-N3 --tasks-per-node=342); else shape=(-N3 -n1025); fi &&
+    run "${shape[@]}" "${one_rank[@]}" && printed "0 -" &&
+    run "${shape[@]}" -o pmix.remote-keys=all "${one_rank[@]}" && printed "0 2"
+'
+
 if under_flux; then
+    test_expect_success 'the directory of the server and of the job is that of Flux' '
+        run -n1 sh -c "$client get job pmix.tmpdir | cut -c3-; printenv PMIX_SERVER_TMPDIR FLUX_JOB_TMPDIR" &&
+        test "$(wc -l <out) $(sort -u out | wc -l)" = "3 1"
+    '
     test_expect_success 'the job id is that of Flux, and the namespace is ASCII' '
         run -n1 sh -c "$client get job pmix.jobid; printenv FLUX_JOB_ID PMIX_NAMESPACE" &&
         test "$(sed -n 1p out)" = "0 $(sed -n 2p out)" &&

@@ -19,6 +19,13 @@ test_expect_success 'endpoints fetched on demand' '
     OMPI_MCA_pmix_base_async_modex=1 OMPI_MCA_pmix_base_collect_data=0 run -N4 -n6 "$mpi" layout &&
     printed "2 2 2 2 1 1"
 '
+for library in "${libraries[@]}"; do
+    test_expect_success "with $library serving: with and without remote keys, and spawn" '
+        run -N2 -n3 -o "pmix.library=$library" "$mpi" layout && printed "2 2 1" &&
+        run -N3 -n5 -o "pmix.library=$library" -o pmix.remote-keys=none "$mpi" layout && printed "2 2 2 2 1" &&
+        run -N2 -n2 -o "pmix.library=$library" "$mpi" spawn 1 NONE && grep -x done out
+    '
+done
 test_expect_success 'ranks bound to cores share a socket but no thread' '
     run -N1 -n2 -o "cpu-affinity=map:0;1" "$mpi" neighbours && printed "2 1"
 '

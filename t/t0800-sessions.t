@@ -24,12 +24,15 @@ for library in "${libraries[@]}"; do
     '
 done
 
-test_expect_success 'an event reaches the ranks in its range, once' '
-    run -N3 -n6 "$client" notify namespace hi && printed {0,2,3,4,5}" heard hi from 1" done &&
-    run -N3 -n6 "$client" notify session hi && printed {0,2,3,4,5}" heard hi from 1" done &&
-    run -N3 -n6 "$client" notify local hi && printed "0 heard hi from 1" done &&
-    run -N3 -n6 "$client" notify 4 hi && printed "4 heard hi from 1" done
-'
+for library in "${libraries[@]}"; do
+    test_expect_success "with $library, an event reaches the ranks in its range, once" '
+        notify=(-N3 -n6 -o "pmix.library=$library" "$client" notify) &&
+        run "${notify[@]}" namespace hi && printed {0,2,3,4,5}" heard hi from 1" done &&
+        run "${notify[@]}" session hi && printed {0,2,3,4,5}" heard hi from 1" done &&
+        run "${notify[@]}" local hi && printed "0 heard hi from 1" done &&
+        run "${notify[@]}" 4 hi && printed "4 heard hi from 1" done
+    '
+done
 
 # Runs the rest of its arguments after noting the process and its host.
 noting=(sh -c 'echo $PMIX_RANK $$ sh >pid.$PMIX_RANK; echo $PPID >host.$PMIX_RANK; exec "$@"' -)
@@ -60,11 +63,19 @@ test_expect_success OMPI5 'OpenSHMEM boots' '
     UCX_TLS=self,sm,tcp UCX_NET_DEVICES=lo OMPI_MCA_spml_ucx_tls=any OMPI_MCA_scoll=^ucc \
         run -N2 -n3 ./shmem && printed "0 got 2" "1 got 0" "2 got 1"
 '
-test_expect_success 'the Open MPI of the distribution boots' '
-    /usr/bin/mpicc.openmpi "$top/examples/hello.c" -o hello &&
-    OMPI_MCA_btl=self,vader,tcp run -N2 -n4 ./hello && grep "rank 3 of 4" out && grep "add up to 6" out &&
-    OMPI_MCA_btl=self,vader,tcp run -N2 -n4 -o pmi=pmix ./hello && grep "rank 3 of 4" out
-'
+for library in "${libraries[@]}"; do
+    test_expect_success "the Open MPI of the distribution boots with $library" '
+        /usr/bin/mpicc.openmpi "$top/examples/hello.c" -o hello &&
+        OMPI_MCA_btl=self,vader,tcp run -N2 -n4 -o pmi=pmix -o "pmix.library=$library" ./hello &&
+        grep "rank 3 of 4" out && grep "add up to 6" out
+    '
+    test_expect_success "a client of the series of $library has its groups, names and fences served" '
+        make -s -B -f "$top/t/src/Makefile" -o mpi client LIBPMIX="$library" &&
+        run -N2 -n4 -o "pmix.library=$library" ./client groups && test "$(sort out | uniq -c | grep -c " 4 [1-9]")" = 2 &&
+        succeeds -N2 -n4 -o "pmix.library=$library" ./client names &&
+        succeeds -N2 -n4 -o "pmix.library=$library" ./client exchange 1000
+    '
+done
 
 if under_flux; then
     test_expect_success 'under flux multi-prog, each program has its number' '

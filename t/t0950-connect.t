@@ -28,6 +28,11 @@ test_expect_success OMPI5 'survivors of a dead rank are told, shrink and finaliz
     tolerates -N2 -n4 "$mpi" survive 3 0 && said "rank 3 on .* was killed by SIGKILL .*; the job goes on" &&
     tolerates -N1 -n2 "$mpi" survive 1 0
 '
+for library in "${libraries[@]}"; do
+    test "$library" -ef "$TEST_LIBPMIX" || test_expect_success OMPI5 "the same with $library serving" '
+        tolerates -N2 -n4 -o "pmix.library=$library" "$mpi" survive 3 0
+    '
+done
 test_expect_success OMPI5 'the same when all ranks of two nodes die' '
     tolerates -N4 -n8 "$mpi" survive 4 0
 '

@@ -6,6 +6,7 @@ use std::ffi::{CStr, c_char};
 use flux_pmix_libpmix::fixed;
 
 use super::sys::*;
+use super::view::Unpacked;
 use crate::job::directory::Process;
 use crate::job::{Ending, Proc, Rank};
 
@@ -15,7 +16,7 @@ type Data = pmix_value__bindgen_ty_1;
 #[derive(Default)]
 pub struct Infos {
     items: Vec<pmix_info_t>,
-    /// Vectors, whose contents stay put when they move.
+    /// Their contents stay put when they move.
     pointees: Vec<Box<dyn Any>>,
 }
 
@@ -29,10 +30,6 @@ impl Infos {
 
     pub fn len(&self) -> usize {
         self.items.len()
-    }
-
-    pub fn items(&self) -> &[pmix_info_t] {
-        &self.items
     }
 
     pub fn flag(&mut self, key: &CStr, flag: bool) -> &mut Self {
@@ -122,6 +119,12 @@ impl Infos {
         let value = pmix_value_t { type_: kind as u16, data };
         self.items.push(pmix_info_t { key: fixed(key.to_bytes()), flags: 0, value });
         self
+    }
+}
+
+impl From<Unpacked> for Infos {
+    fn from(unpacked: Unpacked) -> Self {
+        Self { items: unpacked.items().to_vec(), pointees: vec![Box::new(unpacked)] }
     }
 }
 

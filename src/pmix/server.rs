@@ -194,38 +194,27 @@ impl Server {
     /// Gives an event from another node to the local ranks in its range.
     pub fn deliver(&self, event: &Event) -> Result<()> {
         let attributes = Unpacked::new(self.library, &event.attributes)?;
-        self.notify(event.code, event.source, event.range, attributes.items(), Infos::default())
+        self.notify(event.code, event.source, event.range, attributes.into())
     }
 
     /// Tells the local ranks of a death, in the form that Open MPI's fault tolerance expects.
     pub fn announce_death(&self, dead: Proc) -> Result<()> {
         let mut infos = Infos::default();
         infos.proc(PMIX_EVENT_AFFECTED_PROC, dead);
-        self.notify(PMIX_ERR_PROC_TERM_WO_SYNC, dead, PMIX_RANGE_LOCAL as u8, &[], infos)
+        self.notify(PMIX_ERR_PROC_TERM_WO_SYNC, dead, PMIX_RANGE_LOCAL as u8, infos)
     }
 
-    fn notify(
-        &self,
-        code: i32,
-        source: Proc,
-        range: u8,
-        theirs: &[pmix_info_t],
-        mut ours: Infos,
-    ) -> Result<()> {
-        let infos = [theirs, ours.flag(upcalls::RELAYED, true).items()].concat();
-        let notify = self.library.api.PMIx_Notify_event;
-        // SAFETY: libpmix copies the source and the attributes before it returns.
+    fn notify(&self, code: i32, source: Proc, range: u8, mut infos: Infos) -> Result<()> {
+        infos.flag(upcalls::RELAYED, true);
+        let source = Box::new(pmix_proc_t::from(source));
+        let (notify, none) = (self.library.api.PMIx_Notify_event, ptr::null_mut());
+        // SAFETY: libpmix copies the source and the attributes, from 6.1 only on its own thread.
+        // They live until that has had its turn.
         let status = unsafe {
-            notify(
-                code,
-                &source.into(),
-                range,
-                infos.as_ptr(),
-                infos.len(),
-                Some(ignore),
-                ptr::null_mut(),
-            )
+            notify(code, &*source, range, infos.as_mut_ptr(), infos.len(), Some(ignore), none)
         };
+        // Not in the call's own callback, which never comes for an event that libpmix caches.
+        on_progress_thread(move || drop((source, infos)));
         self.library.check("PMIx_Notify_event", status)
     }
 
