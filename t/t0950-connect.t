@@ -16,6 +16,9 @@ test_expect_success 'a lookup that waits long says so' '
 test_expect_success 'two halves of a job connect' '
     succeeds -N2 -n4 "$mpi" halves
 '
+test_expect_success 'ranks that connect to one port at once are accepted in turn' '
+    succeeds -N2 -n4 "$mpi" queue
+'
 
 # tolerates ARG...: the survivors finish, and were told within 2 s.
 tolerates () {
@@ -35,6 +38,10 @@ for library in "${libraries[@]}"; do
 done
 test_expect_success OMPI5 'the same when all ranks of two nodes die' '
     tolerates -N4 -n8 "$mpi" survive 4 0
+'
+test_expect_success 'a get from a rank that never connected ends even such a job' '
+    ends_with 4 -N1 -n2 -o pmix.fault-tolerant "$client" fault before-init 4 get &&
+    said "rank 1 on .* exited with code 4 before PMIx_Init"
 '
 
 if under_flux; then
@@ -79,6 +86,19 @@ if under_flux; then
     test_expect_success 'two jobs connect' '
         rm -f published && in_background -N2 -n3 "$mpi" separate server &&
         in_second_job -N2 -n2 "$mpi" separate client && grep -x 5 out2 && finished && printed 5
+    '
+    test_expect_success 'jobs that connect to one port at once are accepted in turn' '
+        rm -f go published && in_background -n1 "$mpi" serve 3 &&
+        clients=$(flux submit --cc=1-3 -t 40s -n1 -o pmi=pmix -o pmix.stall-warning=0.5s "$mpi" separate client) &&
+        for id in $clients; do
+            flux job wait-event -t 30 -p guest.output "$id" log | grep "for someone to publish" || return 1
+        done &&
+        touch go && finished && printed 2 2 2 && flux job status $clients
+    '
+    test_expect_success 'a get from a job whose name was read, and which has since ended, is an error' '
+        rm -f go published ended && first=$(flux submit -t 40s -n1 -o pmi=pmix "$client" offer) &&
+        eventually test -e published && in_background -n1 "$client" outlive &&
+        flux job wait-event -t 30 "$first" clean && flux run -t 30s true && touch ended && finished
     '
     test_expect_success 'when one dies, the other gets an error from its next operation' '
         rm -f go published && in_background -n1 "$mpi" separate server check &&

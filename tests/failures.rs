@@ -6,9 +6,11 @@ mod simulator;
 use std::time::Duration;
 
 use bytes::Bytes;
-use flux_pmix::job::{Ending, Event, IdSet, JobMap, Level, Proc, Request};
+use flux_pmix::job::directory::Persistence;
+use flux_pmix::job::spawn::Spawn;
+use flux_pmix::job::{App, Ending, Event, IdSet, JobMap, Level, Proc, Request, Table};
 use flux_pmix::protocol::{Effect, Input, Overlay, wire};
-use simulator::{Simulator, arrival, fence, job, ms};
+use simulator::{Simulator, arrival, fence, job, look_up, ms, publish};
 
 /// All but the `absent` nodes connect their one rank, and enter a fence of the whole job.
 fn fence_without(sim: &mut Simulator, job: &JobMap, absent: &IdSet) {
@@ -54,8 +56,7 @@ fn a_fence_that_lacks_a_member_ends_the_job_within_two_seconds() {
                 "exited with code 7 after PMIx_Finalize",
             ),
             _ => {
-                sim.nodes.remove(&job.address(gone));
-                sim.after(when, job.leader(), Input::NodeLost(gone));
+                sim.lose(when, &job, gone);
                 (vec![], 1, "was lost with its shell or broker")
             }
         };
@@ -126,8 +127,18 @@ fn the_warning_about_a_slow_fence_is_single_and_short_for_ten_thousand_nodes() {
 /// Starts a job with traffic of every kind.
 fn busy_job(seed: u64) -> Simulator {
     let mut sim = Simulator::new(seed, Overlay::parse("kary:2", 4));
-    let job = sim.start(job(1, IdSet::below(4), 1));
+    let other = sim.start(job(2, IdSet::below(2), 1));
+    let job =
+        sim.start(JobMap { fault_tolerant: seed.is_multiple_of(2), ..job(1, IdSet::below(4), 1) });
     let (source, target) = (Proc { job: job.name, rank: 1 }, Proc { job: job.name, rank: 3 });
+    let offer = publish(Proc { job: other.name, rank: 1 }, "port:accept", Persistence::FirstRead);
+    sim.after(ms(0), other.address(1), Input::Request(1, offer));
+    let apps = vec![App { ranks: IdSet::one(0), ..App::default() }];
+    let spawn = Request::Spawn(Spawn { parent: source, apps, hosts: Vec::new() });
+    let survey = Request::Survey(Some(Table { job: Some(other.name), this_node_only: false }));
+    for (ticket, request) in (3..).zip([look_up(source, "port:accept", 1), spawn, survey]) {
+        sim.within(ms(300), job.address(1), Input::Request(ticket, request));
+    }
     for node in 0..4 {
         let fetch = Request::Fetch { target, key: Some("key".into()), timeout: Some(ms(300)) };
         let inputs = [

@@ -101,6 +101,13 @@ pub struct App {
     pub variables: Variables,
 }
 
+impl App {
+    /// The rank's program and its number.
+    pub fn of(apps: &[Self], rank: Rank) -> Option<(u32, &Self)> {
+        (0..).zip(apps).find(|(_, app)| app.ranks.contains(rank))
+    }
+}
+
 /// A job as one of its nodes sees it.
 pub struct Job {
     pub map: Arc<JobMap>,
@@ -141,9 +148,8 @@ impl Job {
         self.map.layout.ranks_on(self.index)
     }
 
-    /// The rank's program and its number.
     pub fn app_of(&self, rank: Rank) -> Option<(u32, &App)> {
-        (0..).zip(&self.apps).find(|(_, app)| app.ranks.contains(rank))
+        App::of(&self.apps, rank)
     }
 
     /// Holds the ranks' own directories.

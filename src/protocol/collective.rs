@@ -115,14 +115,12 @@ impl Collectives {
         entered
     }
 
-    /// Rebuilds the trees without those who are now gone. Returns the collectives that this ends.
-    pub fn reshape(&mut self, cx: &mut Context) -> Vec<Collective> {
+    /// Rebuilds the trees without those who are now gone.
+    pub fn reshape(&mut self, cx: &mut Context) {
         let entered = self.slots.iter().filter(|(_, slot)| !slot.entries.is_empty());
-        let mut ended = Vec::new();
         for key in entered.map(|(&key, _)| key).collect::<Vec<_>>() {
-            self.update(cx, key, |slot, cx| ended.extend(slot.reshape(cx, key)));
+            self.update(cx, key, |slot, cx| slot.reshape(cx, key));
         }
-        ended
     }
 
     /// The collectives that this node is in, and since when.
@@ -191,8 +189,8 @@ impl Slot {
         }
     }
 
-    fn reshape(&mut self, cx: &mut Context, key: Key) -> Vec<Collective> {
-        let Some(entry) = self.entries.front() else { return Vec::new() };
+    fn reshape(&mut self, cx: &mut Context, key: Key) {
+        let Some(entry) = self.entries.front() else { return };
         match Place::in_collective(cx, &entry.what) {
             Ok(place) if place.view == entry.place.view => {}
             Ok(place) => {
@@ -206,14 +204,10 @@ impl Slot {
             }
             // Another job has ended, or all of this node's members have died.
             Err(refusal) => {
-                let ended = std::mem::take(self).entries.into_iter();
-                return ended
-                    .inspect(|entry| cx.answer(entry.ticket, Err(refusal)))
-                    .map(|entry| entry.what)
-                    .collect();
+                let ended = std::mem::take(self).entries;
+                ended.iter().for_each(|entry| cx.answer(entry.ticket, Err(refusal)));
             }
         }
-        Vec::new()
     }
 
     /// Does all that can be done now. At the root, returns the data once everyone has arrived.

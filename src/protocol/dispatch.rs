@@ -103,9 +103,8 @@ impl Protocol {
             Request::Collective { what, data, timeout } => {
                 what.members.jobs().try_for_each(|job| cx.check_series(job))?;
                 self.waits.keep_looking(cx);
-                self.peers.entering(cx, &what);
-                let entered = self.collectives.enter(cx, ticket, what.clone(), data, timeout);
-                entered.inspect_err(|_| self.peers.failed(&what))?;
+                self.peers.entering(cx, ticket, &what);
+                self.collectives.enter(cx, ticket, what, data, timeout)?;
             }
             Request::Fetch { target, key, timeout } => {
                 cx.check_series(target.job)?;
@@ -192,9 +191,11 @@ impl Protocol {
             Naming::Request(ticket, request) => self.names.request(cx, from, ticket, request),
             Naming::Answer(ticket, found) => cx.answer(ticket, found.map(Reply::Found)),
             Naming::Expire(proc) => self.names.expire(proc),
-            Naming::Seek { search, lookup, node } => {
-                self.names.seek(cx, from, search, &lookup, node)
+            Naming::Seek { search, lookup, node, publisher } => {
+                let found = self.names.seek(&lookup, node, publisher);
+                cx.send(from, Message::Naming(Naming::Sought { search, found }));
             }
+            Naming::Unread(names) => self.names.take_back(cx, names),
             Naming::Sought { search, found } => self.names.sought(cx, from, search, found),
         }
     }
@@ -259,7 +260,7 @@ impl Protocol {
 
     /// Adapts what is under way to the ranks and jobs that are now known to be gone.
     fn reshape(&mut self) {
-        self.collectives.reshape(&mut self.cx).iter().for_each(|what| self.peers.failed(what));
+        self.collectives.reshape(&mut self.cx);
         self.modex.abandon_the_dead(&mut self.cx);
     }
 

@@ -14,6 +14,7 @@ mod family;
 mod fate;
 mod message;
 mod modex;
+mod name_store;
 mod names;
 mod peers;
 mod place;
@@ -202,7 +203,11 @@ impl Protocol {
     }
 
     pub fn poll_effect(&mut self) -> Option<Effect> {
-        self.cx.next_effect()
+        let effect = self.cx.next_effect()?;
+        if let Effect::Answer(ticket, answer) = &effect {
+            self.peers.answered(*ticket, answer.is_ok());
+        }
+        Some(effect)
     }
 
     pub fn deadline(&self) -> Option<Time> {

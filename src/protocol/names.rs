@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::context::{Context, Timer};
 use super::message::Message;
+use super::name_store::{ACCEPT, NameStore, Stored, ports_in};
 use super::{Effect, Ticket, Time};
 use crate::job::directory::{Lookup, NameRequest, Persistence, Published, Scope};
 use crate::job::{Address, JobId, Level, Namespace, Proc, Refusal};
@@ -33,11 +34,14 @@ pub enum Naming {
         search: u64,
         lookup: Lookup,
         node: u32,
+        publisher: Option<Proc>,
     },
     Sought {
         search: u64,
-        found: Vec<Published>,
+        found: Vec<Stored>,
     },
+    /// Names for one reading that came too late for their search.
+    Unread(Vec<Stored>),
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -49,8 +53,7 @@ pub enum NameTimer {
 
 #[derive(Default)]
 pub struct Names {
-    /// Each with its publisher's node.
-    store: BTreeMap<String, Vec<(Published, u32)>>,
+    store: NameStore,
     searches: BTreeMap<u64, Search>,
     last_search: u64,
     /// Open MPI's two sides meet through names that start with a port, and wait ten minutes for
@@ -79,15 +82,6 @@ struct Search {
     unanswered: usize,
 }
 
-fn covers(scope: Scope, a: (Proc, u32), b: (Proc, u32)) -> bool {
-    match scope {
-        Scope::Process => a.0 == b.0,
-        Scope::Node => a.1 == b.1,
-        Scope::Job => a.0.job == b.0.job,
-        Scope::User => true,
-    }
-}
-
 impl Names {
     pub fn request(
         &mut self,
@@ -101,7 +95,7 @@ impl Names {
             NameRequest::Publish(names) => self.publish(cx, names, from.node),
             NameRequest::Unpublish { publisher, keys } => {
                 let named = |name: &Published| keys.is_empty() || keys.contains(&name.key);
-                let removed = self.remove(|name| name.publisher == publisher && named(name));
+                let removed = self.store.remove(|name| name.publisher == publisher && named(name));
                 if removed || keys.is_empty() { Ok(()) } else { Err(Refusal::NotFound) }
             }
         };
@@ -110,62 +104,18 @@ impl Names {
     }
 
     fn publish(&mut self, cx: &Context, names: Vec<Published>, node: u32) -> Result<(), Refusal> {
-        let taken = |new: &Published| {
-            self.store.get(&new.key).into_iter().flatten().any(|(old, old_node)| {
-                old.scope == new.scope
-                    && covers(new.scope, (old.publisher, *old_node), (new.publisher, node))
-            })
-        };
-        if names.iter().any(taken) {
-            return Err(Refusal::Exists);
+        if names.iter().any(|name| name.persistence == Persistence::FirstRead) {
+            self.last_offer = self.last_offer.and(Some(cx.now));
         }
-        for name in names {
-            if name.persistence == Persistence::FirstRead && self.last_offer.is_some() {
-                self.last_offer = Some(cx.now);
-            }
-            self.store.entry(name.key.clone()).or_default().push((name, node));
-        }
-        Ok(())
-    }
-
-    /// Returns whether there was any.
-    fn remove(&mut self, doomed: impl Fn(&Published) -> bool) -> bool {
-        let mut removed = false;
-        self.store.retain(|_, names| {
-            removed |= names.extract_if(.., |(name, _)| doomed(name)).count() > 0;
-            !names.is_empty()
-        });
-        removed
-    }
-
-    /// The narrowest match for each key. A name for one reading is gone afterwards.
-    fn read(&mut self, lookup: &Lookup, node: u32) -> Vec<Published> {
-        let read_one = |key: &String| {
-            let names = self.store.get_mut(key)?;
-            let visible = names.iter().enumerate().filter(|(_, (name, its_node))| {
-                let covered =
-                    |scope| covers(scope, (name.publisher, *its_node), (lookup.asker, node));
-                covered(name.scope) && covered(lookup.scope)
-            });
-            let (place, (name, _)) = visible.min_by_key(|(_, (name, _))| name.scope)?;
-            let name = name.clone();
-            if name.persistence == Persistence::FirstRead {
-                names.remove(place);
-            }
-            if names.is_empty() {
-                self.store.remove(key);
-            }
-            Some(name)
-        };
-        lookup.keys.iter().filter_map(read_one).collect()
+        self.store.publish(names, node)
     }
 
     pub fn has_unread(&self) -> bool {
-        self.store.values().flatten().any(|(name, _)| name.persistence == Persistence::FirstRead)
+        self.store.has_unread()
     }
 
     fn port_of(&self, key: &str) -> Option<&Port> {
-        key.match_indices(':').find_map(|(end, _)| self.ports.get(&key[..end]))
+        ports_in(key).find_map(|port| self.ports.get(port))
     }
 
     fn begin(&mut self, cx: &mut Context, from: Address, ticket: Ticket, lookup: Lookup) {
@@ -212,8 +162,10 @@ impl Names {
     /// Answers a search if it has what it needs, or can get no more, as when this is its `last` look.
     fn settle(&mut self, cx: &mut Context, id: u64, last: bool) {
         let Some(mut search) = self.searches.remove(&id) else { return };
-        search.add(self.read(&search.lookup, search.from.node));
+        let publisher = self.store.publisher_for(&search.lookup);
+        search.add(self.store.read(&search.lookup, search.from.node, publisher));
         let Lookup { keys, wait_for, .. } = &search.lookup;
+        let paired = search.found.iter().any(|name| name.key.ends_with(ACCEPT));
         let outcome = if keys.is_empty() || (1..=search.found.len()).contains(wait_for) {
             Ok(search.found)
         } else if *wait_for > 0 && keys.iter().any(|key| self.port_of(key) == Some(&Port::Dead)) {
@@ -232,6 +184,10 @@ impl Names {
             Some(search.found).filter(|found| !found.is_empty()).ok_or(Refusal::NotFound)
         };
         cx.send(search.from, Message::Naming(Naming::Answer(search.ticket, outcome)));
+        if paired {
+            // The one who accepts may now read what this client has published.
+            self.settle_all(cx);
+        }
     }
 
     pub fn ring(&mut self, cx: &mut Context, id: u64, timer: NameTimer) {
@@ -260,8 +216,9 @@ impl Names {
         let mut hopeless = Vec::new();
         for (&id, search) in self.searches.iter_mut().filter(|(_, search)| search.wants_jobs) {
             (search.wants_jobs, search.unanswered) = (false, leaders.len());
-            let seek =
-                Naming::Seek { search: id, lookup: search.lookup.clone(), node: search.from.node };
+            let (lookup, node) = (search.lookup.clone(), search.from.node);
+            let publisher = self.store.publisher_for(&lookup);
+            let seek = Naming::Seek { search: id, lookup, node, publisher };
             cx.send_to_all(leaders.clone(), Message::Naming(seek));
             if search.lookup.wait_for > 0 {
                 search.pause = (search.pause * 2).min(LONGEST_PAUSE);
@@ -273,21 +230,26 @@ impl Names {
         hopeless.into_iter().for_each(|id| self.settle(cx, id, true));
     }
 
-    pub fn seek(
-        &mut self,
-        cx: &mut Context,
-        from: Address,
-        search: u64,
-        lookup: &Lookup,
-        node: u32,
-    ) {
-        let found = self.read(lookup, node);
-        cx.send(from, Message::Naming(Naming::Sought { search, found }));
+    /// On behalf of another home.
+    pub fn seek(&mut self, lookup: &Lookup, node: u32, publisher: Option<Proc>) -> Vec<Stored> {
+        self.store.read(lookup, node, publisher)
     }
 
-    pub fn sought(&mut self, cx: &mut Context, from: Address, id: u64, found: Vec<Published>) {
+    pub fn take_back(&mut self, cx: &mut Context, unread: Vec<Stored>) {
+        unread.into_iter().for_each(|name| self.store.keep(name));
+        self.settle_all(cx);
+    }
+
+    pub fn sought(&mut self, cx: &mut Context, from: Address, id: u64, found: Vec<Stored>) {
+        let wanted = self.searches.get(&id).map_or(&[][..], |search| &search.lookup.keys);
+        let (found, mut unread): (Vec<_>, Vec<_>) =
+            found.into_iter().partition(|stored| wanted.contains(&stored.name.key));
+        unread.retain(Stored::is_for_one_reading);
+        if !unread.is_empty() {
+            cx.send(from, Message::Naming(Naming::Unread(unread)));
+        }
         let Some(search) = self.searches.get_mut(&id) else { return };
-        for name in &found {
+        for Stored { name, .. } in &found {
             self.last_offer = Some(cx.now);
             if let Some(port) =
                 name.text.clone().filter(|_| name.persistence != Persistence::FirstRead)
@@ -305,7 +267,8 @@ impl Names {
     }
 
     pub fn expire(&mut self, proc: Proc) {
-        self.remove(|name| name.publisher == proc && name.persistence == Persistence::Process);
+        self.store
+            .remove(|name| name.publisher == proc && name.persistence == Persistence::Process);
         self.searches.retain(|_, search| search.lookup.asker != proc);
     }
 
@@ -315,7 +278,8 @@ impl Names {
 
     /// Its parent may not have read the child's last name for one reading yet.
     pub fn child_ended(&mut self, cx: &mut Context, job: Namespace, port: Option<String>) {
-        self.remove(|name| name.publisher.job == job && name.persistence != Persistence::FirstRead);
+        self.store
+            .remove(|name| name.publisher.job == job && name.persistence != Persistence::FirstRead);
         self.searches.retain(|_, search| search.lookup.asker.job != job);
         self.ports.extend(port.map(|port| (port, Port::Dead)));
         self.settle_all(cx);
@@ -329,8 +293,8 @@ impl Names {
 }
 
 impl Search {
-    fn add(&mut self, names: Vec<Published>) {
-        for name in names {
+    fn add(&mut self, names: Vec<Stored>) {
+        for Stored { name, .. } in names {
             if self.lookup.keys.extract_if(.., |key| *key == name.key).count() > 0 {
                 self.found.push(name);
             }

@@ -43,6 +43,7 @@ pub struct Peers {
     subscribers: BTreeMap<Namespace, BTreeSet<Address>>,
     /// Jobs that local ranks have connected to, and how many of those connections are still open.
     links: BTreeMap<Namespace, u32>,
+    connecting: BTreeMap<Ticket, Vec<Namespace>>,
 }
 
 impl Peers {
@@ -170,10 +171,10 @@ impl Peers {
     }
 
     /// Local ranks enter a collective. Open MPI disconnects with a fence.
-    pub fn entering(&mut self, cx: &Context, what: &Collective) {
+    pub fn entering(&mut self, cx: &Context, ticket: Ticket, what: &Collective) {
         for job in what.members.jobs().filter(|&job| job != cx.job.name) {
             match (&what.kind, self.links.get_mut(&job)) {
-                (Kind::Connect, _) => *self.links.entry(job).or_default() += 1,
+                (Kind::Connect, _) => self.connecting.entry(ticket).or_default().push(job),
                 (Kind::Fence | Kind::Disconnect, Some(open)) => *open = open.saturating_sub(1),
                 _ => {}
             }
@@ -181,9 +182,9 @@ impl Peers {
     }
 
     /// A connect that has failed leaves no connection, and its ranks have had their error.
-    pub fn failed(&mut self, what: &Collective) {
-        for job in what.members.jobs().filter(|_| what.kind == Kind::Connect) {
-            self.links.entry(job).and_modify(|open| *open = open.saturating_sub(1));
+    pub fn answered(&mut self, ticket: Ticket, succeeded: bool) {
+        for job in self.connecting.remove(&ticket).into_iter().flatten().filter(|_| succeeded) {
+            *self.links.entry(job).or_default() += 1;
         }
     }
 

@@ -58,10 +58,8 @@ impl LocalRanks {
         let rows = self.states.iter().map(|(&rank, state)| Process {
             proc: Proc { job: cx.job.name, rank },
             host: cx.job.host_of(rank).to_owned(),
-            program: apps
-                .iter()
-                .find(|app| app.ranks.contains(rank))
-                .and_then(|app| app.argv.first().cloned())
+            program: App::of(apps, rank)
+                .and_then(|(_, app)| app.argv.first().cloned())
                 .unwrap_or_default(),
             pid: state.pid,
             connected: state.connections > 0,

@@ -100,9 +100,13 @@ impl Supervisor {
 
     pub fn node_lost(&mut self, cx: &mut Context, node: u32) {
         cx.tree_broken = true;
-        let ranks =
-            cx.job.ranks_on(node).iter().filter(|&rank| self.fates.of(rank).is_none()).collect();
-        self.record(cx, &Fate::NODE_LOST, &ranks);
+        let all = cx.job.ranks_on(node);
+        let running = all.iter().filter(|&rank| self.fates.of(rank).is_none()).collect();
+        self.record(cx, &Fate::NODE_LOST, &running);
+        if cx.job.fault_tolerant && all != running {
+            // What the others had committed is gone with the node.
+            cx.announce(Notice::Dead(all.without(&running)));
+        }
         self.ranks_done(cx, node);
         self.node_done(cx, node);
     }
@@ -137,11 +141,12 @@ impl Supervisor {
         {
             self.give_verdict(cx);
         } else if fate.phase.is_unfinalized() && cx.job.fault_tolerant {
-            if self.verdict == Verdict::None && !cx.dead.contains(rank) {
+            let ranks = ranks.without(&cx.dead);
+            if self.verdict == Verdict::None && !ranks.is_empty() {
                 let (noun, host) =
                     (if ranks.len() == 1 { "rank" } else { "each of ranks" }, cx.job.host_of(rank));
                 cx.log(Level::Warning, format!("{noun} {ranks} on {host} {fate}; the job goes on"));
-                cx.announce(Notice::Dead(ranks.clone()));
+                cx.announce(Notice::Dead(ranks));
             }
         } else if fate.phase.is_unfinalized() && self.suspect.is_none() {
             self.call_roll(cx, rank, cx.now);

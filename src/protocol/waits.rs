@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::collective::Collectives;
 use super::context::{Context, Timer};
-use super::fate::Phase;
+use super::fate::{Fate, Phase};
 use super::message::{Blocked, Key, Report};
 use super::ranks::LocalRanks;
 use super::{Time, wire};
@@ -63,9 +63,11 @@ impl Waits {
                     if target.job == cx.job.name && target.rank < cx.job.size() =>
                 {
                     // libpmix waits without end for a local rank that never connected.
-                    let fate = ranks.fate(target.rank).filter(|_| !cx.job.fault_tolerant);
-                    if fate.is_some_and(|fate| !fate.is_clean() || fate.phase == Phase::BeforeInit)
-                    {
+                    let hopeless = |fate: &Fate| {
+                        fate.phase == Phase::BeforeInit
+                            || !fate.is_clean() && !cx.job.fault_tolerant
+                    };
+                    if ranks.fate(target.rank).is_some_and(hopeless) {
                         ranks.blame(cx, target.rank);
                     }
                     let blocked: &mut Blocked = now_blocked.entry(GETS).or_default();

@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use flux_pmix::job::directory::{Lookup, NameRequest, Persistence, Published, Scope};
 use flux_pmix::job::{
-    Address, Collective, IdSet, JobId, JobMap, Kind, Layout, Members, Namespace, Options, Request,
+    Address, Collective, IdSet, JobId, JobMap, Kind, Layout, Members, Namespace, Options, Proc,
+    Request,
 };
 use flux_pmix::protocol::{Config, Effect, Input, Overlay, Protocol, Time};
 
@@ -28,10 +30,12 @@ pub struct Simulator {
     pub meter: fn() -> isize,
     pub options: Options,
     overlay: Overlay,
+    leaders: Vec<Address>,
     agenda: BTreeMap<(Time, u64), (Address, Input)>,
     steps: u64,
     last_arrival: HashMap<(Address, Address), Time>,
     tick_due: HashMap<Address, Time>,
+    lost_at: HashMap<Address, Time>,
     effects: VecDeque<(Address, Effect)>,
 }
 
@@ -71,6 +75,17 @@ pub fn arrival(what: &Collective, data: impl Into<Bytes>, timeout: Option<Durati
     Request::Collective { what: what.clone(), data: data.into(), timeout }
 }
 
+pub fn publish(publisher: Proc, key: &str, persistence: Persistence) -> Request {
+    let (key, packed, text) = (key.into(), "packed".into(), Some("text".into()));
+    let name = Published { key, packed, text, publisher, scope: Scope::User, persistence };
+    Request::Names(NameRequest::Publish(vec![name]))
+}
+
+pub fn look_up(asker: Proc, key: &str, wait_for: usize) -> Request {
+    let (keys, scope) = (vec![key.into()], Scope::User);
+    Request::Names(NameRequest::Lookup(Lookup { asker, keys, scope, wait_for, timeout: None }))
+}
+
 pub fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }
@@ -87,16 +102,19 @@ impl Simulator {
             meter: || 0,
             options: Options::default(),
             overlay,
+            leaders: Vec::new(),
             agenda: BTreeMap::new(),
             steps: 0,
             last_arrival: HashMap::new(),
             tick_due: HashMap::new(),
+            lost_at: HashMap::new(),
             effects: VecDeque::new(),
         }
     }
 
     pub fn start(&mut self, job: JobMap) -> Arc<JobMap> {
         let job = Arc::new(job);
+        self.leaders.push(job.leader());
         for me in job.nodes.iter().map(|node| job.address(node)) {
             let config = Config {
                 job: job.clone(),
@@ -123,6 +141,13 @@ impl Simulator {
         self.after(delay, node, input);
     }
 
+    /// The node stops, and its leader hears of that a little later.
+    pub fn lose(&mut self, delay: Duration, job: &JobMap, node: u32) {
+        self.lost_at.insert(job.address(node), self.now + delay);
+        let lag = self.max_latency.mul_f64(self.rng.f64());
+        self.after(delay + lag, job.leader(), Input::NodeLost(node));
+    }
+
     /// Runs until a node has an effect. Messages are delivered as well as returned.
     pub fn next_effect(&mut self) -> Option<(Address, Effect)> {
         while self.effects.is_empty() {
@@ -134,6 +159,9 @@ impl Simulator {
     }
 
     fn step(&mut self, node: Address, input: Input) {
+        if self.lost_at.get(&node).is_some_and(|&time| time <= self.now) {
+            self.nodes.remove(&node);
+        }
         let Some(protocol) = self.nodes.get_mut(&node) else { return };
         // A message is shared by its receivers here, but each would have a copy of its own.
         let received =
@@ -152,11 +180,16 @@ impl Simulator {
             self.after(due - self.now, node, Input::Tick);
         }
         for effect in effects {
-            if let Effect::Send { to, message } = &effect {
-                to.iter().for_each(|&to| self.carry(node, to, message.clone()));
-            }
-            if effect == Effect::Inspect {
-                self.after(Duration::ZERO, node, Input::Inspected(Vec::new()));
+            match &effect {
+                Effect::Send { to, message } => {
+                    to.iter().for_each(|&to| self.carry(node, to, message.clone()))
+                }
+                Effect::Inspect => self.after(Duration::ZERO, node, Input::Inspected(Vec::new())),
+                Effect::ListJobs => {
+                    let others = self.leaders.iter().copied().filter(|&leader| leader != node);
+                    self.within(self.max_latency, node, Input::JobsListed(others.collect()));
+                }
+                _ => {}
             }
             self.effects.push_back((node, effect));
         }

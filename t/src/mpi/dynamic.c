@@ -202,3 +202,36 @@ CASE (separate)
         printf ("%d\n", size);
     MPI_Finalize ();
 }
+
+/* serve CLIENTS: opens one port, lets them all queue up, and prints its size with each. */
+CASE (serve)
+{
+    char port[MPI_MAX_PORT_NAME];
+    MPI_Comm other;
+    start ();
+    MPI_Open_port (MPI_INFO_NULL, port);
+    MPI_Publish_name ("a.b/c %s", MPI_INFO_NULL, port);
+    create_file ("published");
+    await_file ("go");
+    for (int i = 0; i < atoi (args[0]); i++) {
+        MPI_Comm_accept (port, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &other);
+        printf ("%d\n", meet (other, 0));
+    }
+    MPI_Finalize ();
+}
+
+/* Each rank but the first connects to it by itself. */
+CASE (queue)
+{
+    start ();
+    MPI_Comm other;
+    char port[MPI_MAX_PORT_NAME];
+    if (world_rank == 0)
+        MPI_Open_port (MPI_INFO_NULL, port);
+    MPI_Bcast (port, sizeof (port), MPI_CHAR, 0, MPI_COMM_WORLD);
+    for (int i = 0; i < (world_rank == 0 ? world_size - 1 : 1); i++) {
+        (world_rank == 0 ? MPI_Comm_accept : MPI_Comm_connect) (port, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other);
+        REQUIRE (meet (other, world_rank > 0) == 2);
+    }
+    finish ();
+}

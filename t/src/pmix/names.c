@@ -55,12 +55,14 @@ CASE (names)
         puts ("done");
 }
 
-/* offer: publishes `wide` for all jobs and `narrow` for its own, until the file `go` exists. */
+/* offer: publishes `wide` and `port` for all jobs and `narrow` for its own, until the file `go` exists. */
 CASE (offer)
 {
     join ();
     MUST (publish ("narrow", PMIX_RANGE_NAMESPACE, PMIX_PERSIST_INDEF));
     MUST (publish ("wide", PMIX_RANGE_SESSION, PMIX_PERSIST_INDEF));
+    pmix_info_t port = info ("port", "text", PMIX_STRING);
+    MUST (PMIx_Publish (&port, 1));
     create_file ("published");
     await_file ("go");
     leave ();
@@ -73,4 +75,17 @@ CASE (seek)
     create_file ("seeking");
     puts (look_up (args[0], atoi (args[1])) == PMIX_SUCCESS ? "found" : "missing");
     MUST (PMIx_Finalize (NULL, 0));
+}
+
+/* outlive: finds the name `port`, and asks for its publisher's data once the file `ended` exists. */
+CASE (outlive)
+{
+    pmix_pdata_t found = { .key = "port" };
+    pmix_value_t *value;
+    join ();
+    MUST (PMIx_Lookup (&found, 1, NULL, 0));
+    create_file ("go");
+    await_file ("ended");
+    REQUIRE (PMIx_Get (&found.proc, "key", NULL, 0, &value) != PMIX_SUCCESS);
+    leave ();
 }

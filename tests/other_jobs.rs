@@ -1,0 +1,114 @@
+//! Names and connections between jobs, under seeded message orders. A failure names its seed.
+#![allow(clippy::unwrap_used)]
+
+mod simulator;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use flux_pmix::job::directory::Persistence;
+use flux_pmix::job::{
+    Collective, Failure, IdSet, JobMap, Kind, Members, Proc, Refusal, Reply, Request,
+};
+use flux_pmix::protocol::{Effect, Input, Overlay};
+use simulator::{Simulator, arrival, job, look_up, ms, publish};
+
+fn start_jobs(seed: u64, count: u32) -> (Simulator, Vec<Arc<JobMap>>) {
+    let mut sim = Simulator::new(seed, Overlay::flat(count));
+    let jobs = (0..count).map(|node| sim.start(job(node.into(), IdSet::one(node), 1))).collect();
+    (sim, jobs)
+}
+
+/// Open MPI's exchanges with one partner: each side publishes one name, and waits for the other's.
+fn exchanges(job: &JobMap, accepts: bool) -> Vec<Request> {
+    let me = Proc { job: job.name, rank: 0 };
+    let pairs = [["port:connect", "port:accept"], ["port:nextcid:send:0", "port:nextcid:recv:0"]];
+    let steps = pairs.into_iter().flat_map(|mut keys| {
+        keys.rotate_left(accepts.into());
+        [publish(me, keys[0], Persistence::FirstRead), look_up(me, keys[1], 1)]
+    });
+    steps.collect()
+}
+
+#[test]
+fn clients_that_connect_to_one_port_at_once_are_accepted_in_turn() {
+    for seed in 0..300 {
+        let (mut sim, jobs) = start_jobs(seed, 4);
+        let server = jobs[0].name;
+        let mut scripts = BTreeMap::new();
+        for job in &jobs {
+            let rounds = if job.name == server { 3 } else { 1 };
+            let steps = (0..rounds).flat_map(|_| exchanges(job, job.name == server));
+            let mut steps = steps.collect::<Vec<_>>().into_iter();
+            sim.within(ms(100), job.leader(), Input::Request(0, steps.next().unwrap()));
+            scripts.insert(job.leader(), (steps, Vec::new()));
+        }
+        while let Some((at, effect)) = sim.next_effect().filter(|_| sim.now < ms(20_000)) {
+            let Effect::Answer(ticket, answer) = effect else { continue };
+            let Ok(Reply::Found(names)) = answer else { panic!("seed {seed}: {answer:?}") };
+            let (steps, heard) = scripts.get_mut(&at).unwrap();
+            heard.extend(names.iter().map(|name| name.publisher.job));
+            if let Some(step) = steps.next() {
+                sim.within(ms(5), at, Input::Request(ticket + 1, step));
+            }
+        }
+        let mut served = Vec::new();
+        for round in scripts[&server.home].1.chunks(2) {
+            assert_eq!(round, [round[0]; 2], "seed {seed}");
+            assert_eq!(scripts[&round[0].home].1, [server; 2], "seed {seed}");
+            served.push(round[0]);
+        }
+        served.sort();
+        assert_eq!(served, [1, 2, 3].map(|client| jobs[client].name), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_name_for_one_reading_is_not_lost_when_another_job_answers_first() {
+    for seed in 0..100 {
+        let (mut sim, jobs) = start_jobs(seed, 3);
+        let [reader, first, second] = [0, 1, 2].map(|at| Proc { job: jobs[at].name, rank: 0 });
+        for writer in [first, second] {
+            let request = publish(writer, "task", Persistence::FirstRead);
+            sim.after(ms(0), writer.job.home, Input::Request(0, request));
+        }
+        for turn in 1..=3 {
+            let request = Input::Request(turn, look_up(reader, "task", 0));
+            sim.after(ms(turn * 100), reader.job.home, request);
+        }
+        let mut publishers = Vec::new();
+        while let Some((_, effect)) = sim.next_effect() {
+            if let Effect::Answer(_, Ok(Reply::Found(names))) = effect {
+                publishers.extend(names.iter().map(|name| name.publisher));
+            }
+        }
+        publishers.sort();
+        assert_eq!(publishers, [first, second], "seed {seed}");
+    }
+}
+
+#[test]
+fn another_jobs_failure_ends_this_one_only_if_their_connect_had_completed() {
+    for completes in [true, false] {
+        let (mut sim, jobs) = start_jobs(0, 2);
+        let mut members = Members::default();
+        jobs.iter().for_each(|job| members.add(job.name, None));
+        let connect = arrival(&Collective { kind: Kind::Connect, members }, "", Some(ms(500)));
+        for job in &jobs[..1 + usize::from(completes)] {
+            sim.after(ms(0), job.leader(), Input::Connected(0));
+            sim.after(ms(0), job.leader(), Input::Request(1, connect.clone()));
+        }
+        let ended = Input::JobEnded(jobs[1].id, Failure::of_status(9));
+        sim.after(ms(1000), jobs[0].leader(), ended);
+        let (mut refusal, mut status) = (None, None);
+        while let Some((_, effect)) = sim.next_effect() {
+            match effect {
+                Effect::Answer(_, answer) => refusal = answer.err(),
+                Effect::Fail { status: given, .. } => status = Some(given),
+                _ => {}
+            }
+        }
+        let expected = if completes { (None, Some(9)) } else { (Some(Refusal::Timeout), None) };
+        assert_eq!((refusal, status), expected);
+    }
+}
