@@ -8,7 +8,8 @@ use std::{io, ptr};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::shell::{c_text, check, log, non_null};
+use super::output::log;
+use super::shell::{c_text, check, non_null};
 use super::sys::*;
 use crate::job::{JobId, Level};
 use crate::panic_fence;

@@ -5,11 +5,10 @@ use std::ffi::{CStr, CString};
 
 use anyhow::Result;
 use nix::unistd::getuid;
-use serde_json::json;
 
 use super::broker::{Broker, job_name};
-use super::shell::{self, Shell, c_text};
-use super::{jobspec, other_jobs};
+use super::shell::{Shell, c_text};
+use super::{jobspec, other_jobs, output};
 use crate::job::spawn::Origin;
 use crate::job::{Address, Job, JobId, Level, Namespace, Rank, Stream};
 use crate::node::Host;
@@ -17,8 +16,6 @@ use crate::node::Host;
 /// The methods of the shell's service that take our messages, and that show that we are there.
 pub const METHOD: &CStr = c"pmix";
 pub const PING: &CStr = c"pmix-ping";
-/// The leader's method for the output of shells that can no longer write their own.
-pub const OUTPUT: &CStr = c"pmix-output";
 
 pub struct FluxHost {
     pub shell: Shell,
@@ -26,11 +23,10 @@ pub struct FluxHost {
     pub job: JobId,
     topics: HashMap<JobId, CString>,
     pub children: HashMap<Namespace, JobId>,
-    watched: HashSet<JobId>,
+    /// Jobs whose end has yet to be reported.
+    pub watched: HashSet<JobId>,
     /// Whether each of the user's jobs has been found to run this plugin, or not to.
     pub uses_pmix: HashMap<JobId, bool>,
-    /// The leader's broker, once our tasks have ended: any other shell then crashes on output.
-    pub output_via: Option<u32>,
     /// Whether we keep the shell from ending.
     pub holding: bool,
     failed: bool,
@@ -47,7 +43,6 @@ impl FluxHost {
             children: HashMap::new(),
             watched: HashSet::new(),
             uses_pmix: HashMap::new(),
-            output_via: None,
             holding: true,
             failed: false,
         })
@@ -66,20 +61,11 @@ impl Host for FluxHost {
     }
 
     fn log(&mut self, level: Level, text: &str) {
-        shell::log(level, text);
+        output::log(level, text);
     }
 
     fn output(&mut self, rank: Rank, stream: Stream, text: &str) {
-        let written = match self.output_via {
-            None => self.shell.output(rank, stream, text),
-            Some(leader) => {
-                let entry = json!([stream, text]).to_string();
-                self.broker.post(&topic(self.job, OUTPUT), leader, entry.as_bytes())
-            }
-        };
-        if written.is_err() {
-            shell::log(Level::Notice, text.trim_end());
-        }
+        output::write(self.shell, rank, stream, text);
     }
 
     /// Waits for the exception to be posted, or the job might end first, with another status.
@@ -87,7 +73,7 @@ impl Host for FluxHost {
         if !std::mem::replace(&mut self.failed, true)
             && let Err(error) = self.broker.raise(self.job, "pmix", note, Some(status))
         {
-            shell::log(
+            output::log(
                 Level::Error,
                 &format!("{note} (and Flux would not end the job: {error:#})"),
             );
@@ -101,7 +87,7 @@ impl Host for FluxHost {
             &origin,
             hosts,
         )?)?;
-        shell::log(Level::Debug, &format!("spawned {} as {}", origin.name, job_name(id)));
+        output::log(Level::Debug, &format!("spawned {} as {}", origin.name, job_name(id)));
         self.children.insert(origin.name, id);
         other_jobs::follow_child(self.broker, id, &origin)
     }
@@ -125,10 +111,11 @@ impl Host for FluxHost {
     }
 
     fn release(&mut self) {
+        output::do_without_leader();
         if std::mem::take(&mut self.holding)
             && let Err(error) = self.shell.let_go()
         {
-            shell::log(Level::Error, &format!("{error:#}"));
+            output::log(Level::Error, &format!("{error:#}"));
         }
     }
 }

@@ -6,6 +6,7 @@ mod host;
 mod jobspec;
 mod neighbours;
 mod other_jobs;
+mod output;
 mod plugin;
 mod setxid;
 mod shell;

@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use super::broker::{ANY_BROKER, Broker, job_name};
 use super::host::{PING, topic};
+use super::output::log;
 use super::plugin::{deliver, with_plugin};
-use super::shell::log;
 use super::sys::{ABI_SHELL_ERROR, ABI_SHELL_NOTICE};
 use crate::job::spawn::Origin;
 use crate::job::{Address, Ending, Failure, IdSet, JobId, Level, Namespace, Rank, Stream};
@@ -48,7 +48,11 @@ pub fn watch(broker: Broker, job: JobId) -> Result<()> {
     broker.follow(job, c"eventlog", move |event| {
         let failure = event.as_ref().and_then(failure);
         if (failure.is_some() || event.is_none()) && !std::mem::replace(&mut reported, true) {
-            deliver(Input::JobEnded(job, failure));
+            with_plugin(|plugin| {
+                plugin.host.watched.remove(&job);
+                plugin.handle(Input::JobEnded(job, failure));
+                Ok(())
+            });
         }
     })
 }

@@ -14,9 +14,10 @@ use serde_json::{Value, json};
 
 use super::broker::{self, Watcher};
 use super::describe;
-use super::host::{FluxHost, METHOD, OUTPUT, PING};
+use super::host::{FluxHost, METHOD, PING};
 use super::other_jobs::fatal_exception;
-use super::shell::{self, Shell};
+use super::output;
+use super::shell::Shell;
 use super::sys::*;
 use crate::job::{Ending, Level};
 use crate::node::{Host, Node, ScratchDir};
@@ -78,7 +79,7 @@ pub fn start(shell: Shell) -> Result<()> {
         [host.broker.watch(&wakeups, Some(on_wakeup))?, host.broker.watch(&timer, Some(on_timer))?];
     shell.serve(METHOD, Some(on_message))?;
     shell.serve(PING, Some(broker::acknowledge))?;
-    shell.serve(OUTPUT, Some(on_output))?;
+    shell.serve(output::METHOD, Some(on_output))?;
     if job.map.fault_tolerant && job.index == 0 {
         // Flux ends a job when it loses a critical shell, and by default all are.
         let critical = json!({ "id": job.map.id, "ranks": "0" });
@@ -120,6 +121,7 @@ pub fn start(shell: Shell) -> Result<()> {
 
 pub fn stop() {
     if let Some(mut plugin) = PLUGIN.with(|slot| slot.try_borrow_mut().ok()?.take()) {
+        output::do_without_leader();
         plugin.node.stop(&mut plugin.host);
     }
 }
@@ -151,7 +153,7 @@ impl Plugin {
         let status = info["wait_status"].as_i64().map(|status| status as i32);
         self.tasks_running = self.tasks_running.saturating_sub(1);
         if self.tasks_running == 0 && self.node.job().index != 0 {
-            self.host.output_via = Some(self.node.job().map.leader().node);
+            output::divert_to_leader(self.host.broker, self.node.job().map.leader());
         }
         self.handle(Input::Exited(rank, status.map_or(Ending::Code(1), Ending::from_wait_status)));
         if self.tasks_running == 0 && self.host.holding {
@@ -223,7 +225,7 @@ unsafe extern "C" fn on_message(
             .and_then(|bytes| wire::check_size(bytes.len()).map(|()| bytes))
         {
             Ok(bytes) => plugin.handle(Input::Received(Bytes::copy_from_slice(bytes))),
-            Err(error) => shell::log(Level::Error, &format!("refused a message: {error:#}")),
+            Err(error) => refuse(error),
         }
         Ok(())
     });
@@ -236,14 +238,16 @@ unsafe extern "C" fn on_output(
     _: *mut c_void,
 ) {
     with_plugin(|plugin| {
+        let (shell, rank) =
+            (plugin.host.shell, plugin.node.job().local_ranks().first().unwrap_or(0));
         // SAFETY: the shell lends the message for this call.
-        let entry = unsafe { broker::payload(request) }
-            .and_then(|bytes| Ok(serde_json::from_slice(bytes)?));
-        let rank = plugin.node.job().local_ranks().first().unwrap_or(0);
-        match entry {
-            Ok::<(_, String), _>((stream, text)) => plugin.host.output(rank, stream, &text),
-            Err(error) => shell::log(Level::Error, &format!("refused a message: {error:#}")),
-        }
+        unsafe { broker::payload(request) }
+            .and_then(|message| output::take_relayed(shell, rank, message))
+            .unwrap_or_else(refuse);
         Ok(())
     });
+}
+
+fn refuse(error: anyhow::Error) {
+    output::log(Level::Error, &format!("refused a message: {error:#}"));
 }

@@ -178,7 +178,7 @@ pub enum Stream {
     Stderr,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Level {
     Debug,
     Notice,

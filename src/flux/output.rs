@@ -1,0 +1,82 @@
+//! Log lines and ranks' output, which take another way once this shell's tasks have ended.
+//!
+//! From then on, writing to the job's output crashes any shell but the leader's.
+
+use std::cell::Cell;
+use std::ffi::CStr;
+use std::io::Write;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::broker::Broker;
+use super::host::topic;
+use super::shell::{self, Shell};
+use crate::job::{Address, Level, Rank, Stream};
+
+/// The leader's method for what other shells can no longer write.
+pub const METHOD: &CStr = c"pmix-output";
+
+#[derive(Clone, Copy)]
+enum Way {
+    Direct,
+    ViaLeader(Broker, Address),
+    /// The leader may have gone. Flux keeps what a shell writes to its own stderr.
+    Stderr,
+}
+
+thread_local! {
+    static WAY: Cell<Way> = const { Cell::new(Way::Direct) };
+}
+
+#[derive(Serialize, Deserialize)]
+enum Entry {
+    Log(Level, String),
+    Output(Stream, String),
+}
+
+pub fn divert_to_leader(broker: Broker, leader: Address) {
+    WAY.set(Way::ViaLeader(broker, leader));
+}
+
+pub fn do_without_leader() {
+    if let Way::ViaLeader(..) = WAY.get() {
+        WAY.set(Way::Stderr);
+    }
+}
+
+pub fn log(level: Level, text: &str) {
+    match WAY.get() {
+        Way::Direct => shell::log(level, text),
+        Way::ViaLeader(broker, leader)
+            if relay(broker, leader, &Entry::Log(level, text.into())).is_ok() => {}
+        _ if level == Level::Debug => {}
+        _ => _ = writeln!(std::io::stderr(), "pmix: {text}"),
+    }
+}
+
+pub fn write(shell: Shell, rank: Rank, stream: Stream, text: &str) {
+    let written = match WAY.get() {
+        Way::Direct => shell.output(rank, stream, text).is_ok(),
+        Way::ViaLeader(broker, leader) => {
+            relay(broker, leader, &Entry::Output(stream, text.into())).is_ok()
+        }
+        Way::Stderr => false,
+    };
+    if !written {
+        log(Level::Notice, text.trim_end());
+    }
+}
+
+fn relay(broker: Broker, leader: Address, entry: &Entry) -> Result<()> {
+    broker.post(&topic(leader.job, METHOD), leader.node, &serde_json::to_vec(entry)?)
+}
+
+/// At the leader, which writes output as that of its own `rank`.
+pub fn take_relayed(shell: Shell, rank: Rank, message: &[u8]) -> Result<()> {
+    match serde_json::from_slice(message)? {
+        Entry::Log(level, text) => log(level, &text),
+        Entry::Output(stream, text) => write(shell, rank, stream, &text),
+    }
+    Ok(())
+}
