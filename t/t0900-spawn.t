@@ -36,6 +36,12 @@ test_expect_success 'repeated, concurrent and nested spawns' '
 test_expect_success 'plain PMIx clients spawn, and read across jobs without connecting' '
     succeeds -n1 "$client" beget
 '
+test_expect_success 'children that are handed the whole environment still know who they are' '
+    run -n1 "$client" hand_down OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE && printed done 0 1 2 2 &&
+    if under_flux; then
+        run -n1 "$client" hand_down FLUX_TASK_RANK FLUX_JOB_SIZE && printed done 0 1 2 2
+    fi
+'
 test_expect_success 'a spawn that cannot work is an error for its caller, with its cause' '
     touch go &&
     run -N2 -n2 "$mpi" refused 1 /no/such/program && grep -x done out &&
@@ -86,10 +92,10 @@ if under_flux; then
         said "no cores came free within 1 s \(pmix.spawn-timeout\)" &&
         test -z "$(flux jobs -no {id})"
     '
-    test_expect_success 'late output of a child reaches an output file too' '
+    test_expect_success 'late output of a child, and its failure, reach an output file too' '
         rm -f go ./*.pid && in_background -N2 -n2 --output=file "$mpi" pair leave late &&
         eventually test -s parent.pid && eventually gone "$(cat parent.pid)" && touch go &&
-        ! finished && grep -x "late output" file
+        ! finished && grep -x "late output" file && grep "failed: .*3" file && ! grep -i "segm\|lost" err file
     '
 fi
 

@@ -36,6 +36,12 @@ test_expect_success 'flux alloc -o pmi=pmix is one instance, which knows its job
         flux getattr instance-level; flux job id \$(flux getattr jobid); flux run -N2 -o mpi=openmpi@5 $mpi layout") &&
     printed 2 pmix 1 "$(flux job id "$(flux job last)")" "1 1"
 '
+test_expect_success 'an instance is not given what is true of one rank or one node alone' '
+    for list in pmix simple,pmix; do
+        run_bare flux alloc -t 40s -N2 -o pmi=$list --broker-opts=-Stbon.interface-hint=lo "${variables[@]}" &&
+        grep ^PATH= out && ! grep -E "^OMPI_COMM_WORLD|/flux-pmix-" out || return 1
+    done
+'
 test_expect_success 'without the client plugin it is an error, not two instances' '
     mkdir -p lone && cp "$plugin" lone/ && echo "plugin.load { file = \"$PWD/lone/pmix.so\" }" >lone/pmix.lua &&
     (unset FLUX_PMI_CLIENT_SEARCHPATH &&

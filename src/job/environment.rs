@@ -39,7 +39,10 @@ pub fn for_rank(job: &Job, rank: Rank) -> Changes {
         .filter(|(name, value)| is_outer_contact(name) || selects_old_flux_support(name, value));
     let unset = stale.map(|(name, _)| name.clone()).collect();
 
-    let mut per_job = per_job_defaults(job);
+    // A nested Flux would pass what is true of one rank or node on to all of its own jobs.
+    let is_broker = job.app_of(rank).is_some_and(|(_, app)| starts_flux(&app.argv));
+    let (facts, mut per_job) =
+        if is_broker { Default::default() } else { (facts(job, rank), per_job_defaults(job)) };
     let btl_is_users = BTL_DIRECTORY.iter().any(|name| is_users(job, name));
     per_job
         .retain(|(name, _)| !(is_users(job, name) || btl_is_users && BTL_DIRECTORY.contains(name)));
@@ -47,25 +50,30 @@ pub fn for_rank(job: &Job, rank: Rank) -> Changes {
     let defaults = defaults(job).into_iter().filter(|(name, _)| {
         job.variables.get(*name).is_none_or(|value| selects_old_flux_support(name, value))
     });
-    let set = facts(job, rank)
-        .into_iter()
-        .chain(defaults)
-        .chain(per_job)
-        .chain([(SET_BY_US, entries.concat())]);
+    let owned = |(name, value): (&str, String)| (name.to_owned(), value);
+    let ours = defaults.chain(per_job).map(owned);
     let of_app = job.app_of(rank).into_iter().flat_map(|(_, app)| app.variables.clone());
-    Changes {
-        unset,
-        set: set.map(|(name, value)| (name.to_owned(), value)).chain(of_app).collect(),
-    }
+    let last = facts.into_iter().chain([(SET_BY_US, entries.concat())]).map(owned);
+    Changes { unset, set: ours.chain(of_app).chain(last).collect() }
+}
+
+fn starts_flux(argv: &[String]) -> bool {
+    matches!(argv, [program, command, ..]
+        if program.rsplit('/').next() == Some("flux") && (command == "broker" || command == "start"))
 }
 
 /// Whether a rank's variable is right for its own job alone.
 pub fn is_per_job(job: &Job, name: &str, value: &str) -> bool {
     let ours =
         per_job_defaults(job).iter().any(|(known, set)| (*known, set.as_str()) == (name, value));
-    // Flux's own rc files point Open MPI at the job's directory.
-    ours || name == BTL_DIRECTORY[1] && job.tmpdir.as_os_str() == value
+    ours || is_fluxs_default(job, name, value)
+        || ["FLUX_TASK_", "PMI_"].iter().any(|prefix| name.starts_with(prefix))
         || is_outer_contact(name) && name != "OMPI_PARENT_PORT"
+}
+
+/// Flux's own rc files point Open MPI at the job's directory.
+fn is_fluxs_default(job: &Job, name: &str, value: &str) -> bool {
+    name == BTL_DIRECTORY[1] && job.tmpdir.as_os_str() == value
 }
 
 /// Open MPI 5 has no such components, and refuses to start when told to use them.
@@ -77,8 +85,7 @@ fn selects_old_flux_support(name: &str, value: &str) -> bool {
 fn is_users(job: &Job, name: &str) -> bool {
     let outer = job.variables.get(SET_BY_US).map_or("", String::as_str);
     let by_others = |value: &str| {
-        outer.contains(&format!("{name}={value};"))
-            || name == BTL_DIRECTORY[1] && job.tmpdir.as_os_str() == value
+        outer.contains(&format!("{name}={value};")) || is_fluxs_default(job, name, value)
     };
     job.variables.get(name).is_some_and(|value| !by_others(value))
 }

@@ -54,8 +54,11 @@ impl Spawn {
             let cwd = Path::new(parent_dir).join(&app.cwd);
             ensure!(cwd.is_dir(), "its working directory {} does not exist", cwd.display());
             app.cwd = cwd.components().as_path().display().to_string();
-            // Open MPI passes on all its OMPI_MCA_* variables, those for the parent's job too.
-            app.variables.retain(|name, value| !environment::is_per_job(job, name, value));
+            // Callers pass on what is true of their own job alone. Of the variables that it began
+            // with, the child inherits the rest anyway.
+            app.variables.retain(|name, value| {
+                job.variables.get(name) != Some(value) && !environment::is_per_job(job, name, value)
+            });
             if let Some(program) = app.argv.first_mut().filter(|program| !program.contains('/')) {
                 let path = app.variables.get("PATH").or(job.variables.get("PATH"));
                 let holds_it = |dir: &Path| dir.join(&program).is_file();

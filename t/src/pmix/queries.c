@@ -90,3 +90,15 @@ CASE (offspring)
     await_file ("read-by-parent");
     MUST (PMIx_Finalize (NULL, 0));
 }
+
+/* hand_down VARIABLE...: spawns two processes that print these, with its whole environment. */
+CASE (hand_down)
+{
+    extern char **environ;
+    pmix_nspace_t child;
+    args[-1] = "printenv";
+    pmix_app_t app = { .cmd = args[-1], .argv = args - 1, .env = environ, .maxprocs = 2 };
+    join ();
+    MUST (PMIx_Spawn (NULL, 0, &app, 1, child));
+    leave ();
+}
