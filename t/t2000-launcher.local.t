@@ -36,6 +36,21 @@ test_expect_success 'a closed output ends the job' '
     { timeout 30 flux-pmix run -n2 yes; echo $? >status; } | head -n 1 &&
     test "$(cat status)" = 141
 '
+test_expect_success 'a job ends even if SIGCHLD was ignored' '
+    test_expect_code 3 run_bare env --ignore-signal=CHLD flux-pmix run -N2 sh -c "exit 3"
+'
+test_expect_success 'under nohup, a hang-up is ignored' '
+    test_expect_code 143 run_bare nohup flux-pmix run sh -c "
+        launcher=\$(ps -o ppid= -p \$PPID) && kill -HUP \$launcher && kill -TERM \$launcher && exec sleep 30"
+'
+for signal in TERM KILL; do
+    test_expect_success "SIG$signal ends a job whose output nobody reads" '
+        rm -f pipe node && mkfifo pipe && exec 9<>pipe &&
+        { flux-pmix run sh -c "head -c 100000 /dev/zero; echo \$PPID >node; exec yes" >pipe 9<&- & } &&
+        eventually test -s node && kill -$signal $! && eventually gone $! "$(cat node)"
+    '
+    exec 9<&-
+done
 
 # Starts a job whose ranks each leave a daemon, and notes all of its processes and directories.
 start_job () {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
@@ -154,7 +155,7 @@ impl Launcher {
     }
 
     fn run(&mut self, events: &Receiver<Event>) {
-        let own = self.plan.map.id;
+        let (own, mut interrupted) = (self.plan.map.id, false);
         while !self.jobs.is_empty() {
             let next_kill = self.jobs.values().filter_map(|job| job.kill_at).min();
             let left = |time: Instant| time.saturating_duration_since(Instant::now());
@@ -164,16 +165,15 @@ impl Launcher {
                 Ok(Event::Signal(signal))
                     if self.jobs.get(&own).is_some_and(|job| job.failure.is_none()) =>
                 {
+                    interrupted = true;
                     let note = format!("ending the job on {signal}");
                     self.fail(own, Failure { status: 128 + signal as u8, note }, signal);
                 }
-                Ok(Event::Signal(_)) => {
-                    self.jobs.values().for_each(|job| job.signal(Signal::SIGKILL))
-                }
+                Ok(Event::Signal(_)) => self.jobs.values().for_each(Running::hang_up),
                 Err(_) => {
                     for job in self.jobs.values_mut().filter(|job| job.kill_at == next_kill) {
                         job.kill_at = None;
-                        job.signal(Signal::SIGKILL);
+                        if interrupted { job.hang_up() } else { job.signal(Signal::SIGKILL) }
                     }
                 }
             }
@@ -297,6 +297,11 @@ impl Launcher {
 }
 
 impl Running {
+    /// The nodes then kill their ranks, and do not wait for anyone to read what those wrote.
+    fn hang_up(&self) {
+        self.nodes.values().for_each(|(_, link)| _ = link.shutdown(Shutdown::Write));
+    }
+
     fn signal(&self, signal: Signal) {
         self.nodes
             .values()

@@ -3,14 +3,13 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::os::fd::RawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::thread::JoinHandle;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -32,11 +31,15 @@ enum Event {
     Launcher(Option<ToNode>),
     Signal(Signal),
     Woken,
+    /// One stream of one rank has all been written.
+    Drained,
 }
 
 struct Ranks {
     running: HashMap<Pid, Rank>,
-    pumps: Vec<JoinHandle<()>>,
+    events: Sender<Event>,
+    /// The streams that may still hold output that the launcher wants.
+    undrained: usize,
 }
 
 /// The whole life of a node process, which talks to its launcher on `descriptor`.
@@ -66,9 +69,9 @@ fn run(plan: &Plan, options: &Value, dirs: &[PathBuf; 2], host: &mut LocalHost) 
 
     let job = describe(plan, options, dirs)?;
     let local_ranks = job.local_ranks();
+    let mut ranks = Ranks { running: HashMap::new(), events: sender.clone(), undrained: 0 };
     let wake = Box::new(move || _ = sender.send(Event::Woken));
     let mut node = Node::start(job, Overlay::flat(plan.map.nodes.len()), wake, host)?;
-    let mut ranks = Ranks { running: HashMap::new(), pumps: Vec::new() };
     let bind =
         options["cpu-affinity"].as_str().is_some_and(|policy| !["on", "off"].contains(&policy));
     match local_ranks
@@ -87,7 +90,8 @@ fn run(plan: &Plan, options: &Value, dirs: &[PathBuf; 2], host: &mut LocalHost) 
     }
     process::kill_descendants(&[]);
     node.stop(host);
-    ranks.pumps.into_iter().for_each(|pump| _ = pump.join());
+    let remaining = events.iter().take_while(|event| !matches!(event, Event::Launcher(None)));
+    remaining.filter(|event| matches!(event, Event::Drained)).take(ranks.undrained).for_each(drop);
     Ok(())
 }
 
@@ -157,9 +161,16 @@ impl Ranks {
         self.running.insert(Pid::from_raw(pid), rank);
         node.handle(Input::Forked { rank, pid }, host);
         if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
-            self.pumps.push(process::pump(stdout, Stream::Stdout, host.label(rank))?);
-            self.pumps.push(process::pump(stderr, Stream::Stderr, host.label(rank))?);
+            self.pump(stdout, Stream::Stdout, host.label(rank))?;
+            self.pump(stderr, Stream::Stderr, host.label(rank))?;
         }
+        Ok(())
+    }
+
+    fn pump(&mut self, pipe: impl Read + Send + 'static, to: Stream, label: String) -> Result<()> {
+        let events = self.events.clone();
+        process::pump(pipe, to, label, move || _ = events.send(Event::Drained))?;
+        self.undrained += 1;
         Ok(())
     }
 
@@ -196,7 +207,11 @@ impl Ranks {
                 Ok(Event::Signal(signal)) => {
                     host.fail(128 + signal as u8, &format!("a node got {signal}"))
                 }
-                Ok(Event::Launcher(_)) | Err(RecvTimeoutError::Disconnected) => return,
+                Ok(Event::Drained) => self.undrained -= 1,
+                Ok(Event::Launcher(_)) | Err(RecvTimeoutError::Disconnected) => {
+                    self.undrained = 0;
+                    return;
+                }
             }
         }
     }

@@ -7,12 +7,12 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::mpsc::Sender;
-use std::thread::{self, JoinHandle};
+use std::thread;
 
 use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
+use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, signal};
 use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getpid, getppid};
 
@@ -28,12 +28,24 @@ pub fn forward_signals<E: Send + 'static>(
     events: Sender<E>,
     event: fn(Signal) -> E,
 ) -> Result<SigSet> {
-    let signals: SigSet = signals.iter().copied().collect();
+    // SAFETY: this installs no handler. If SIGCHLD stayed ignored, no child could be waited for.
+    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+    // Once blocked, even one that is ignored, as under nohup, would be received.
+    let signals: SigSet = signals.iter().copied().filter(|&signal| !is_ignored(signal)).collect();
     let before = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     thread::Builder::new().spawn(move || {
         while signals.wait().is_ok_and(|signal| events.send(event(signal)).is_ok()) {}
     })?;
     Ok(before)
+}
+
+fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: all zeros is a valid sigaction, and without a new one the call only fills that in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as i32, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 /// Makes this process the parent of any descendant that loses its own, for [`kill_descendants`].
@@ -135,20 +147,23 @@ pub fn write_line(stream: Stream, label: &str, line: &[u8]) -> io::Result<()> {
     }
 }
 
-/// Copies a rank's output to ours. If ours is closed, so is the rank's.
+/// Copies a rank's output to ours, and then calls `done`. If ours is closed, so is the rank's.
 pub fn pump(
     pipe: impl Read + Send + 'static,
     stream: Stream,
     label: String,
-) -> Result<JoinHandle<()>> {
+    done: impl FnOnce() + Send + 'static,
+) -> Result<()> {
     let mut pipe = BufReader::new(pipe);
     let (mut line, mut at_start) = (Vec::new(), true);
-    Ok(thread::Builder::new().spawn(move || {
+    thread::Builder::new().spawn(move || {
         while pipe.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).is_ok_and(|n| n > 0)
             && write_line(stream, if at_start { &label } else { "" }, &line).is_ok()
         {
             at_start = line.ends_with(b"\n");
             line.clear();
         }
-    })?)
+        done();
+    })?;
+    Ok(())
 }
