@@ -6,7 +6,7 @@ use std::ptr;
 use anyhow::{Context, Result, ensure};
 
 use crate::sys::*;
-use crate::{Loaded, fixed, functions, without_signals};
+use crate::{Loaded, fixed, functions};
 
 functions!(Api {
     fn PMIx_Init(*mut pmix_proc_t, *mut pmix_info_t, usize) -> pmix_status_t;
@@ -44,10 +44,13 @@ fn checked_key(key: &str) -> Result<pmix_key_t> {
 }
 
 impl Client {
-    pub fn connect(library: Loaded) -> Result<Self> {
+    /// # Safety
+    /// No other thread may be using the environment.
+    pub unsafe fn connect(library: Loaded) -> Result<Self> {
         let (api, mut me) = (Api::find(&library.handle)?, pmix_proc_t::default());
-        // SAFETY: libpmix only fills in the process.
-        let status = without_signals(|| unsafe { (api.PMIx_Init)(&mut me, ptr::null_mut(), 0) })?;
+        // SAFETY: the caller's promise. libpmix only fills in the process.
+        let status =
+            unsafe { library.start_with([], || (api.PMIx_Init)(&mut me, ptr::null_mut(), 0)) }?;
         library.check("PMIx_Init", status)?;
         Ok(Self { library, api, me })
     }

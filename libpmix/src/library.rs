@@ -1,12 +1,14 @@
 //! A libpmix that has been loaded.
 
-use std::ffi::{CStr, c_char};
+use std::env;
+use std::ffi::{CStr, OsString, c_char};
 
 use anyhow::{Context, Result, bail, ensure};
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
 use crate::locate::Choice;
 use crate::sys::*;
+use crate::without_signals;
 
 /// Declares a table of functions that are looked up by name, in a libpmix or what it links.
 #[macro_export]
@@ -61,6 +63,30 @@ impl Loaded {
             parse_version(&banner).with_context(|| format!("it calls itself {banner:?}"))?;
         ensure!(version >= (4, 2, 0), "it is {banner}, and 4.2 or later is needed");
         Ok(Self { handle, api, choice, version })
+    }
+
+    /// Runs libpmix's `start` with signals blocked, and with variables set or unset meanwhile.
+    ///
+    /// # Safety
+    /// No other thread may be using the environment.
+    pub unsafe fn start_with<T>(
+        &self,
+        variables: impl IntoIterator<Item = (OsString, Option<OsString>)>,
+        start: impl FnOnce() -> T,
+    ) -> Result<T> {
+        let swap = |(name, value): (OsString, Option<OsString>)| {
+            let before = env::var_os(&name);
+            // SAFETY: the caller's promise.
+            unsafe {
+                value.map_or_else(|| env::remove_var(&name), |value| env::set_var(&name, value))
+            };
+            (name, before)
+        };
+        let prefix = self.choice.moved_to().map(|dir| ("PMIX_PREFIX".into(), Some(dir.into())));
+        let saved: Vec<_> = variables.into_iter().chain(prefix).map(swap).collect();
+        let started = without_signals(start);
+        saved.into_iter().for_each(|entry| drop(swap(entry)));
+        started
     }
 
     /// Turns the status that `call` returned into a result.

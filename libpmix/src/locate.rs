@@ -34,7 +34,7 @@ pub enum Reason {
 impl Choice {
     /// Where the vendored library is installed. Left to itself, it would look for its components
     /// where it was built, which anyone may own by now.
-    pub fn moved_to(&self) -> Option<&Path> {
+    pub(crate) fn moved_to(&self) -> Option<&Path> {
         self.path
             .ancestors()
             .nth(2)

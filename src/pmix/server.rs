@@ -272,7 +272,10 @@ fn init(library: &Library, job: &Job, topology: Option<&Topology>, guarded: bool
     let start = library.api.PMIx_server_init;
     // SAFETY: the module has room for any version's slots, and libpmix copies it and the attributes.
     let start = || unsafe { start((&raw mut module).cast(), infos.as_mut_ptr(), infos.len()) };
-    library.check("PMIx_server_init", with_server_settings(library, || without_signals(start))?)?;
+    // libpmix opens the directory to everyone when it writes the files by which tools find it.
+    let permissions = fs::metadata(&job.tmpdir)?.permissions();
+    library.check("PMIx_server_init", with_server_settings(library, start)?)?;
+    fs::set_permissions(&job.tmpdir, permissions)?;
     alias_for_tools(job);
     Ok(())
 }
@@ -292,23 +295,13 @@ fn alias_for_tools(job: &Job) {
 }
 
 /// libpmix takes these settings only from the environment, where it also obeys an outer launcher.
-fn with_server_settings<T>(library: &Library, start: impl FnOnce() -> T) -> T {
+fn with_server_settings<T>(library: &Library, start: impl FnOnce() -> T) -> Result<T> {
     // The shared-memory stores leave files behind, and differ between releases. Munge is slow.
     const SETTINGS: [(&str, &str); 2] = [("PMIX_MCA_gds", "hash"), ("PMIX_MCA_psec", "native")];
     let names = env::vars_os().map(|(name, _)| name);
     let outer = names.filter(|name| name.to_str().is_some_and(is_outer_contact));
     let ours = SETTINGS.map(|(name, value)| (OsString::from(name), Some(OsString::from(value))));
-    let prefix = library.choice.moved_to().map(|dir| ("PMIX_PREFIX".into(), Some(dir.into())));
-    let swap = |(name, value): (OsString, Option<OsString>)| {
-        let before = env::var_os(&name);
-        // SAFETY: the host has no other thread that reads the environment, and libpmix's new
-        // threads only wait until a rank connects, which comes later.
-        unsafe { value.map_or_else(|| env::remove_var(&name), |value| env::set_var(&name, value)) };
-        (name, before)
-    };
-    let saved: Vec<_> =
-        outer.map(|name| (name, None)).chain(ours).chain(prefix).map(swap).collect();
-    let started = start();
-    saved.into_iter().for_each(|entry| drop(swap(entry)));
-    started
+    // SAFETY: the host has no other thread that reads the environment, and libpmix's new threads
+    // only wait until a rank connects, which comes later.
+    unsafe { library.start_with(outer.map(|name| (name, None)).chain(ours), start) }
 }

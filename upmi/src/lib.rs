@@ -102,10 +102,11 @@ impl State {
     fn initialize(&mut self) -> Result<Value> {
         let variables = locate::own_variables();
         let library = Loaded::new(locate::choose(self.library.as_deref(), &variables))?;
-        let client = self.client.insert(Client::connect(library)?);
+        // SAFETY: a broker starts its threads later.
+        let client = self.client.insert(unsafe { Client::connect(library) }?);
         // The new instance's programs must not take themselves for this rank.
         for name in variables.keys().filter(|name| is_outer_contact(name)) {
-            // SAFETY: a broker starts its threads later, and libpmix's is idle between our calls.
+            // SAFETY: as above, and libpmix's thread is idle between our calls.
             unsafe { env::remove_var(name) };
         }
         Ok(json!({ "rank": client.rank(), "size": client.size()?, "name": client.job_name()? }))

@@ -181,7 +181,9 @@ fn small_job(has_flux: bool) -> Result<Vec<Finding>> {
 
 pub fn probe() -> Result<()> {
     ensure!(has_server(), NO_SERVER);
-    let client = Client::connect(Loaded::new(locate::choose(None, &locate::own_variables()))?)?;
+    let library = Loaded::new(locate::choose(None, &locate::own_variables()))?;
+    // SAFETY: this command has no other thread.
+    let client = unsafe { Client::connect(library) }?;
     ensure!(client.size()? == 2, "the job has {} ranks, not 2", client.size()?);
     client.put("probe", &client.rank().to_string())?;
     client.exchange()?;
