@@ -29,6 +29,14 @@ test_expect_success 'an rc file that is read later can still switch it on' '
 test_expect_success 'loading it twice is harmless' '
     FLUX_SHELL_RC_PATH=$FLUX_SHELL_RC_PATH:$FLUX_SHELL_RC_PATH serves -o mpi=openmpi@5
 '
+test_expect_success 'when the plugin is missing, the jobs that ask for it fail, and only those' '
+    mkdir -p orphan && sed "s|%plugindir%|/no/such|" "$top/etc/shell/lua.d/pmix.lua.in" >orphan/pmix.lua &&
+    (export FLUX_SHELL_RC_PATH=$PWD/orphan &&
+     for option in mpi=openmpi{,@5.0.3,@10} mpi=OpenMPI@5 pmi=simple,PMIx; do
+         ! run_bare flux run -t 30s -o "$option" true && grep "/no/such/pmix.so is missing" err || exit 1
+     done &&
+     stays_out && stays_out -o mpi=openmpi@4.1 && stays_out -o mpi=openmpi@5 -o pmi=off)
+'
 test_expect_success 'our header agrees with those of Flux' '
     flags=$(PKG_CONFIG_PATH=$(dirname "$(command -v flux)")/../lib/pkgconfig pkg-config --cflags flux-core) &&
     gcc -fsyntax-only -Wall -Werror -I"$top/include" $flags "$top/t/src/abi_check.c"

@@ -6,13 +6,19 @@ test_description='The installed files, and the plugin in a stand-in for the shel
 # shellcheck source=t/lib.sh
 . "$(dirname "$0")/lib.sh"
 
+# scripts/check has built everything, so cargo is stood in for.
 test_expect_success 'make install honours DESTDIR' '
     mkdir build &&
-    (cd build && "$top/configure" --quiet --prefix=/opt/p && make -s install DESTDIR="$PWD/../dest") &&
+    (cd build && "$top/configure" --quiet --prefix=/opt/p && make -s install DESTDIR="$PWD/../dest" CARGO=true) &&
     test -x dest/opt/p/bin/flux-pmix &&
     test -f dest/opt/p/lib/flux/shell/plugins/pmix.so &&
     test -f "dest/opt/p/etc/flux/shell/lua.d/mpi/openmpi@5.lua" &&
     grep -F "[/opt/p/lib/flux/shell/plugins/pmix.so]" dest/opt/p/etc/flux/shell/lua.d/pmix.lua
+'
+test_expect_success 'it builds first, unless this configuration was built last' '
+    make -s -C build install DESTDIR="$PWD/dest" CARGO=false &&
+    (cd build && "$top/configure" --quiet --prefix=/opt/p) &&
+    ! make -s -C build install DESTDIR="$PWD/dest" CARGO=false
 '
 test_expect_success 'make uninstall removes every file' '
     test -f dest/opt/p/lib/flux/upmi/plugins/pmix.so && test -x dest/opt/p/libexec/flux/cmd/flux-pmix &&
