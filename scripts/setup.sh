@@ -44,6 +44,9 @@ conda_prefix () {
     touch "$prefix/.complete"
 }
 
+# flux_is_at_least VERSION
+flux_is_at_least () { { echo "$1" && flux version | awk '/^commands/ { print $2 }'; } | sort -CV; }
+
 open_mpi_major () { ompi_info --version 2>/dev/null | sed -n 's/^Open MPI v\([0-9]*\).*/\1/p'; }
 
 # Puts an Open MPI on PATH, version 5 or later if it can be had.

@@ -7,7 +7,8 @@
 #   TEST_LIBPMIX, TEST_LIBRARIES   the libpmix of Open MPI, and one of each series
 
 : "${TEST_HOST:?run the tests with scripts/check}"
-top=$(cd "$(dirname "$0")/.." && pwd)
+# shellcheck source=scripts/setup.sh
+. "$(dirname "$0")/../scripts/setup.sh"
 
 # glibc spoils freed memory, so that it shows when libpmix reads what we no longer lend it.
 export MALLOC_PERTURB_=165
@@ -22,7 +23,7 @@ fi
 
 # shellcheck disable=SC2034
 client=$TEST_BUILD/client mpi=$TEST_BUILD/mpi plugin=$TEST_STAGE/lib/flux/shell/plugins/pmix.so
-[ "$(ompi_info --version | sed -n 's/^Open MPI v\([0-9]*\).*/\1/p')" -lt 5 ] || test_set_prereq OMPI5
+[ "$(open_mpi_major)" -lt 5 ] || test_set_prereq OMPI5
 
 under_flux () { [ "$TEST_HOST" = flux ]; }
 
@@ -89,9 +90,7 @@ absent () {
 spy () { make -s -C "$TEST_BUILD" -f "$top/t/src/Makefile" spy SPY="$PWD/$1" SETTINGS="${*:2}"; }
 
 # Whether a job can be given an exit status, which Flux allows from 0.84.
-exact_status () {
-    ! under_flux || flux version | awk '/^commands/ { split ($2, v, "."); exit v[1] == 0 && v[2] < 84 }'
-}
+exact_status () { ! under_flux || flux_is_at_least 0.84; }
 
 # shellcheck disable=SC2034
 IFS=: read -ra libraries <<<"$TEST_LIBRARIES"

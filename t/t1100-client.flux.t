@@ -49,7 +49,7 @@ test_expect_success 'without the client plugin it is an error, not two instances
     absent ran
 '
 test_expect_success 'flux pmix doctor is content' '
-    run_bare flux pmix doctor --json && grep "\"ok\": true" out && ! grep "\"ok\": false" out &&
+    (eval "$(flux-pmix env)" && run_bare flux pmix doctor --json) && grep "\"ok\": true" out && ! grep "\"ok\": false" out &&
     grep "flux run .* exchanged their keys" out
 '
 test_expect_success 'it gives the cure when the shell does not find the plugin, and that works' '

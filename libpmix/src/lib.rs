@@ -15,7 +15,7 @@ pub use library::{Handle, Loaded, Version, parse_version, serves_groups, version
 
 /// Whether a variable points at another launcher's server or describes a process of its job.
 pub fn is_outer_contact(name: &str) -> bool {
-    const NAMES: [&str; 14] = [
+    const NAMES: [&str; 15] = [
         "PMIX_BFROP_BUFFER_TYPE",
         "PMIX_GDS_MODULE",
         "PMIX_HOSTNAME",
@@ -23,6 +23,7 @@ pub fn is_outer_contact(name: &str) -> bool {
         "PMIX_KEEPALIVE_PIPE",
         "PMIX_NAMESPACE",
         "PMIX_NODEID",
+        "PMIX_PARAM_FILE_PASSED",
         "PMIX_PTL_MODULE",
         "PMIX_RANK",
         "PMIX_SECURITY_MODE",

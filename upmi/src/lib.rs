@@ -104,8 +104,12 @@ impl State {
         let library = Loaded::new(locate::choose(self.library.as_deref(), &variables))?;
         // SAFETY: a broker starts its threads later.
         let client = self.client.insert(unsafe { Client::connect(library) }?);
-        // The new instance's programs must not take themselves for this rank.
-        for name in variables.keys().filter(|name| is_outer_contact(name)) {
+        // The new instance's programs must not take themselves for this rank, nor get the settings
+        // that libpmix has just derived from its server's.
+        let derived = |name: &str| name.starts_with("PMIX_") && !variables.contains_key(name);
+        for name in
+            locate::own_variables().keys().filter(|name| is_outer_contact(name) || derived(name))
+        {
             // SAFETY: as above, and libpmix's thread is idle between our calls.
             unsafe { env::remove_var(name) };
         }
