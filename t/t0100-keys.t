@@ -11,6 +11,11 @@ test_expect_success 'job-wide keys' '
         pmix.job.napps pmix.local.size pmix.lpeers pmix.srv.rank pmix.tdir.rmclean &&
     printed "0 3 3 3 2 1 2 0,1 0 true" "1 3 3 3 2 1 2 0,1 0 true" "2 3 3 3 2 1 1 2 1 true"
 '
+for library in "${libraries[@]}"; do
+    test_expect_success "with $library, a job of one program has its number" '
+        run -N2 -o "pmix.library=$library" "$client" get job pmix.appnum && printed "0 0" "1 0"
+    '
+done
 test_expect_success 'keys of a rank' '
     run -N2 -n3 "$client" get self pmix.nodeid pmix.lrank pmix.nrank pmix.appnum pmix.grank &&
     printed "0 0 0 0 0 0" "1 0 1 1 0 1" "2 1 0 0 0 2"

@@ -80,6 +80,10 @@ fn add_apps(infos: &mut Infos, job: &Job) {
                 .string(PMIX_WDIR, &app.cwd);
         });
     }
+    // Users of the C plugin read this as a key of the job.
+    if job.apps.len() == 1 {
+        infos.u32(PMIX_APPNUM, 0);
+    }
 }
 
 fn add_this_node(infos: &mut Infos, job: &Job) {
