@@ -12,18 +12,23 @@ test_expect_success 'job-wide keys' '
     printed "0 3 3 3 2 1 2 0,1 0 true" "1 3 3 3 2 1 2 0,1 0 true" "2 3 3 3 2 1 1 2 1 true"
 '
 for library in "${libraries[@]}"; do
-    test_expect_success "with $library, a job of one program has its number" '
-        run -N2 -o "pmix.library=$library" "$client" get job pmix.appnum && printed "0 0" "1 0"
+    test_expect_success "a client of $library finds the number of the program as a key of the job" '
+        make -s -B -f "$top/t/src/Makefile" -o mpi client LIBPMIX="$library" &&
+        run -N2 -o "pmix.library=$library" ./client get job pmix.appnum && printed "0 0" "1 0"
     '
 done
 test_expect_success 'keys of a rank' '
     run -N2 -n3 "$client" get self pmix.nodeid pmix.lrank pmix.nrank pmix.appnum pmix.grank &&
     printed "0 0 0 0 0 0" "1 0 1 1 0 1" "2 1 0 0 0 2"
 '
+# A client on libpmix 4.2.2 finds only the id of its own node.
+test_expect_success OMPI5 'the node of a rank is known to all' '
+    run -N2 -n3 "$client" get 2 pmix.nodeid && printed "0 1" "1 1" "2 1"
+'
 test_expect_success 'nodes that share a host name get distinct ones, known to all' '
     host=$(hostname -s) &&
-    run -N2 -n3 "$client" get 2 pmix.hname pmix.nodeid pmix.lrank &&
-    test "$(grep -cE "^[012] $host-1[^ ]* 1 0$" out)" = 3 &&
+    run -N2 -n3 "$client" get 2 pmix.hname pmix.lrank &&
+    test "$(grep -cE "^[012] $host-1[^ ]* 0$" out)" = 3 &&
     run -N2 "$client" get job pmix.nlist &&
     grep -E "^0 $host-0[^,]*,$host-1" out
 '
@@ -86,10 +91,10 @@ test_expect_success 'a lean job has no keys about remote ranks, and all the othe
     run -N2 -o pmix.remote-keys=none "$client" get job pmix.nlist && grep -E "^1 [^,]+,[^,]+$" out
 '
 test_expect_success 'a job of 1025 ranks is lean unless told otherwise' '
-    one_rank=(sh -c "test \$PMIX_RANK != 0 || exec $client get 1000 pmix.nodeid") &&
+    one_rank=(sh -c "test \$PMIX_RANK != 0 || exec $client get 1000 pmix.lrank") &&
     if under_flux; then shape=(-N3 --tasks-per-node=342); else shape=(-N3 -n1025); fi &&
     run "${shape[@]}" "${one_rank[@]}" && printed "0 -" &&
-    run "${shape[@]}" -o pmix.remote-keys=all "${one_rank[@]}" && printed "0 2"
+    run "${shape[@]}" -o pmix.remote-keys=all "${one_rank[@]}" && printed "0 316"
 '
 
 if under_flux; then

@@ -42,9 +42,11 @@ test_expect_success 'children that are handed the whole environment still know w
         run -n1 "$client" hand_down FLUX_TASK_RANK FLUX_JOB_SIZE && printed done 0 1 2 2
     fi
 '
+# Open MPI 4 tells only the root.
+if test_have_prereq OMPI5; then told=2; else told=1; fi
 test_expect_success 'a spawn that cannot work is an error for its caller, with its cause' '
     touch go &&
-    run -N2 -n2 "$mpi" refused 1 /no/such/program && grep -x done out &&
+    run -N$told -n$told "$mpi" refused 1 /no/such/program && grep -x done out &&
     said "cannot start /no/such/program, spawned by rank 0: .*No such file" &&
     run -n1 "$mpi" refused 1 true wdir /no/such/dir && said "working directory /no/such/dir does not exist" &&
     run -n1 "$mpi" refused 1 true host no-such-host && said "cannot start true, spawned by rank 0: "

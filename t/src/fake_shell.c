@@ -197,6 +197,8 @@ int main (int argc, char **argv)
     sigset_t children;
     if (argc < 4 || (task_count = atoi (argv[2])) > MAX || !getenv ("FLUX_JOB_TMPDIR"))
         errx (2, "usage: FLUX_JOB_TMPDIR=DIR fake_shell PLUGIN RANKS PROGRAM [ARG...]");
+    /* Open MPI 4 starts as singletons without it. */
+    setenv ("FLUX_JOB_ID", "f2", 1);
     command = argv + 3;
     signal (SIGPIPE, SIG_IGN);
     sigemptyset (&children);
