@@ -18,6 +18,9 @@ test_expect_success 'they get the options, and a directory of their own for shar
     run -n1 sh -c "echo \$OMPI_MCA_btl_sm_backing_directory; exec $mpi spawn 1 OMPI_MCA_btl_sm_backing_directory" &&
     test "$(grep -o "/[^ ]*flux-pmix-.*" out | sort -u | wc -l)" = 2
 '
+test_expect_success 'they keep a PMI_ setting that the user made' '
+    PMI_SETTING=kept run -n1 "$mpi" spawn 1 PMI_SETTING && grep "with kept$" out
+'
 test_expect_success 'several programs, each with its number, arguments and directory' '
     mkdir other && run -N2 -n2 "$mpi" spawn_multiple &&
     printed done "child 0/3 app 0 in $here with -" "child "{1,2}"/3 app 1 in /other with $MARK"

@@ -67,7 +67,6 @@ pub fn is_per_job(job: &Job, name: &str, value: &str) -> bool {
     let ours =
         per_job_defaults(job).iter().any(|(known, set)| (*known, set.as_str()) == (name, value));
     ours || is_fluxs_default(job, name, value)
-        || ["FLUX_TASK_", "PMI_"].iter().any(|prefix| name.starts_with(prefix))
         || is_outer_contact(name) && name != "OMPI_PARENT_PORT"
 }
 

@@ -57,7 +57,9 @@ impl Spawn {
             // Callers pass on what is true of their own job alone. Of the variables that it began
             // with, the child inherits the rest anyway.
             app.variables.retain(|name, value| {
-                job.variables.get(name) != Some(value) && !environment::is_per_job(job, name, value)
+                let per_task = ["FLUX_TASK_", "PMI_"].iter().any(|prefix| name.starts_with(prefix));
+                let inherited = job.variables.get(name) == Some(value);
+                !(per_task || inherited || environment::is_per_job(job, name, value))
             });
             if let Some(program) = app.argv.first_mut().filter(|program| !program.contains('/')) {
                 let path = app.variables.get("PATH").or(job.variables.get("PATH"));
