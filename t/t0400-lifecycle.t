@@ -12,8 +12,38 @@ test_expect_success OMPI5 'the library is that of the Open MPI on PATH, and debu
 '
 test_expect_success 'with no Open MPI on PATH it is that of the system' '
     PATH=$TEST_STAGE/bin:$(dirname "$(command -v "${launcher[0]}")"):/usr/bin:/bin \
-        run -N2 -o verbose "$client" exchange 10 &&
+        run -N2 -o verbose sh -c "$client exchange 10" &&
     grep "serving with OpenPMIx [0-9.]* from libpmix.so.2 " err
+'
+for library in "${libraries[@]}"; do
+    test_expect_success "a program that links $library gets that, whatever is on PATH, and so does its child" '
+        make -s -B -f "$top/t/src/Makefile" -o mpi client LIBPMIX="$library" &&
+        run -N2 -o verbose env A=1 ./client groups &&
+        used=$(sed -n "s|.*serving with .* from \(.*\) (used by $PWD/client)$|\1|p" err | sort -u) &&
+        test "$used" -ef "$library" &&
+        ln -sf "$client" other && run -n1 ./client beget ./other && printed done &&
+        run_bare flux-pmix doctor ./client && grep "^ok *libpmix .*(used by $PWD/client)" out
+    '
+done
+test_expect_success OMPI5 'an interpreter off PATH gets the libpmix that is installed with it' '
+    mkdir -p env/bin && cp /bin/true env/bin/python && ln -s "$(command -v ompi_info)" env/bin/ &&
+    run -n1 -o verbose env/bin/python && said "used by $PWD/env/bin/ompi_info"
+'
+test_expect_success 'links are followed through the directories of the system' '
+    echo "int main () { }" | gcc -xc - -xnone -Wl,--no-as-needed -l:libmpi.so.40 -o distribution &&
+    mkdir -p below && ln -s "$(realpath "$TEST_LIBPMIX")" below/libpmix.so.2 &&
+    echo | gcc -xc - -xnone -shared -Wl,--no-as-needed "$TEST_LIBPMIX" -o below/libopen-pal.so.40 &&
+    LD_LIBRARY_PATH=$PWD/below run_bare flux-pmix doctor ./distribution;
+    grep "libpmix .*(used by $PWD/distribution)" out
+'
+test_expect_success 'what libpmix needs is found through the LD_LIBRARY_PATH of the job' '
+    mkdir module && echo | gcc -xc - -xnone -shared -o module/libdeep.so -Wl,-soname,libdeep.so &&
+    echo | gcc -xc - -xnone -shared -o module/libnear.so -Wl,-soname,libnear.so,--no-as-needed module/libdeep.so &&
+    spy needy.so -Wl,--no-as-needed "\"$PWD/module/libnear.so\"" &&
+    LD_LIBRARY_PATH=$PWD/module succeeds -N2 -o "pmix.library=$PWD/needy.so" "$client" barrier
+'
+test_expect_success 'the doctor refuses a program that does not exist' '
+    test_expect_code 1 run_bare flux-pmix doctor ./no-such && said "no-such is neither an executable file"
 '
 test_expect_success 'a library that is missing, or is no libpmix, fails the job before any rank runs' '
     test_must_fail run -N2 -o pmix.library=/no/such/lib%s.so touch ran &&

@@ -2,6 +2,7 @@
 
 pub mod client;
 mod library;
+mod links;
 pub mod locate;
 pub mod sys;
 
@@ -12,6 +13,8 @@ use anyhow::Result;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 pub use library::{Handle, Loaded, Version, parse_version, serves_groups, version_text};
+#[doc(hidden)]
+pub use links::preload_needs_of;
 
 /// Whether a variable points at another launcher's server or describes a process of its job.
 pub fn is_outer_contact(name: &str) -> bool {

@@ -3,16 +3,18 @@
 //! MPI Sessions work only when server and ranks use one series of OpenPMIx, so the best choice is
 //! the very library that the job's Open MPI loads.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::BTreeMap;
 use std::fmt;
-use std::fs::File;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use elf::endian::NativeEndian;
-use elf::{ElfStream, abi};
+use crate::links::{self, Closure};
 
 /// The job's environment.
-type Variables = BTreeMap<String, String>;
+pub(crate) type Variables = BTreeMap<String, String>;
+
+/// How many words of a command may be wrappers and their options, as in `numactl -l ./app`.
+const WRAPPER_WORDS: usize = 16;
 
 const SONAME: &str = "libpmix.so.2";
 
@@ -29,16 +31,19 @@ pub enum Reason {
     OpenMpi(PathBuf),
     Configured,
     System,
+    /// A spawned job exchanges data with its parent, which takes one series on both sides.
+    Parent,
 }
 
 impl Choice {
     /// Where the vendored library is installed. Left to itself, it would look for its components
     /// where it was built, which anyone may own by now.
     pub(crate) fn moved_to(&self) -> Option<&Path> {
-        self.path
-            .ancestors()
-            .nth(2)
-            .filter(|_| cfg!(feature = "vendored") && self.reason == Reason::Configured)
+        if cfg!(feature = "vendored") && configured().is_some_and(|path| path == self.path) {
+            self.path.ancestors().nth(2)
+        } else {
+            None
+        }
     }
 }
 
@@ -49,23 +54,58 @@ impl fmt::Display for Reason {
             Self::OpenMpi(program) => write!(f, "used by {}", program.display()),
             Self::Configured => f.write_str("named at configure time"),
             Self::System => f.write_str("the system's"),
+            Self::Parent => f.write_str("that of the job which spawned this one"),
         }
     }
 }
 
 pub fn choose(named: Option<&Path>, variables: &Variables) -> Choice {
+    choose_for(&[], named, variables)
+}
+
+/// The choice for a job that runs `programs`, whose own links count before PATH does.
+pub fn choose_for(programs: &[PathBuf], named: Option<&Path>, variables: &Variables) -> Choice {
     let named = named.map(|path| (in_prefix(path), Reason::Option));
     let (path, reason) = named
         .or_else(|| {
-            let program = open_mpi(variables)?;
-            Some((used_by(&program, variables)?, Reason::OpenMpi(program)))
+            let beside = programs.iter().filter_map(|program| open_mpi_beside(program, variables));
+            let mut witnesses = programs.iter().cloned().chain(beside).chain(open_mpi(variables));
+            witnesses.find_map(|file| Some((used_by(&file, variables)?, Reason::OpenMpi(file))))
         })
-        .or_else(|| {
-            let path = option_env!("FLUX_PMIX_PREFIX").filter(|path| !path.is_empty())?;
-            Some((in_prefix(Path::new(path)), Reason::Configured))
-        })
-        .unwrap_or((SONAME.into(), Reason::System));
+        .or_else(|| Some((configured()?, Reason::Configured)))
+        .unwrap_or_else(|| {
+            let mut files = directories(variables, "LD_LIBRARY_PATH").map(|dir| dir.join(SONAME));
+            (files.find(|file| can_serve(file)).unwrap_or(SONAME.into()), Reason::System)
+        });
     Choice { path, reason }
+}
+
+/// The executable files among a command's first words: its program, and what that may start.
+pub fn programs_in(argv: &[String], cwd: &Path, variables: &Variables) -> Vec<PathBuf> {
+    argv.iter().take(WRAPPER_WORDS).filter_map(|word| executable(word, cwd, variables)).collect()
+}
+
+/// The file that `execvp` would run for this word.
+pub fn executable(word: &str, cwd: &Path, variables: &Variables) -> Option<PathBuf> {
+    let runs = |file: &PathBuf| {
+        file.metadata().is_ok_and(|data| data.is_file() && data.permissions().mode() & 0o111 != 0)
+    };
+    if word.contains('/') {
+        return Some(cwd.join(word).components().collect()).filter(runs);
+    }
+    directories(variables, "PATH").map(|dir| cwd.join(dir).join(word)).find(runs)
+}
+
+/// Open MPI 5 kept the name of libmpi, and dropped libopen-rte along with PMI-1.
+pub fn links_open_mpi_5(program: &Path, variables: &Variables) -> bool {
+    let needs: Vec<_> = Closure::of(program, variables).collect();
+    let links = |prefix| needs.iter().any(|needed| needed.name.starts_with(prefix));
+    links("libopen-pal.") && !links("libopen-rte.")
+}
+
+fn configured() -> Option<PathBuf> {
+    let path = option_env!("FLUX_PMIX_PREFIX").filter(|path| !path.is_empty())?;
+    Some(in_prefix(Path::new(path)))
 }
 
 /// People name an installation's directory as readily as the library itself.
@@ -79,63 +119,32 @@ pub fn open_mpi(variables: &Variables) -> Option<PathBuf> {
     directories(variables, "PATH").map(|dir| dir.join("ompi_info")).find(|file| file.is_file())
 }
 
-fn directories<'a>(variables: &'a Variables, name: &str) -> impl Iterator<Item = PathBuf> + 'a {
+/// An interpreter links no MPI, but one that is run from off PATH, as in a conda environment that
+/// is not activated, most likely loads the one installed with it.
+fn open_mpi_beside(program: &Path, variables: &Variables) -> Option<PathBuf> {
+    let home = program.parent()?;
+    let file = home.join("ompi_info");
+    (file.is_file() && directories(variables, "PATH").all(|dir| dir != home)).then_some(file)
+}
+
+pub(crate) fn directories<'a>(
+    variables: &'a Variables,
+    name: &str,
+) -> impl Iterator<Item = PathBuf> + use<'a> {
     let list = variables.get(name).map_or("", String::as_str);
     list.split(':').filter(|dir| !dir.is_empty()).map(PathBuf::from)
 }
 
-/// Follows the program's links to Open MPI's libraries, and theirs to libpmix, as the loader would.
+/// The libpmix that the program loads, unless that is too old to serve.
 fn used_by(program: &Path, variables: &Variables) -> Option<PathBuf> {
-    let mut queue = VecDeque::from([(program.canonicalize().ok()?, Vec::new())]);
-    let mut seen = HashSet::new();
-    while let Some((file, mut rpath)) = queue.pop_front() {
-        let Some(links) = Links::of(&file) else { continue };
-        rpath.splice(0..0, links.rpath);
-        let mut search = if links.runpath.is_empty() { rpath.clone() } else { Vec::new() };
-        search.extend(directories(variables, "LD_LIBRARY_PATH").chain(links.runpath));
-        for name in links.needed {
-            let find = || search.iter().find_map(|dir| dir.join(&name).canonicalize().ok());
-            if name == SONAME {
-                return Some(find().unwrap_or(SONAME.into()));
-            }
-            let ours = name.starts_with("libmpi.") || name.starts_with("libopen-");
-            if ours && seen.insert(name.clone()) {
-                queue.extend(find().map(|library| (library, rpath.clone())));
-            }
-        }
-    }
-    None
+    let libpmix = Closure::of(program, variables).find(|needed| needed.name == SONAME)?;
+    let path = libpmix.path.filter(|path| can_serve(path))?;
+    if libpmix.in_system { Some(SONAME.into()) } else { path.canonicalize().ok() }
 }
 
-/// The dynamic section of an ELF file.
-#[derive(Default)]
-struct Links {
-    needed: Vec<String>,
-    rpath: Vec<PathBuf>,
-    runpath: Vec<PathBuf>,
-}
-
-impl Links {
-    fn of(file: &Path) -> Option<Self> {
-        let mut elf = ElfStream::<NativeEndian, _>::open_stream(File::open(file).ok()?).ok()?;
-        let entries: Vec<_> = elf.dynamic().ok()??.iter().collect();
-        let header = *elf.section_header_by_name(".dynstr").ok()??;
-        let strings = elf.section_data_as_strtab(&header).ok()?;
-        let origin = file.parent()?.to_str()?;
-        let expand = |dir: &str| dir.replace("${ORIGIN}", origin).replace("$ORIGIN", origin).into();
-
-        let mut links = Self::default();
-        for entry in entries {
-            let text = || strings.get(entry.d_val() as usize).ok();
-            match entry.d_tag {
-                abi::DT_NEEDED => links.needed.push(text()?.to_owned()),
-                abi::DT_RPATH => links.rpath = text()?.split(':').map(expand).collect(),
-                abi::DT_RUNPATH => links.runpath = text()?.split(':').map(expand).collect(),
-                _ => {}
-            }
-        }
-        Some(links)
-    }
+/// A library cannot be unloaded, so its age is told from a function that OpenPMIx 4.2 added.
+fn can_serve(libpmix: &Path) -> bool {
+    links::defines(libpmix, "PMIx_Value_destruct")
 }
 
 /// This process's own environment.

@@ -1,6 +1,7 @@
 //! One node of one job: joins libpmix's upcalls, the protocol and a [`Host`].
 #![forbid(unsafe_code)]
 
+mod library;
 mod scratch;
 
 use std::collections::HashMap;
@@ -8,7 +9,7 @@ use std::fs;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use flux_pmix_libpmix::{locate, version_text};
+use flux_pmix_libpmix::version_text;
 
 use crate::job::environment::{self, Changes};
 use crate::job::spawn::Origin;
@@ -44,6 +45,7 @@ pub trait Host {
 /// [`Node::deadline`] comes. It ends with [`Node::stop`].
 pub struct Node {
     job: Job,
+    library: &'static Library,
     server: Server,
     protocol: Protocol,
     started: Instant,
@@ -53,8 +55,7 @@ pub struct Node {
 
 impl Node {
     pub fn start(job: Job, overlay: Overlay, wake: Waker, host: &mut impl Host) -> Result<Self> {
-        let library =
-            Library::load(locate::choose(job.options.library.as_deref(), &job.variables))?;
+        let library = library::load_for(&job)?;
         let (version, choice) = (version_text(library.version), &library.choice);
         let path = choice.path.display();
         host.log(
@@ -76,7 +77,15 @@ impl Node {
             spawner: job.parent.map(|(_, node)| node),
         });
         let started = Instant::now();
-        Ok(Self { job, server, protocol, started, pending: HashMap::new(), last_ticket: 0 })
+        Ok(Self {
+            job,
+            library,
+            server,
+            protocol,
+            started,
+            pending: HashMap::new(),
+            last_ticket: 0,
+        })
     }
 
     pub fn job(&self) -> &Job {
@@ -195,7 +204,8 @@ impl Node {
             Effect::Deliver(event) => self.server.deliver(&event)?,
             Effect::Died(proc) => self.server.announce_death(proc)?,
             Effect::Register(job, size) => self.server.introduce(job, size)?,
-            Effect::Spawn(origin, hosts) => {
+            Effect::Spawn(mut origin, hosts) => {
+                library::hand_down(self.library, &mut origin);
                 let name = origin.name;
                 if let Err(error) = host.spawn(&self.job, origin, &hosts) {
                     let ended =

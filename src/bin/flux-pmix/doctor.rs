@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsStr;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -36,11 +37,23 @@ fn problem(check: &'static str, detail: impl Into<String>, cure: &str) -> Findin
     Finding { ok: false, ..limited(check, detail, cure) }
 }
 
-pub fn examine(json: bool) -> Result<u8> {
+pub fn examine(json: bool, program: Option<&str>) -> Result<u8> {
+    let variables = locate::own_variables();
+    let find = |word| {
+        locate::executable(word, &env::current_dir()?, &variables)
+            .with_context(|| format!("{word} is neither an executable file nor a command on PATH"))
+    };
+    let program = program.map(find).transpose()?;
+    let choice = locate::choose_for(program.as_slice(), None, &variables);
+    let library_option =
+        program.is_some().then(|| format!("-opmix.library={}", choice.path.display()));
     let flux = output(&["flux", "version"]).ok();
     let mut findings = vec![flux_version(flux.as_deref())];
-    findings.extend(open_mpi_and_library());
-    findings.extend(small_job(flux.is_some())?);
+    findings.extend(match &program {
+        Some(program) => program_and_library(program, choice),
+        None => open_mpi_and_library(choice),
+    });
+    findings.extend(small_job(flux.is_some(), library_option.as_deref())?);
     let ok = findings.iter().all(|finding| finding.ok);
     if json {
         println!("{:#}", serde_json::json!({ "ok": ok, "findings": findings }));
@@ -94,7 +107,37 @@ fn flux_version(banner: Option<&str>) -> Finding {
     }
 }
 
-fn open_mpi_and_library() -> Vec<Finding> {
+const MATCH: &str = "name the libpmix that your Open MPI 5 uses with -o pmix.library=PATH";
+
+fn library(choice: Choice) -> Finding {
+    match Loaded::new(choice) {
+        Ok(library) => {
+            let (version, Choice { path, reason }) =
+                (version_text(library.version), library.choice);
+            fine("libpmix", format!("OpenPMIx {version} from {} ({reason})", path.display()))
+        }
+        Err(error) => problem(
+            "libpmix",
+            format!("{error:#}"),
+            "install OpenPMIx 4.2 or later (on Debian: libpmix2), or put Open MPI 5 on PATH",
+        ),
+    }
+}
+
+fn program_and_library(program: &Path, choice: Choice) -> Vec<Finding> {
+    let name = program.display();
+    let finding = if locate::links_open_mpi_5(program, &locate::own_variables()) {
+        fine("program", format!("{name} links Open MPI 5 or later: use -o mpi=openmpi@5"))
+    } else if choice.reason == Reason::OpenMpi(program.into()) {
+        fine("program", format!("{name} links libpmix: use -o pmi=pmix"))
+    } else {
+        let detail = format!("{name} links neither Open MPI 5 nor libpmix, but may load them");
+        limited("program", detail, &format!("if the libpmix below is not theirs, {MATCH}"))
+    };
+    vec![finding, library(choice)]
+}
+
+fn open_mpi_and_library(choice: Choice) -> Vec<Finding> {
     let variables = locate::own_variables();
     let program = locate::open_mpi(&variables);
     let banner = program
@@ -111,27 +154,18 @@ fn open_mpi_and_library() -> Vec<Finding> {
             "put your program's Open MPI on PATH, so that its libpmix serves",
         ),
     }];
-    let (version, Choice { path, reason }) = match Loaded::new(locate::choose(None, &variables)) {
-        Ok(library) => (library.version, library.choice),
-        Err(error) => {
-            let cure =
-                "install OpenPMIx 4.2 or later (on Debian: libpmix2), or put Open MPI 5 on PATH";
-            findings.push(problem("libpmix", format!("{error:#}"), cure));
-            return findings;
-        }
-    };
-    findings.push(fine(
-        "libpmix",
-        format!("OpenPMIx {} from {} ({reason})", version_text(version), path.display()),
-    ));
-    const MATCH: &str = "name the libpmix that your Open MPI 5 uses with -o pmix.library=PATH";
+    let is_open_mpis = matches!(choice.reason, Reason::OpenMpi(_));
+    findings.push(library(choice));
+    if findings.iter().any(|finding| !finding.ok) {
+        return findings;
+    }
     findings.push(match open_mpi {
         Some((..5, ..)) => limited(
             "features",
             "Open MPI 4 boots; it has no Sessions or fault tolerance",
             "use Open MPI 5",
         ),
-        Some(_) if matches!(reason, Reason::OpenMpi(_)) => {
+        Some(_) if is_open_mpis => {
             fine("features", "start-up, spawn, connect, Sessions and fault tolerance")
         }
         _ => limited(
@@ -144,7 +178,7 @@ fn open_mpi_and_library() -> Vec<Finding> {
 }
 
 /// Two ranks exchange a key, in the current Flux instance if there is one.
-fn small_job(has_flux: bool) -> Result<Vec<Finding>> {
+fn small_job(has_flux: bool, library_option: Option<&str>) -> Result<Vec<Finding>> {
     let own = env::current_exe()?;
     let own = own.to_str().context("this command's path is not UTF-8")?;
     let flux_run = ["flux", "run", "-t30s", "-opmi=pmix", "-n2"];
@@ -153,7 +187,8 @@ fn small_job(has_flux: bool) -> Result<Vec<Finding>> {
         true if output(&["flux", "getattr", "size"]).is_ok() => flux_run.to_vec(),
         true => [&["flux", "start", "--test-size=2"], &flux_run[..], &["-N2"]].concat(),
     };
-    let ran = output(&[&launcher[..], &[own, "probe"]].concat()).map_err(|error| error.to_string());
+    let command = [&launcher[..], library_option.as_slice(), &[own, "probe"]].concat();
+    let ran = output(&command).map_err(|error| error.to_string());
     let unserved = ran.as_ref().is_err_and(|error| error.contains(NO_SERVER));
     let installed = Installation::find().map(|installation| installation.plugin());
     let plugin = match (&installed, has_flux) {

@@ -22,6 +22,8 @@ enum Command {
         /// Print the findings as JSON
         #[arg(long)]
         json: bool,
+        /// Examine the MPI that this program uses, instead of the one on PATH
+        program: Option<String>,
     },
     /// Print the exports that make Flux use this installation
     Env,
@@ -71,7 +73,7 @@ fn execute(command: Command) -> Result<u8> {
             let ranks = ranks.unwrap_or(nodes);
             local::launch(local::Launch { nodes, ranks, options, label_io, command })
         }
-        Command::Doctor { json } => doctor::examine(json),
+        Command::Doctor { json, program } => doctor::examine(json, program.as_deref()),
         Command::Probe => doctor::probe().map(|()| 0),
         Command::Env => install::print_exports().map(|()| 0),
         Command::Completion => print_completion().map(|()| 0),

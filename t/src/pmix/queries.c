@@ -60,10 +60,11 @@ CASE (groups)
     MUST (PMIx_Finalize (NULL, 0));
 }
 
-/* beget: spawns `offspring`, and reads its data without connecting to it. */
+/* beget [PROGRAM]: spawns `offspring`, and reads its data without connecting to it. */
 CASE (beget)
 {
-    pmix_app_t app = { .cmd = program, .argv = (char *[]){ program, "offspring", NULL }, .maxprocs = 1 };
+    char *command = args[0] ? args[0] : program;
+    pmix_app_t app = { .cmd = command, .argv = (char *[]){ command, "offspring", NULL }, .maxprocs = 1 };
     pmix_proc_t own, child = { .rank = 0 };
     join ();
     commit_pattern ("a", 10);
