@@ -82,6 +82,10 @@ if under_flux && flux_is_at_least 0.76; then
         printf "%s\n" "1,3 $mpi environment" "* $mpi environment # the rest" >conf &&
         run -N2 -n4 flux multi-prog conf && printed "0 1 4" "1 0 4" "2 1 4" "3 0 4"
     '
+    test_expect_success 'also after --, with CR line ends and an apostrophe in a comment' '
+        printf "%s\r" "1,3 $mpi environment#it'\''s first" "* $mpi environment" >conf &&
+        run -N2 -n4 flux multi-prog -- conf && printed "0 1 4" "1 0 4" "2 1 4" "3 0 4"
+    '
 fi
 
 test_done
