@@ -10,12 +10,12 @@ use serde_json::{Value, json};
 
 use super::broker::{Broker, job_name};
 use super::shell::Shell;
-use super::{jobspec, neighbours};
+use super::{jobspec, neighbours, output};
 use crate::job::binding::Binding;
 use crate::job::spawn::Origin;
 use crate::job::{
-    Address, App, IdSet, Job, JobId, JobMap, Layout, Namespace, Options, Variables, activation,
-    hostlist, multi_prog,
+    Address, App, IdSet, Job, JobId, JobMap, Layout, Level, Namespace, Options, Variables,
+    activation, hostlist, multi_prog,
 };
 use crate::node::{ScratchDir, own_cpus};
 use crate::protocol::Overlay;
@@ -33,7 +33,7 @@ pub fn asks_for_pmix(shell: Shell) -> Result<bool> {
     Ok(activation::asks_for_pmix(&switches(shell)?))
 }
 
-fn switches(shell: Shell) -> Result<Value> {
+pub fn switches(shell: Shell) -> Result<Value> {
     Ok(json!({ "mpi": shell.option(c"mpi")?, "pmi": shell.option(c"pmi")? }))
 }
 
@@ -77,6 +77,14 @@ pub fn job(shell: Shell) -> Result<(Job, ScratchDir)> {
         oversubscribed,
         host_defaults: neighbours::variables(activation::keeps_pmi1(&switches(shell)?)),
     };
+    if let [app] = &job.apps[..]
+        && let Some(config) = multi_prog::config_file(&app.argv)
+        && job.index == 0
+    {
+        let text =
+            format!("cannot read the programs in {config}, so MPI_APPNUM is 0 for all ranks");
+        output::log(Level::Warning, &text);
+    }
     Ok((job, shm_dir))
 }
 
@@ -102,7 +110,7 @@ fn nodes(resources: &Value) -> Result<(IdSet, Vec<String>)> {
     Ok((brokers, hosts))
 }
 
-fn apps(jobspec: &Value, ranks: IdSet) -> Result<Vec<App>> {
+pub fn apps(jobspec: &Value, ranks: IdSet) -> Result<Vec<App>> {
     let argv = match &jobspec["tasks"][0]["command"] {
         Value::String(command) => vec![command.clone()],
         command => Vec::deserialize(command).context("the job's command is malformed")?,

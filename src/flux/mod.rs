@@ -8,6 +8,7 @@ mod neighbours;
 mod other_jobs;
 mod output;
 mod plugin;
+mod reminder;
 mod setxid;
 mod shell;
 mod sys;
@@ -17,7 +18,7 @@ use std::ptr;
 
 use anyhow::Result;
 
-use crate::job::Options;
+use crate::job::{Level, Options};
 use crate::panic_fence;
 use plugin::with_plugin;
 use shell::{Shell, check};
@@ -74,6 +75,14 @@ unsafe extern "C" fn dispatch(
             b"shell.init" if describe::asks_for_pmix(shell)? => {
                 setxid::save();
                 plugin::start(shell)?;
+            }
+            b"shell.init" => {
+                // A job that has not asked for us must not fail over a piece of advice.
+                if let Err(error) =
+                    panic_fence(|| reminder::warn_if_pmix_seems_needed(shell)).flatten()
+                {
+                    output::log(Level::Debug, &format!("cannot tell if PMIx is needed: {error:#}"));
+                }
             }
             b"task.init" => {
                 // A task that ran without its server would quietly be a job of one rank.

@@ -3,26 +3,42 @@
 use serde_json::Value;
 
 pub fn asks_for_pmix(options: &Value) -> bool {
-    !lists_pmi(options, "off") && (lists_pmi(options, "pmix") || selects_open_mpi_5(options))
+    let lists_pmix = pmi_entries(options).any(|entry| is_pmix(&entry));
+    pmi_entries(options).all(|entry| entry != "off") && (lists_pmix || selects_open_mpi_5(options))
 }
 
 /// Whether Flux serves its own PMI too.
 pub fn keeps_pmi1(options: &Value) -> bool {
     options["pmi"].is_null()
-        || ["simple", "pmi1", "pmi2"].iter().any(|name| lists_pmi(options, name))
+        || pmi_entries(options).any(|entry| ["simple", "pmi1", "pmi2"].contains(&entry.as_str()))
 }
 
-fn lists_pmi(options: &Value, name: &str) -> bool {
-    let list = options["pmi"].as_str().unwrap_or_default();
-    list.split(',').any(|entry| entry.trim().eq_ignore_ascii_case(name))
+/// Whether PMIx is off only because nobody has said either way.
+pub(crate) fn is_undecided(options: &Value) -> bool {
+    options["pmi"].is_null() && options["mpi"].is_null()
 }
 
-/// Open MPI before 5 boots through Flux's own PMI, so asking for one by version is not for us.
+fn pmi_entries(options: &Value) -> impl Iterator<Item = String> {
+    options["pmi"].as_str().unwrap_or_default().split(',').map(|entry| entry.trim().to_lowercase())
+}
+
+/// Slurm's users know it as `pmix_v5` too.
+fn is_pmix(entry: &str) -> bool {
+    entry == "pmix" || entry.strip_prefix("pmix_v").is_some_and(|n| n.parse::<u32>().is_ok())
+}
+
+/// The version may follow as Spack, a module or a package would write it. Open MPI before 5 boots
+/// through Flux's own PMI, so asking for one by version is not for us.
 fn selects_open_mpi_5(options: &Value) -> bool {
-    let mpi = options["mpi"].as_str().unwrap_or_default().trim();
-    let (name, version) = mpi.split_once('@').unwrap_or((mpi, ""));
-    let major = version.trim_start_matches(['v', 'V']).split('.').next().unwrap_or_default();
-    name.eq_ignore_ascii_case("openmpi") && !major.parse::<u32>().is_ok_and(|major| major < 5)
+    let mpi = options["mpi"].as_str().unwrap_or_default().trim().to_lowercase();
+    let names = ["openmpi", "open-mpi", "ompi"];
+    let Some(rest) = names.iter().find_map(|name| mpi.strip_prefix(name)) else { return false };
+    let version = rest.trim_start_matches(['@', '-', '/', '_']).trim_start_matches('v');
+    let major = version.split(|c: char| !c.is_ascii_digit()).next().unwrap_or_default();
+    match major.parse::<u32>() {
+        Ok(major) => major >= 5,
+        Err(_) => rest.is_empty() || rest.starts_with(['@', '/']),
+    }
 }
 
 #[cfg(test)]
@@ -33,12 +49,13 @@ mod tests {
 
     #[test]
     fn is_on_as_people_type_it() {
-        for mpi in ["openmpi", "openmpi@5", "openmpi@5.0.3", "openmpi@6", "OpenMPI@5", "openmpi@10"]
-        {
+        let spack = ["openmpi", "openmpi@5", "openmpi@5.0.3", "OpenMPI@6", "openmpi@10"];
+        let others = ["openmpi5", "openmpi-5", "openmpi/5.0.11-gcc", "openmpi/default", "ompi"];
+        for mpi in spack.into_iter().chain(others) {
             assert!(asks_for_pmix(&json!({ "mpi": mpi })), "{mpi}");
             assert!(!asks_for_pmix(&json!({ "mpi": mpi, "pmi": "off" })), "{mpi}");
         }
-        for pmi in ["pmix", "simple,pmix", "pmix,cray-pals", "simple, PMIx"] {
+        for pmi in ["pmix", "simple,pmix", "pmix,cray-pals", "simple, PMIx", "pmix_v5"] {
             assert!(asks_for_pmix(&json!({ "pmi": pmi })), "{pmi}");
         }
     }
@@ -48,6 +65,9 @@ mod tests {
         for options in [
             json!(null),
             json!({ "mpi": "openmpi@4.1" }),
+            json!({ "mpi": "openmpi4" }),
+            json!({ "mpi": "ompi/4.1.6-gcc" }),
+            json!({ "mpi": "ompitest" }),
             json!({ "mpi": "spectrum" }),
             json!({ "mpi": 5, "pmi": 1 }),
             json!({ "pmi": "simple,pmix2" }),
