@@ -105,6 +105,8 @@ ends_with () {
 
 # in_background ARG...: starts a job. `finished` waits for it, and returns its status.
 in_background () {
+    # Emptied here, or a test that polls these files could read the last job's.
+    : >out && : >err || return
     timeout -k 5 $((limit + 10)) "${launcher[@]}" "$@" >out 2>err </dev/null &
     job=$!
 }

@@ -9,6 +9,9 @@ test_description='Spawn'
 here=/${PWD##*/}
 export MARK='a b %s'
 
+# has_jobs COUNT: Flux lists this many active jobs. Its list lags behind the jobs themselves.
+has_jobs () { test "$(flux jobs -no '{id}' | wc -l)" = "$1"; }
+
 test_expect_success 'children get the environment and directory, and print into the output' '
     run -N2 -n2 "$mpi" spawn 2 MARK && printed done "child "{0,1}"/2 app 0 in $here with $MARK" &&
     test_must_be_empty err
@@ -73,7 +76,7 @@ test_expect_success 'a child outlasts the ranks of its parent, and its output an
 test_expect_success 'children do not outlive a cancelled parent' '
     rm -f ./*.pid && in_background -n1 "$mpi" pair wait wait && eventually test -s child.pid &&
     if under_flux; then
-        test "$(flux jobs -no {name} | grep -cx mpi)" = 2 && flux cancel "$(flux jobs -no {id} | tail -n 1)"
+        eventually has_jobs 2 && flux cancel "$(flux jobs -no {id} | tail -n 1)"
     else
         kill -TERM $job
     fi &&
@@ -95,7 +98,7 @@ if under_flux; then
         in_background -N1 -n1 -o pmix.spawn-timeout=1s "$mpi" refused $(($(nproc) + 1)) true &&
         eventually test -e refused && flux cancel $hog && touch go && finished &&
         said "no cores came free within 1 s \(pmix.spawn-timeout\)" &&
-        test -z "$(flux jobs -no {id})"
+        eventually has_jobs 0
     '
     test_expect_success 'late output of a child, and its failure, reach an output file too' '
         rm -f go ./*.pid && in_background -N2 -n2 --output=file "$mpi" pair leave late &&
