@@ -37,6 +37,18 @@ test_expect_success 'the command, its directory and the Omni-Path key' '
     grep -E "^1 $client get job [a-z. ]* $PWD [0-9a-f]{16}-[0-9a-f]{16}$" out &&
     test "$(cut -d" " -f2- out | sort -u | wc -l)" = 1
 '
+test_expect_success 'the processes and the memory of the node, and how ranks were placed' '
+    run -N2 -n3 "$client" get job pmix.lprocs pmix.pmem pmix.rankby pmix.bindto &&
+    rest="$(($(getconf _PHYS_PAGES) * $(getconf PAGESIZE))) SLOT NONE" &&
+    printed {0,1}" 2-of-PMIX_PROC $rest" "2 1-of-PMIX_PROC $rest"
+'
+test_expect_success OMPI5 'the keys of the node of another rank' '
+    run -N2 -n3 "$client" get 0 pmix.lpeers pmix.local.size pmix.node.size pmix.lldr pmix.reinc &&
+    printed {0,1,2}" 0,1 2 2 0 0"
+'
+test_expect_success 'the process ids on the node' '
+    succeeds -N1 -n2 "$client" pids
+'
 test_expect_success 'the topology' '
     run -n1 "$client" get job pmix.hwlocxml2 &&
     grep -q "type=\"Core\"" out
@@ -90,6 +102,14 @@ test_expect_success 'a lean job has no keys about remote ranks, and all the othe
     printed "0 3 0,1 2" "1 3 0,1 2" "2 3 2 2" &&
     run -N2 -o pmix.remote-keys=none "$client" get job pmix.nlist && grep -E "^1 [^,]+,[^,]+$" out
 '
+for library in "${libraries[@]}"; do
+    test_expect_success "what MPICH asks has one answer with and without remote keys, with $library" '
+        for keys in all none; do
+            run -N3 -n5 -o "pmix.library=$library" -o pmix.remote-keys=$keys "$client" node_map &&
+            printed "(vector,(0,2,2),(2,1,1)) 0,1 2,3 4"{,,,,} || return 1
+        done
+    '
+done
 test_expect_success 'a job of 1025 ranks is lean unless told otherwise' '
     one_rank=(sh -c "test \$PMIX_RANK != 0 || exec $client get 1000 pmix.lrank") &&
     if under_flux; then shape=(-N3 --tasks-per-node=342); else shape=(-N3 -n1025); fi &&

@@ -28,6 +28,10 @@ test_expect_success 'a node with no ranks left answers gets, with NOT_FOUND for 
 test_expect_success 'a get times out' '
     succeeds -N2 -n2 "$client" get_timeout
 '
+test_expect_success 'a required directive that is unknown is refused, and named' '
+    run -N2 -n2 "$client" required && printed done &&
+    test "$(grep -o "refused .*: its required directive pmix.unheard.of" err | sort -u | wc -l)" = 8
+'
 
 test_expect_success 'abort gives its code and message, and the last output arrives' '
     ends_with 42 -N2 -n4 "$client" abort 42 "100% %s %n broken" &&

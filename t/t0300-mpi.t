@@ -29,6 +29,13 @@ done
 test_expect_success 'ranks bound to cores share a socket but no thread' '
     run -N1 -n2 -o "cpu-affinity=map:0;1" "$mpi" neighbours && printed "2 1"
 '
+test_expect_success 'unbound ranks share no thread' '
+    run -N1 -n2 -o cpu-affinity=off "$mpi" neighbours && grep -x "[0-2] [01]" out
+'
+test_expect_success OMPI5 'a graph may be reordered, with and without remote keys' '
+    succeeds -N3 -n6 "$mpi" graph && succeeds -N3 -n6 -o pmix.remote-keys=none "$mpi" graph &&
+    OMPI_MCA_topo=basic,treematch run -N2 -o pmix.remote-keys=none true && said "add -o pmix.remote-keys=all"
+'
 test_expect_success OMPI5 'MPI_INFO_ENV and the attributes of the world' '
     run -N2 -n2 "$mpi" environment command maxprocs wdir &&
     printed "0 0 2 $mpi 2 $PWD" "1 0 2 $mpi 2 $PWD"

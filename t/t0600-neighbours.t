@@ -52,11 +52,22 @@ test_expect_success 'an unknown key or a bad value fails the job at once' '
     absent ran
 '
 test_expect_success 'the variables of users arrive unchanged, and no option becomes one' '
-    mine=(UCX_TLS=a FI_PROVIDER=b "OMPI_MCA_x=c %s" PMIX_MCA_gds=d PMIX_MCA_psec=e OMPI_MCA_pmix=f
+    mine=(UCX_TLS=a FI_PROVIDER=b "OMPI_MCA_x=c %s" PMIX_MCA_gds=^d PMIX_MCA_psec=e,native OMPI_MCA_pmix=f
           OMPI_MCA_btl_sm_backing_directory=g OMPI_MCA_orte_precondition_transports=h) &&
     (export "${mine[@]}" && run -n1 -o pmix.stall-warning=77m "${variables[@]}") &&
     test "$(printf "%s\n" "${mine[@]}" | grep -cFxf - out)" = ${#mine[@]} &&
     ! grep -E "=77m|^[^=]*STALL" out
+'
+for library in "${libraries[@]}"; do
+    test_expect_success "PMIX_MCA_psec=none works with $library, also when a container sets it" '
+        PMIX_MCA_psec=none succeeds -N2 -o "pmix.library=$library" "$client" exchange 10 &&
+        succeeds -N2 -o "pmix.library=$library" env PMIX_MCA_psec=none "$client" exchange 10
+    '
+done
+test_expect_success 'a choice of components that the server cannot match is replaced, and named' '
+    for choice in PMIX_MCA_psec={munge,^native} PMIX_MCA_gds={^hash,shmem2}; do
+        (export "$choice" && run -N2 "$client" exchange 10) && printed done && said "${choice%=*} rules out" || return 1
+    done
 '
 test_expect_success 'the settings for the Flux support of Open MPI 4 are dropped' '
     OMPI_MCA_pmix=flux OMPI_MCA_schizo=flux run -N2 "$mpi" layout && printed "1 1"

@@ -57,6 +57,9 @@ test_expect_success 'a spawn that cannot work is an error for its caller, with i
     run -n1 "$mpi" refused 1 true wdir /no/such/dir && said "working directory /no/such/dir does not exist" &&
     run -n1 "$mpi" refused 1 true host no-such-host && said "cannot start true, spawned by rank 0: "
 '
+test_expect_success 'so is an argument that is not UTF-8' '
+    run -n1 "$client" raw_spawn && printed done && said "caf.xe9. is not UTF-8"
+'
 test_expect_success 'so is a child that ends without MPI_Init' '
     run -n1 "$mpi" refused 1 true && grep -x done out && said "ended without connecting" &&
     run -n1 "$mpi" refused 1 false && grep -x done out && said "false, spawned by rank 0.*status 1"

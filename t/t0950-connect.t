@@ -39,6 +39,15 @@ done
 test_expect_success OMPI5 'the same when all ranks of two nodes die' '
     tolerates -N4 -n8 "$mpi" survive 4 0
 '
+test_expect_success OMPI5 'and after a death in the collectives of several nodes' '
+    test_expect_code 137 run -N2 -n4 -o pmix.fault-tolerant "$mpi" reduce_on && printed done && said "killed by"
+'
+test_expect_success 'han is off for such a job, unless it has one node or the user chose' '
+    show=(-o pmix.fault-tolerant sh -c "echo \${OMPI_MCA_coll_han_priority-unset}") &&
+    run -N2 "${show[@]}" && printed -1 -1 && run -N1 -n1 "${show[@]}" && printed unset &&
+    OMPI_MCA_coll_han_priority=50 run -N2 "${show[@]}" && printed 50 50 &&
+    OMPI_MCA_coll=basic,han run -N2 "${show[@]}" && printed unset unset
+'
 test_expect_success 'a get from a rank that never connected ends even such a job' '
     ends_with 4 -N1 -n2 -o pmix.fault-tolerant "$client" fault before-init 4 get &&
     said "rank 1 on .* exited with code 4 before PMIx_Init"

@@ -15,12 +15,22 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// The CPUs of each of `ranks` local ranks, on the machine that the hwloc XML describes.
-    pub fn per_rank(&self, topology: Option<&str>, ranks: usize) -> Result<Vec<IdSet>> {
+    fn policy(&self) -> &str {
         let mut policy = self.option.as_str();
         while let Some(rest) = policy.strip_prefix("verbose") {
             policy = rest.strip_prefix(',').unwrap_or(rest);
         }
+        policy
+    }
+
+    /// Whether each rank is bound on its own, and not just to all of the job's CPUs.
+    pub(crate) fn is_per_rank(&self) -> bool {
+        self.policy() == "per-task" || self.policy().starts_with("map:")
+    }
+
+    /// The CPUs of each of `ranks` local ranks, on the machine that the hwloc XML describes.
+    pub fn per_rank(&self, topology: Option<&str>, ranks: usize) -> Result<Vec<IdSet>> {
+        let policy = self.policy();
         let sets = match (policy, policy.strip_prefix("map:")) {
             ("per-task", _) => {
                 let topology = topology.context("cpu-affinity=per-task needs libhwloc")?;

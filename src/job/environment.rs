@@ -12,6 +12,8 @@ const SET_BY_US: &str = "FLUX_PMIX_DEFAULTS";
 const BTL_DIRECTORY: [&str; 2] =
     ["OMPI_MCA_btl_sm_backing_directory", "OMPI_MCA_btl_vader_backing_directory"];
 
+const TOPO_COMPONENTS: &str = "OMPI_MCA_topo";
+
 /// Changes to the environment that a rank would have had without us. `unset` applies first.
 #[derive(Debug, Default)]
 pub struct Changes {
@@ -147,12 +149,43 @@ fn defaults(job: &Job) -> Vec<(&'static str, String)> {
 fn per_job_defaults(job: &Job) -> Vec<(&'static str, String)> {
     // Open MPI names shared-memory files by a 16-bit hash of the job, so each job gets a directory.
     let shm_dir = job.shm_dir.display().to_string();
-    vec![
+    let mut defaults = vec![
         (BTL_DIRECTORY[0], shm_dir.clone()),
         (BTL_DIRECTORY[1], shm_dir.clone()),
         ("OMPI_MCA_osc_sm_backing_directory", shm_dir.clone()),
         ("OMPI_MCA_osc_rdma_backing_directory", shm_dir.clone()),
         ("OMPI_MCA_osc_ucx_backing_directory", shm_dir),
         ("OMPI_MCA_orte_precondition_transports", transport_key(job)),
-    ]
+    ];
+    // Open MPI's treematch asks for the node of every rank, and hangs when ranks disagree on that.
+    if !job.has_remote_keys() {
+        defaults.push((TOPO_COMPONENTS, "^treematch".into()));
+    }
+    // After a death, the survivors crash in han's collectives, which only several nodes use.
+    let named_han =
+        |list: &String| list.split(',').any(|name| name == "han") && !list.starts_with('^');
+    if job.map.fault_tolerant
+        && job.map.nodes.len() > 1
+        && !job.variables.get("OMPI_MCA_coll").is_some_and(named_han)
+    {
+        defaults.push(("OMPI_MCA_coll_han_priority", "-1".into()));
+    }
+    defaults
+}
+
+/// A warning, if the user's own variables keep a default from protecting the job.
+pub(crate) fn hazard(job: &Job) -> Option<String> {
+    let list = job.variables.get(TOPO_COMPONENTS)?;
+    (!job.has_remote_keys() && selects_component(list, "treematch")).then(|| {
+        format!(
+            "{TOPO_COMPONENTS}={list} lets MPI_Dist_graph_create reorder ranks, which hangs in a \
+             job of this size unless you add -o pmix.remote-keys=all"
+        )
+    })
+}
+
+/// Reads an MCA list: the components to use, or after a `^` those not to. An empty one takes all.
+pub(crate) fn selects_component(list: &str, component: &str) -> bool {
+    let named = list.trim_start_matches('^').split(',').any(|name| name == component);
+    list.is_empty() || named != list.starts_with('^')
 }

@@ -66,6 +66,22 @@ impl Layout {
         ranks
     }
 
+    /// The layout as MPICH and its kin read it from `PMI_process_mapping`. They repeat the blocks
+    /// until all ranks are placed. `None` if it is longer than they accept.
+    pub(crate) fn process_mapping(&self) -> Option<String> {
+        const MAX_BYTES: usize = 1023;
+        let mut text = "(vector".to_owned();
+        for Block { first_node, nodes, per_node, repeat, .. } in &self.blocks {
+            for _ in 0..if self.blocks.len() == 1 { 1 } else { *repeat } {
+                text += &format!(",({first_node},{nodes},{per_node})");
+                if text.len() >= MAX_BYTES {
+                    return None;
+                }
+            }
+        }
+        Some(text + ")")
+    }
+
     pub fn nodes_of(&self, ranks: &IdSet) -> IdSet {
         let mut nodes = IdSet::default();
         for range in ranks.ranges() {
@@ -125,6 +141,18 @@ mod tests {
         for taskmap in [vec![], vec![[0, 0, 1, 1]], vec![[0, 1 << 16, 1 << 16, 1]]] {
             assert!(Layout::try_from(taskmap).is_err());
         }
+    }
+
+    #[test]
+    fn the_process_mapping_spells_repeats_out_unless_they_are_the_whole() {
+        let mapping =
+            |taskmap: &[[u32; 4]]| Layout::try_from(taskmap.to_vec()).unwrap().process_mapping();
+        assert_eq!(mapping(&[[0, 4, 1, 9000]]).unwrap(), "(vector,(0,4,1))");
+        assert_eq!(
+            mapping(&[[0, 2, 1, 2], [0, 1, 1, 1]]).unwrap(),
+            "(vector,(0,2,1),(0,2,1),(0,1,1))"
+        );
+        assert_eq!(mapping(&[[0, 2, 1, 9000], [0, 1, 1, 1]]), None);
     }
 
     proptest! {

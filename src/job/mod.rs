@@ -148,6 +148,11 @@ impl Job {
         self.map.layout.ranks_on(self.index)
     }
 
+    /// Whether ranks get keys about each rank on other nodes.
+    pub(crate) fn has_remote_keys(&self) -> bool {
+        self.map.size() <= self.options.remote_keys_limit || self.map.nodes.len() == 1
+    }
+
     pub fn app_of(&self, rank: Rank) -> Option<(u32, &App)> {
         App::of(&self.apps, rank)
     }

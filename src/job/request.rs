@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::directory::{NameRequest, Process, Published};
 use super::spawn::Spawn;
-use super::{IdSet, Namespace, Proc, Rank};
+use super::{IdSet, JobMap, Namespace, Proc, Rank};
 
 /// Something a rank waits for.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +33,8 @@ pub enum Request {
     Spawn(Spawn),
     /// The running jobs, and perhaps a process table.
     Survey(Option<Table>),
+    /// Where the ranks of a job are, or else those of all the jobs that this node knows.
+    Resolve(Option<Namespace>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,8 +51,9 @@ impl Request {
             Self::Collective { what, .. } => what.members.jobs().collect(),
             Self::Fetch { target: Proc { job, .. }, .. }
             | Self::Introduce(job)
+            | Self::Resolve(Some(job))
             | Self::Survey(Some(Table { job: Some(job), .. })) => vec![*job],
-            Self::Names(_) | Self::Spawn(_) | Self::Survey(_) => Vec::new(),
+            Self::Names(_) | Self::Spawn(_) | Self::Survey(_) | Self::Resolve(None) => Vec::new(),
         }
     }
 }
@@ -62,6 +66,7 @@ pub enum Reply {
     Data(Bytes),
     Found(Vec<Published>),
     Spawned(Namespace),
+    Resolved(Vec<Arc<JobMap>>),
     Survey {
         jobs: Vec<Namespace>,
         processes: Vec<Process>,

@@ -62,6 +62,11 @@ impl Node {
             Level::Debug,
             &format!("serving with OpenPMIx {version} from {path} ({})", choice.reason),
         );
+        if let Some(hazard) = environment::hazard(&job)
+            && job.index == 0
+        {
+            host.log(Level::Warning, &hazard);
+        }
         scratch::check_space(&job.tmpdir)?;
         for dir in job.local_ranks().iter().map(|rank| job.rank_dir(rank)) {
             fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
@@ -104,8 +109,17 @@ impl Node {
     }
 
     pub fn handle(&mut self, input: Input, host: &mut impl Host) {
-        if let Input::Exited(rank, _) = input {
-            self.server.rank_ended(rank);
+        match input {
+            Input::Forked { rank, pid } => {
+                if let Err(error) = self.server.rank_forked(rank, pid) {
+                    host.log(
+                        Level::Warning,
+                        &format!("rank {rank} gets no PMIX_PROC_PID: {error:#}"),
+                    );
+                }
+            }
+            Input::Exited(rank, _) => self.server.rank_ended(rank),
+            _ => {}
         }
         // Upcalls first: a rank finalizes before it exits, and must be seen to.
         for upcall in self.server.upcalls() {

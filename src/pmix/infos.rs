@@ -44,6 +44,10 @@ impl Infos {
         self.push(key, PMIX_UINT32, Data { uint32 })
     }
 
+    pub fn u64(&mut self, key: &CStr, uint64: u64) -> &mut Self {
+        self.push(key, PMIX_UINT64, Data { uint64 })
+    }
+
     pub fn size(&mut self, key: &CStr, size: usize) -> &mut Self {
         self.push(key, PMIX_SIZE, Data { size })
     }

@@ -40,6 +40,7 @@ functions!(pub(super) Api {
         pmix_status_t, *const pmix_proc_t, pmix_data_range_t, *const pmix_info_t, usize,
         pmix_op_cbfunc_t, *mut c_void
     ) -> pmix_status_t;
+    fn PMIx_Store_internal(*const pmix_proc_t, *const c_char, *mut pmix_value_t) -> pmix_status_t;
     fn PMIx_Data_pack(
         *const pmix_proc_t, *mut pmix_data_buffer_t, *mut c_void, i32, pmix_data_type_t
     ) -> pmix_status_t;

@@ -1,6 +1,7 @@
 //! libpmix made safe: its values, its upcalls, and the server's life.
 
 mod completion;
+mod components;
 mod infos;
 mod library;
 mod registration;

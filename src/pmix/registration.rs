@@ -3,11 +3,20 @@
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 
+use flux_pmix_libpmix::Version;
+use nix::unistd::{SysconfVar, sysconf};
+
 use super::Library;
 use super::infos::Infos;
 use super::sys::*;
 use super::topology::Topology;
-use crate::job::{IdSet, Job, Rank, environment};
+use crate::job::{IdSet, Job, Proc, Rank, environment};
+
+/// From this version on, libpmix asks its host in `PMIx_Resolve_peers`.
+const ASKS_HOST_TO_RESOLVE: Version = (5, 0, 7);
+
+/// The most nodes that are described to an older libpmix, whose time for that is quadratic.
+const MAX_DESCRIBED_NODES: u32 = 1024;
 
 pub fn keys(
     library: &Library,
@@ -24,10 +33,14 @@ pub fn keys(
     add_apps(&mut infos, job);
     add_this_node(&mut infos, job);
     add_local_ranks(&mut infos, library, job, topology, cpus);
-    if job.map.size() <= job.options.remote_keys_limit {
+    if job.has_remote_keys() {
         add_other_nodes(&mut infos, job);
+        add_remote_ranks(&mut infos, job);
     } else {
         add_outline(&mut infos, job);
+        if library.version < ASKS_HOST_TO_RESOLVE && job.map.nodes.len() <= MAX_DESCRIBED_NODES {
+            add_other_nodes(&mut infos, job);
+        }
     }
     infos
 }
@@ -53,12 +66,23 @@ fn add_job(infos: &mut Infos, job: &Job) {
         .string(PMIX_SERVER_NSPACE, server_namespace(job))
         .rank(PMIX_SERVER_RANK, job.index)
         .string(PMIX_MAPBY, if round_robin { "BYNODE" } else { "BYSLOT" })
+        .string(PMIX_RANKBY, if round_robin { "NODE" } else { "SLOT" })
+        .string(PMIX_BINDTO, if job.binding.is_per_rank() { "CORE" } else { "NONE" })
+        .flag(PMIX_HOSTNAME_KEEP_FQDN, false)
         .string(PMIX_TMPDIR, job.tmpdir.as_os_str().as_bytes())
         .string(PMIX_NSDIR, job.namespace_dir().as_os_str().as_bytes())
         .flag(PMIX_TDIR_RMCLEAN, true)
         .string(PMIX_CREDENTIAL, environment::transport_key(job))
         .string(c"OMPI_APP_SIZES", app_sizes)
         .string(c"OMPI_FIRST_RANKS", first_ranks);
+    if let Some(mapping) = job.map.layout.process_mapping() {
+        infos.string(PMIX_ANL_MAP, mapping);
+    }
+    add_parent(infos, job);
+}
+
+/// Open MPI asks for these as keys of the job, and MPICH as keys of its own rank.
+fn add_parent(infos: &mut Infos, job: &Job) {
     if let Some((parent, _)) = job.parent {
         infos.flag(PMIX_SPAWNED, true).proc(PMIX_PARENT_ID, parent);
     }
@@ -88,19 +112,41 @@ fn add_apps(infos: &mut Infos, job: &Job) {
 
 fn add_this_node(infos: &mut Infos, job: &Job) {
     let ranks = job.local_ranks();
+    let procs = ranks.iter().map(|rank| Proc { job: job.map.name, rank }.into());
     infos.nested(PMIX_NODE_INFO_ARRAY, |infos| {
-        infos
-            .string(PMIX_HOSTNAME, job.host())
-            .u32(PMIX_NODEID, job.index)
-            .string(PMIX_LOCAL_PEERS, listed(&ranks))
-            .u32(PMIX_LOCAL_SIZE, ranks.len())
-            .u32(PMIX_NODE_SIZE, ranks.len())
-            .rank(PMIX_LOCALLDR, ranks.first().unwrap_or(0));
+        add_node(infos, job, job.index);
+        infos.procs(PMIX_LOCAL_PROCS, procs.collect());
+        if let Some(bytes) = physical_memory() {
+            infos.u64(PMIX_AVAIL_PHYS_MEMORY, bytes);
+        }
         // Open MPI tests only for the key's presence.
         if job.oversubscribed {
             infos.flag(PMIX_NODE_OVERSUBSCRIBED, true);
         }
     });
+}
+
+fn physical_memory() -> Option<u64> {
+    let number = |name| u64::try_from(sysconf(name).ok()??).ok();
+    number(SysconfVar::_PHYS_PAGES)?.checked_mul(number(SysconfVar::PAGE_SIZE)?)
+}
+
+fn add_other_nodes(infos: &mut Infos, job: &Job) {
+    for node in (0..job.map.nodes.len()).filter(|&node| node != job.index) {
+        infos.nested(PMIX_NODE_INFO_ARRAY, |infos| add_node(infos, job, node));
+    }
+}
+
+fn add_node(infos: &mut Infos, job: &Job, node: u32) {
+    let ranks = job.map.layout.ranks_on(node);
+    infos
+        .string(PMIX_HOSTNAME, job.map.host(node))
+        .string(PMIX_HOSTNAME_ALIASES, job.map.host(node))
+        .u32(PMIX_NODEID, node)
+        .string(PMIX_LOCAL_PEERS, listed(&ranks))
+        .u32(PMIX_LOCAL_SIZE, ranks.len())
+        .u32(PMIX_NODE_SIZE, ranks.len())
+        .rank(PMIX_LOCALLDR, ranks.first().unwrap_or(0));
 }
 
 fn add_local_ranks(
@@ -118,19 +164,28 @@ fn add_local_ranks(
             add_place(infos, job, rank, job.index, local_rank);
             infos
                 .string(PMIX_PROCDIR, job.rank_dir(rank).as_os_str().as_bytes())
-                .u32(PMIX_REINCARNATION, 0)
                 .string(PMIX_CPUSET, cpus.to_string());
             if let Some(locality) = locality {
                 let package = locality.split(':').find(|level| level.starts_with("SK"));
                 let count = ranks_in_package.entry(package.map(str::to_owned)).or_insert(0u16);
-                infos.u16(PMIX_PACKAGE_RANK, *count).string(PMIX_LOCALITY_STRING, locality);
+                infos.u16(PMIX_PACKAGE_RANK, *count);
                 *count = count.saturating_add(1);
+                if let Some(levels) = confining_levels(locality) {
+                    infos.string(PMIX_LOCALITY_STRING, levels);
+                }
             }
         });
     }
 }
 
-fn add_other_nodes(infos: &mut Infos, job: &Job) {
+/// The levels of a locality, as in `SK0:CR0-3`, that hold the rank in one object. Open MPI takes
+/// ranks to share any level at which their objects overlap.
+fn confining_levels(locality: &str) -> Option<String> {
+    let levels: Vec<_> = locality.split(':').filter(|level| !level.contains([',', '-'])).collect();
+    (!levels.is_empty()).then(|| levels.join(":"))
+}
+
+fn add_remote_ranks(infos: &mut Infos, job: &Job) {
     let mut lists = Vec::new();
     for node in 0..job.map.nodes.len() {
         let ranks = job.map.layout.ranks_on(node);
@@ -145,11 +200,15 @@ fn add_other_nodes(infos: &mut Infos, job: &Job) {
 /// What stands in for the other nodes in a large job.
 fn add_outline(infos: &mut Infos, job: &Job) {
     infos.string(PMIX_NODE_LIST, job.map.hosts.join(","));
-    // A rank's PMIx_Init fails if the job's last rank has no keys.
-    let last = job.map.size() - 1;
-    if let Some(node) = job.map.layout.node_of(last).filter(|&node| node != job.index) {
-        infos
-            .nested(PMIX_PROC_DATA, |infos| _ = infos.rank(PMIX_RANK, last).u32(PMIX_NODEID, node));
+    // A rank's PMIx_Init fails if the job's last rank has no keys. MPICH and Intel MPI ask for a
+    // key of rank 0's node, and libpmix's `get_data` (through 6.1) crashes without its host name.
+    for rank in [0, job.map.size() - 1] {
+        if let Some(node) = job.map.layout.node_of(rank)
+            && node != job.index
+        {
+            let local_rank = job.map.layout.ranks_on(node).position(rank).unwrap_or(0) as u16;
+            infos.nested(PMIX_PROC_DATA, |infos| add_place(infos, job, rank, node, local_rank));
+        }
     }
 }
 
@@ -161,7 +220,9 @@ fn add_place(infos: &mut Infos, job: &Job, rank: Rank, node: u32, local_rank: u1
         .u32(PMIX_NODEID, node)
         .string(PMIX_HOSTNAME, job.map.host(node))
         .u16(PMIX_LOCAL_RANK, local_rank)
-        .u16(PMIX_NODE_RANK, local_rank);
+        .u16(PMIX_NODE_RANK, local_rank)
+        .u32(PMIX_REINCARNATION, 0);
+    add_parent(infos, job);
     if let Some((number, app)) = job.app_of(rank) {
         infos.u32(PMIX_APPNUM, number).rank(PMIX_APP_RANK, app.ranks.position(rank).unwrap_or(0));
     }

@@ -14,6 +14,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::unistd::{getegid, geteuid, gethostname};
 
 use super::completion::{end_callbacks, ignore, on_progress_thread};
+use super::components::Components;
 use super::infos::Infos;
 use super::sys::*;
 use super::topology::Topology;
@@ -33,6 +34,8 @@ pub struct Server {
     handler: Option<usize>,
     namespaces: BTreeSet<CString>,
     cpus: BTreeMap<Rank, IdSet>,
+    /// Variables that replace the user's.
+    corrections: Vec<(&'static str, &'static str)>,
 }
 
 impl Server {
@@ -52,8 +55,23 @@ impl Server {
         let (ranks, xml) = (job.local_ranks(), topology.as_ref().map(|known| known.xml.as_str()));
         let cpus = ranks.iter().zip(job.binding.per_rank(xml, ranks.len() as usize)?).collect();
         init(library, job, topology.as_ref(), guarded.is_ok())?;
-        let mut server =
-            Self { library, job: job.map.name, handler: None, namespaces: BTreeSet::new(), cpus };
+        let corrections = Components::new(guarded.is_ok()).corrections(&job.variables);
+        if job.index == 0 {
+            for (name, value) in &corrections {
+                let text = format!(
+                    "{name} rules out all that the PMIx server offers, so ranks get {name}={value}"
+                );
+                upcalls::post(Upcall::Log(Level::Warning, text));
+            }
+        }
+        let mut server = Self {
+            library,
+            job: job.map.name,
+            handler: None,
+            namespaces: BTreeSet::new(),
+            cpus,
+            corrections,
+        };
         match server.register(job, topology.as_ref()) {
             Ok(()) => Ok(server),
             Err(error) => {
@@ -101,6 +119,16 @@ impl Server {
         self.register_namespace(name, 0, keys)
     }
 
+    /// Gives a rank that has been started its `PMIX_PROC_PID`.
+    pub(crate) fn rank_forked(&self, rank: Rank, pid: i32) -> Result<()> {
+        let data = pmix_value__bindgen_ty_1 { pid };
+        let mut value = pmix_value_t { type_: PMIX_PID as u16, data };
+        let store = self.library.api.PMIx_Store_internal;
+        // SAFETY: the call blocks until libpmix has copied the process, the key and the value.
+        let status = unsafe { store(&self.proc(rank), PMIX_PROC_PID.as_ptr(), &mut value) };
+        self.library.check("PMIx_Store_internal", status)
+    }
+
     fn register_namespace(&mut self, name: Namespace, local: u32, mut keys: Infos) -> Result<()> {
         let name = CString::new(name.to_string())?;
         if self.namespaces.contains(&name) {
@@ -139,6 +167,7 @@ impl Server {
         };
         self.library.check("PMIx_server_setup_fork", status)?;
         let pairs = entries.iter().filter_map(|entry| entry.split_once('='));
+        let pairs = pairs.chain(self.corrections.iter().copied());
         Ok(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
     }
 
@@ -274,7 +303,7 @@ fn init(library: &Library, job: &Job, topology: Option<&Topology>, guarded: bool
     let start = || unsafe { start((&raw mut module).cast(), infos.as_mut_ptr(), infos.len()) };
     // libpmix opens the directory to everyone when it writes the files by which tools find it.
     let permissions = fs::metadata(&job.tmpdir)?.permissions();
-    library.check("PMIx_server_init", with_server_settings(library, start)?)?;
+    library.check("PMIx_server_init", with_server_settings(library, guarded, start)?)?;
     fs::set_permissions(&job.tmpdir, permissions)?;
     alias_for_tools(job);
     Ok(())
@@ -295,12 +324,16 @@ fn alias_for_tools(job: &Job) {
 }
 
 /// libpmix takes these settings only from the environment, where it also obeys an outer launcher.
-fn with_server_settings<T>(library: &Library, start: impl FnOnce() -> T) -> Result<T> {
-    // The shared-memory stores leave files behind, and differ between releases. Munge is slow.
-    const SETTINGS: [(&str, &str); 2] = [("PMIX_MCA_gds", "hash"), ("PMIX_MCA_psec", "native")];
+fn with_server_settings<T>(
+    library: &Library,
+    guarded: bool,
+    start: impl FnOnce() -> T,
+) -> Result<T> {
     let names = env::vars_os().map(|(name, _)| name);
     let outer = names.filter(|name| name.to_str().is_some_and(is_outer_contact));
-    let ours = SETTINGS.map(|(name, value)| (OsString::from(name), Some(OsString::from(value))));
+    let ours = Components::new(guarded)
+        .of_server()
+        .map(|(name, value)| (OsString::from(name), Some(OsString::from(value))));
     // SAFETY: the host has no other thread that reads the environment, and libpmix's new threads
     // only wait until a rank connects, which comes later.
     unsafe { library.start_with(outer.map(|name| (name, None)).chain(ours), start) }

@@ -22,15 +22,29 @@ pub unsafe fn slice<'a, T>(items: *const T, count: usize) -> &'a [T] {
 /// `text` is null or a C string.
 pub unsafe fn string(text: *const c_char) -> Option<String> {
     // SAFETY: the caller's promise.
-    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+    unsafe { c_string(text) }.map(|text| text.to_string_lossy().into_owned())
 }
 
 /// # Safety
-/// `list` is null or a null-terminated array of C strings.
-pub unsafe fn strings(list: *const *mut c_char) -> Vec<String> {
+/// `text` is null or a C string that outlives `'a`.
+pub unsafe fn c_string<'a>(text: *const c_char) -> Option<&'a CStr> {
+    // SAFETY: the caller's promise.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })
+}
+
+/// # Safety
+/// `list` is null or a null-terminated array of C strings that outlive `'a`.
+pub unsafe fn c_strings<'a>(list: *const *mut c_char) -> Vec<&'a CStr> {
     let places = (0..).take_while(|_| !list.is_null());
     // SAFETY: the caller's promise; reading stops at the terminator.
-    places.map_while(|place| unsafe { string(*list.add(place)) }).collect()
+    places.map_while(|place| unsafe { c_string(*list.add(place)) }).collect()
+}
+
+/// # Safety
+/// As for [`c_strings`].
+pub unsafe fn strings(list: *const *mut c_char) -> Vec<String> {
+    // SAFETY: the caller's promise.
+    unsafe { c_strings(list) }.iter().map(|text| text.to_string_lossy().into_owned()).collect()
 }
 
 /// The text in a key or a namespace.
@@ -70,6 +84,13 @@ impl<'a> View<'a> {
         self.0.chunks(1).map(|one| (text_in(&one[0].key), Self(one)))
     }
 
+    /// The keys that are marked as required, unless libpmix has seen to them itself.
+    pub fn required_keys(self) -> impl Iterator<Item = String> + 'a {
+        let marks = PMIX_INFO_REQD | PMIX_INFO_REQD_PROCESSED;
+        let required = self.0.iter().filter(move |info| info.flags & marks == PMIX_INFO_REQD);
+        required.map(|info| text_in(&info.key))
+    }
+
     fn get(self, key: &CStr) -> Option<&'a pmix_value_t> {
         let key = key.to_bytes_with_nul();
         let has_key = |info: &&pmix_info_t| key.iter().zip(&info.key).all(|(&a, &b)| a == b as u8);
@@ -80,10 +101,14 @@ impl<'a> View<'a> {
         self.get(key).is_some()
     }
 
-    pub fn string(self, key: &CStr) -> Option<String> {
+    pub fn c_string(self, key: &CStr) -> Option<&'a CStr> {
         let value = self.get(key).filter(|value| u32::from(value.type_) == PMIX_STRING)?;
         // SAFETY: the tag says that this field is a C string or null.
-        unsafe { string(value.data.string) }
+        unsafe { c_string(value.data.string) }
+    }
+
+    pub fn string(self, key: &CStr) -> Option<String> {
+        self.c_string(key).map(|text| text.to_string_lossy().into_owned())
     }
 
     /// A whole number of any width, as clients differ in the types that they choose.
@@ -116,10 +141,10 @@ impl<'a> View<'a> {
     }
 
     /// The name and value of an attribute that is an environment variable.
-    pub fn variable(self, key: &CStr) -> Option<(String, String)> {
+    pub fn variable(self, key: &CStr) -> Option<(&'a CStr, &'a CStr)> {
         let value = self.get(key).filter(|value| u32::from(value.type_) == PMIX_ENVAR)?;
         // SAFETY: the tag says that this field holds two C strings or nulls.
-        unsafe { Some((string(value.data.envar.envar)?, string(value.data.envar.value)?)) }
+        unsafe { Some((c_string(value.data.envar.envar)?, c_string(value.data.envar.value)?)) }
     }
 
     /// PMIx takes 0 for no limit.

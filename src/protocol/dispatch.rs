@@ -116,6 +116,14 @@ impl Protocol {
                 cx.send(cx.job.name.home, Message::Naming(Naming::Request(ticket, request)));
             }
             Request::Spawn(spawn) => self.children.spawn(cx, ticket, spawn),
+            Request::Resolve(Some(job)) => {
+                cx.answer(ticket, cx.map_of(job).map(|map| Reply::Resolved(vec![map.clone()])))
+            }
+            Request::Resolve(None) => {
+                let connected = self.peers.connected(cx).map(|peer| peer.map.clone());
+                let maps = [cx.job.clone()].into_iter().chain(connected).collect();
+                cx.answer(ticket, Ok(Reply::Resolved(maps)));
+            }
             Request::Survey(table) => {
                 let connected = self.peers.connected(cx).map(|peer| peer.map.name);
                 let mut jobs: Vec<_> = self.children.names().chain(connected).collect();

@@ -1,11 +1,12 @@
 //! Collectives and direct modex.
 
 use std::collections::BTreeSet;
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::sync::{Mutex, PoisonError};
 
 use bytes::Bytes;
 
+use super::directives::check_required;
 use super::{Upcall, caller, post, submit};
 use crate::job::{Collective, Kind, Level, Refusal, Reply, Request};
 use crate::pmix::completion::Completion;
@@ -14,6 +15,26 @@ use crate::pmix::sys::*;
 use crate::pmix::view::{self, View};
 use crate::pmix::{Library, sockets};
 use flux_pmix_libpmix::{serves_groups, version_text};
+
+const COLLECTIVE_DIRECTIVES: [&CStr; 4] =
+    [PMIX_TIMEOUT, PMIX_COLLECT_DATA, PMIX_EMBED_BARRIER, PMIX_GROUP_ASSIGN_CONTEXT_ID];
+
+/// libpmix meets all but the first two, and passes them on nonetheless.
+const GET_DIRECTIVES: [&CStr; 13] = [
+    PMIX_TIMEOUT,
+    PMIX_REQUIRED_KEY,
+    PMIX_OPTIONAL,
+    PMIX_IMMEDIATE,
+    PMIX_DATA_SCOPE,
+    PMIX_GET_REFRESH_CACHE,
+    PMIX_GET_STATIC_VALUES,
+    PMIX_GET_POINTER_VALUES,
+    PMIX_JOB_INFO,
+    PMIX_APP_INFO,
+    PMIX_NODE_INFO,
+    PMIX_HOSTNAME,
+    PMIX_NODEID,
+];
 
 pub unsafe extern "C" fn fence(
     procs: *const pmix_proc_t,
@@ -34,6 +55,7 @@ pub unsafe extern "C" fn fence(
         (view::slice(procs, proc_count), View::new(infos, info_count), data, done)
     };
     submit(done, || {
+        check_required("PMIx_Fence", infos, &COLLECTIVE_DIRECTIVES)?;
         let what = Collective { kind: Kind::Fence, members: view::members(procs)? };
         // Before 6.0, libpmix would file the data of several jobs under the wrong ranks.
         let data = if what.members.jobs().count() == 1 { data } else { Bytes::new() };
@@ -65,6 +87,7 @@ pub unsafe extern "C" fn direct_modex(
     let done =
         unsafe { Completion::modex(callback, data) }.after(move || _ = fetching().remove(&tracker));
     submit(done, || {
+        check_required("PMIx_Get", infos, &GET_DIRECTIVES)?;
         Ok(match target.rank {
             RANK_WILDCARD => Request::Introduce(target.job),
             _ => Request::Fetch {
@@ -97,6 +120,7 @@ pub unsafe extern "C" fn link<const CONNECT: bool>(
 }
 
 fn barrier(kind: Kind, procs: &[pmix_proc_t], infos: View) -> Result<Request, Refusal> {
+    check_required(&kind.to_string(), infos, &COLLECTIVE_DIRECTIVES)?;
     let what = Collective { kind, members: view::members(procs)? };
     Ok(Request::Collective { what, data: Bytes::new(), timeout: infos.timeout() })
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 
+use super::directives::check_required;
 use super::{Upcall, caller, fenced, post};
 use crate::job::{Event, Level, Refusal, Reply, Stream};
 use crate::pmix::completion::Completion;
@@ -72,8 +73,8 @@ pub unsafe extern "C" fn log(
     proc: *const pmix_proc_t,
     entries: *const pmix_info_t,
     entry_count: usize,
-    _: *const pmix_info_t,
-    _: usize,
+    directives: *const pmix_info_t,
+    directive_count: usize,
     callback: pmix_op_cbfunc_t,
     data: *mut c_void,
 ) {
@@ -82,9 +83,17 @@ pub unsafe extern "C" fn log(
         let (source, entries, done) = unsafe {
             (caller(proc), View::new(entries, entry_count), Completion::status(callback, data))
         };
+        // SAFETY: as above.
+        let directives = unsafe { View::new(directives, directive_count) };
+        let error_keys = [PMIX_LOG_STDERR, PMIX_LOG_SYSLOG, PMIX_LOG_MSG];
+        let channels = [&error_keys[..], &[PMIX_LOG_STDOUT]].concat();
+        let checked = check_required("PMIx_Log", directives, &[PMIX_LOG_SOURCE]);
+        if let Err(refusal) = checked.and_then(|()| check_required("PMIx_Log", entries, &channels))
+        {
+            return done.answer(Err(refusal));
+        }
         let mut answer = Err(Refusal::NotSupported);
         for (_, entry) in entries.each() {
-            let error_keys = [PMIX_LOG_STDERR, PMIX_LOG_SYSLOG, PMIX_LOG_MSG];
             let (stream, text) = match entry.string(PMIX_LOG_STDOUT) {
                 Some(text) => (Stream::Stdout, Some(text)),
                 None => (Stream::Stderr, error_keys.iter().find_map(|key| entry.string(key))),

@@ -1,10 +1,12 @@
 //! libpmix's calls to its host. They run on its progress thread, so each copies its arguments into
 //! an [`Upcall`], queues that for the host's own thread, and returns.
 
+mod directives;
 mod exchange;
 mod messages;
 mod names;
 mod queries;
+mod resolve;
 mod spawn;
 
 use std::collections::VecDeque;
@@ -132,7 +134,7 @@ pub fn module(guarded: bool) -> Module {
         lookup: Some(names::lookup),
         unpublish: Some(names::unpublish),
         spawn: guarded.then_some(spawn::spawn),
-        query: guarded.then_some(queries::query),
+        query: Some(if guarded { queries::query::<true> } else { queries::query::<false> }),
         tool_connected: guarded.then_some(queries::tool_connected),
         ..Default::default()
     };

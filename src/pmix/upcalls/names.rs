@@ -1,7 +1,8 @@
 //! Publish, lookup and unpublish.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 
+use super::directives::check_required;
 use super::{Upcall, caller, post, submit};
 use crate::job::directory::{Lookup, NameRequest, Persistence, Published, Scope};
 use crate::job::{Answer, Level, Refusal, Reply, Request};
@@ -9,6 +10,9 @@ use crate::pmix::Library;
 use crate::pmix::completion::{Completion, status_of};
 use crate::pmix::sys::*;
 use crate::pmix::view::{self, Unpacked, View};
+
+const DIRECTIVES: [&CStr; 6] =
+    [PMIX_RANGE, PMIX_PERSISTENCE, PMIX_USERID, PMIX_GRPID, PMIX_TIMEOUT, PMIX_WAIT];
 
 fn scope(infos: View) -> Result<Scope, Refusal> {
     match infos.number(PMIX_RANGE).map_or(PMIX_RANGE_UNDEF, |range| range as u32) {
@@ -38,11 +42,13 @@ pub unsafe extern "C" fn publish(
             Some(PMIX_PERSIST_PROC) => Persistence::Process,
             _ => Persistence::Job,
         };
-        // The names are mixed with the directives.
-        let directives = [c"", PMIX_RANGE, PMIX_PERSISTENCE, PMIX_USERID, PMIX_GRPID, PMIX_TIMEOUT];
-        let names = infos
-            .each()
-            .filter(|(key, _)| directives.iter().all(|known| known.to_bytes() != key.as_bytes()));
+        // The names are mixed with the directives, whose keys PMIx reserves.
+        for (_, directive) in infos.each().filter(|(key, _)| key.starts_with("pmix.")) {
+            check_required("PMIx_Publish", directive, &DIRECTIVES)?;
+        }
+        let is_directive =
+            |key: &str| DIRECTIVES.iter().any(|known| known.to_bytes() == key.as_bytes());
+        let names = infos.each().filter(|(key, _)| !key.is_empty() && !is_directive(key));
         let names = names.map(|(key, name)| {
             let packed = name.pack().map_err(|_| Refusal::BadParameter)?;
             Ok(Published { key, packed, text: name.text(), publisher, scope, persistence })
@@ -87,6 +93,7 @@ pub unsafe extern "C" fn lookup(
         unsafe { callback(status, rows.as_mut_ptr(), rows.len(), data) }
     });
     submit(done, || {
+        check_required("PMIx_Lookup", infos, &DIRECTIVES)?;
         keys.sort();
         keys.dedup();
         // As a number it says how many, with 0 for all. Open MPI passes true.
@@ -119,13 +126,22 @@ fn unpack(answer: &Answer) -> anyhow::Result<Vec<(pmix_proc_t, Unpacked)>> {
 pub unsafe extern "C" fn unpublish(
     proc: *const pmix_proc_t,
     keys: *mut *mut c_char,
-    _: *const pmix_info_t,
-    _: usize,
+    infos: *const pmix_info_t,
+    info_count: usize,
     callback: pmix_op_cbfunc_t,
     data: *mut c_void,
 ) -> pmix_status_t {
     // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
-    let (publisher, keys, done) =
-        unsafe { (caller(proc), view::strings(keys), Completion::status(callback, data)) };
-    submit(done, || Ok(Request::Names(NameRequest::Unpublish { publisher: publisher?, keys })))
+    let (publisher, keys, infos, done) = unsafe {
+        (
+            caller(proc),
+            view::strings(keys),
+            View::new(infos, info_count),
+            Completion::status(callback, data),
+        )
+    };
+    submit(done, || {
+        check_required("PMIx_Unpublish", infos, &DIRECTIVES)?;
+        Ok(Request::Names(NameRequest::Unpublish { publisher: publisher?, keys }))
+    })
 }

@@ -3,6 +3,8 @@
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use super::directives::check_required;
+use super::resolve::Resolve;
 use super::submit;
 use crate::job::{Namespace, Refusal, Reply, Request, Table};
 use crate::pmix::completion::Completion;
@@ -19,20 +21,30 @@ const KEYS: [&CStr; 5] = [
     PMIX_QUERY_PSET_NAMES,
 ];
 
-/// Answers the keys that it knows, with one process table at most.
-pub unsafe extern "C" fn query(
+const QUALIFIERS: [&CStr; 2] = [PMIX_NSPACE, PMIX_QUERY_REFRESH_CACHE];
+
+/// Answers the keys that it knows, with one process table at most. Unless connections are
+/// `GUARDED`, it tells only where ranks are.
+pub unsafe extern "C" fn query<const GUARDED: bool>(
     _: *mut pmix_proc_t,
     queries: *mut pmix_query_t,
     count: usize,
     callback: pmix_info_cbfunc_t,
     data: *mut c_void,
 ) -> pmix_status_t {
-    let (mut asked, mut table) = (Vec::new(), None);
+    let (mut asked, mut table, mut directives) = (Vec::new(), None, Ok(()));
     // SAFETY: these are libpmix's arguments, valid for this call.
     for query in unsafe { view::slice(queries, count) } {
         // SAFETY: as above.
         let (keys, qualifiers) =
             unsafe { (view::strings(query.keys), View::new(query.qualifiers, query.nqual)) };
+        if let Some(resolve) = Resolve::asked_by(&keys, qualifiers) {
+            let describe = |reply, results: &mut Infos| resolve.describe(reply, results);
+            // SAFETY: the callback is this upcall's, and we return success.
+            let done = unsafe { Completion::infos(callback, data, describe) };
+            return submit(done, || Resolve::request(qualifiers));
+        }
+        directives = directives.and(check_required("PMIx_Query_info", qualifiers, &QUALIFIERS));
         for key in KEYS
             .into_iter()
             .filter(|known| keys.iter().any(|key| known.to_bytes() == key.as_bytes()))
@@ -50,7 +62,11 @@ pub unsafe extern "C" fn query(
             asked.push(key);
         }
     }
-    let request = if asked.is_empty() { Err(Refusal::NotSupported) } else { table.transpose() };
+    let request = if asked.is_empty() || !GUARDED {
+        Err(Refusal::NotSupported)
+    } else {
+        directives.and(table.transpose())
+    };
     let describe = move |reply, results: &mut Infos| {
         let Reply::Survey { jobs, processes } = reply else { return };
         for key in asked {

@@ -1,14 +1,21 @@
 //! Spawn.
 
-use std::ffi::{c_char, c_void};
+use std::env;
+use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
 
+use anyhow::{Context, Result};
+
+use super::directives::check_required;
 use super::{Upcall, caller, post, submit};
 use crate::job::spawn::Spawn;
-use crate::job::{App, IdSet, Level, Refusal, Reply, Request, hostlist};
+use crate::job::{App, IdSet, Level, Refusal, Reply, Request, Variables, hostlist};
 use crate::pmix::completion::{Completion, status_of};
 use crate::pmix::sys::*;
 use crate::pmix::view::{self, View};
 use flux_pmix_libpmix::fixed;
+
+const DIRECTIVES: [&CStr; 3] = [PMIX_HOST, PMIX_WDIR, PMIX_SET_ENVAR];
 
 pub unsafe extern "C" fn spawn(
     proc: *const pmix_proc_t,
@@ -32,6 +39,11 @@ pub unsafe extern "C" fn spawn(
     submit(done, || {
         // A tool is no rank, and has no job for a child to belong to.
         let parent = parent.map_err(|_| Refusal::NotSupported)?;
+        check_required("PMIx_Spawn", of_job, &DIRECTIVES)?;
+        for app in apps {
+            // SAFETY: each app is libpmix's own, valid for this call.
+            check_required("PMIx_Spawn", unsafe { View::new(app.info, app.ninfo) }, &DIRECTIVES)?;
+        }
         let mut spawn = Spawn { parent, apps: Vec::new(), hosts: Vec::new() };
         // SAFETY: each app is libpmix's own, valid for this call.
         let read = apps.iter().try_for_each(|app| unsafe { add_app(&mut spawn, app, of_job) });
@@ -47,21 +59,21 @@ pub unsafe extern "C" fn spawn(
 
 /// # Safety
 /// libpmix made `app`.
-unsafe fn add_app(spawn: &mut Spawn, app: &pmix_app_t, of_job: View) -> anyhow::Result<()> {
+unsafe fn add_app(spawn: &mut Spawn, app: &pmix_app_t, of_job: View) -> Result<()> {
     // SAFETY: the caller's promise.
-    let (command, mut argv, variables, cwd, of_app) = unsafe {
-        let infos = View::new(app.info, app.ninfo);
+    let (command, mut argv, mut variables, cwd, of_app) = unsafe {
         (
-            view::string(app.cmd),
-            view::strings(app.argv),
-            view::strings(app.env),
-            view::string(app.cwd),
-            infos,
+            view::c_string(app.cmd),
+            view::c_strings(app.argv),
+            view::c_strings(app.env),
+            view::c_string(app.cwd),
+            View::new(app.info, app.ninfo),
         )
     };
     if let Some(command) = command {
         argv.splice(..argv.len().min(1), [command]);
     }
+    let argv = argv.into_iter().map(text).collect::<Result<Vec<_>>>()?;
     let first = spawn.apps.last().and_then(|app| app.ranks.last()).map_or(0, |last| last + 1);
     let count =
         u32::try_from(app.maxprocs).ok().filter(|&count| count > 0 && count <= IdSet::MAX - first);
@@ -69,25 +81,41 @@ unsafe fn add_app(spawn: &mut Spawn, app: &pmix_app_t, of_job: View) -> anyhow::
         anyhow::bail!("it asks for {} processes of {argv:?}", app.maxprocs)
     };
 
-    let hint = |key| of_app.string(key).or_else(|| of_job.string(key));
-    for host in hostlist::expand(&hint(PMIX_HOST).unwrap_or_default())? {
+    let hint = |key| of_app.c_string(key).or_else(|| of_job.c_string(key));
+    for host in hostlist::expand(&text(hint(PMIX_HOST).unwrap_or_default())?)? {
         // mpirun takes a number of slots after a colon.
         let host = host.split(':').next().unwrap_or_default().to_owned();
         if !spawn.hosts.contains(&host) {
             spawn.hosts.push(host);
         }
     }
-    let listed = variables
-        .iter()
-        .filter_map(|entry| entry.split_once('='))
-        .map(|(a, b)| (a.into(), b.into()));
-    let directed =
-        of_job.each().chain(of_app.each()).filter_map(|(_, info)| info.variable(PMIX_SET_ENVAR));
+    variables.retain(|entry| entry.to_str().is_ok() || !is_inherited(entry));
+    let mut environment = Variables::new();
+    for entry in variables {
+        environment
+            .extend(text(entry)?.split_once('=').map(|(name, value)| (name.into(), value.into())));
+    }
+    for (_, info) in of_job.each().chain(of_app.each()) {
+        if let Some((name, value)) = info.variable(PMIX_SET_ENVAR) {
+            environment.insert(text(name)?, text(value)?);
+        }
+    }
     spawn.apps.push(App {
         ranks: IdSet::span(first, count),
         argv,
-        cwd: hint(PMIX_WDIR).or(cwd).unwrap_or_default(),
-        variables: listed.chain(directed).collect(),
+        cwd: text(hint(PMIX_WDIR).or(cwd).unwrap_or_default())?,
+        variables: environment,
     });
     Ok(())
+}
+
+/// A jobspec is JSON, which cannot hold other bytes.
+fn text(bytes: &CStr) -> Result<String> {
+    Ok(bytes.to_str().ok().with_context(|| format!("{bytes:?} is not UTF-8"))?.to_owned())
+}
+
+/// Whether a `NAME=VALUE` is one of this process's own, which a child gets without being told.
+fn is_inherited(entry: &CStr) -> bool {
+    let mut parts = entry.to_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+    parts.next().and_then(env::var_os).as_deref() == parts.next()
 }

@@ -16,6 +16,14 @@ CASE (layout)
     MPI_Finalize ();
 }
 
+/* A ring whose ranks MPI may reorder. */
+CASE (graph)
+{
+    start ();
+    REQUIRE (talk_in_reordered_ring (MPI_COMM_WORLD) == world_size);
+    finish ();
+}
+
 /* Rank 0 prints how many ranks share its socket, and its hardware thread. */
 CASE (neighbours)
 {

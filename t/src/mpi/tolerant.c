@@ -5,6 +5,24 @@
 
 #ifdef MPIX_ERR_PROC_FAILED
 
+/* The last rank dies between two reductions. The others shrink, and reduce among themselves. */
+CASE (reduce_on)
+{
+    MPI_Comm survivors;
+    int one = 1, sum;
+    start ();
+    MPI_Comm_set_errhandler (MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    MPI_Barrier (MPI_COMM_WORLD);
+    if (world_rank == world_size - 1)
+        raise (SIGKILL);
+    REQUIRE (MPI_Allreduce (&one, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD) != MPI_SUCCESS);
+    MPIX_Comm_revoke (MPI_COMM_WORLD);
+    REQUIRE (MPIX_Comm_shrink (MPI_COMM_WORLD, &survivors) == MPI_SUCCESS);
+    REQUIRE (MPI_Allreduce (&one, &sum, 1, MPI_INT, MPI_SUM, survivors) == MPI_SUCCESS);
+    REQUIRE (sum == world_size - 1);
+    finish ();
+}
+
 /* survive FIRST SECONDS [external]: the ranks from FIRST on die, or wait to be killed. The others
  * note when they hear of it, shrink, and work on for that long.
  */

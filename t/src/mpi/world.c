@@ -30,6 +30,21 @@ int talk (MPI_Comm comm)
     return size;
 }
 
+int talk_in_reordered_ring (MPI_Comm comm)
+{
+    MPI_Comm ring;
+    int rank, size, heard;
+    MPI_Comm_rank (comm, &rank);
+    MPI_Comm_size (comm, &size);
+    MPI_Dist_graph_create (comm, 1, &rank, (int[]){ 1 }, (int[]){ (rank + 1) % size }, (int[]){ 1 },
+                           MPI_INFO_NULL, true, &ring);
+    MPI_Comm_rank (ring, &rank);
+    MPI_Neighbor_allgather (&rank, 1, MPI_INT, &heard, 1, MPI_INT, ring);
+    REQUIRE (heard == (rank + size - 1) % size);
+    MPI_Comm_free (&ring);
+    return size;
+}
+
 int world_attribute (int key)
 {
     int *value, found;

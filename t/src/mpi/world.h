@@ -16,6 +16,9 @@ void finish (void);
 /* Has every pair of ranks in `comm` talk. Returns its size. */
 int talk (MPI_Comm comm);
 
+/* Passes a message around a graph communicator that MPI may reorder. Returns its size. */
+int talk_in_reordered_ring (MPI_Comm comm);
+
 int world_attribute (int key);
 
 #endif

@@ -85,6 +85,7 @@ CASE (offspring)
     commit_pattern ("a", 10);
     pmix_proc_t job = peer (PMIX_RANK_WILDCARD);
     MUST (PMIx_Get (&job, PMIX_PARENT_ID, NULL, 0, &parent));
+    MUST (PMIx_Get (&self, PMIX_PARENT_ID, NULL, 0, &parent));
     self = *parent->data.proc;
     check_pattern (0, "a", 10, false);
     create_file ("read-by-child");
