@@ -120,3 +120,18 @@ need_mpi4py () {
     MPI4PY_LIBMPI=$(ldd "$TEST_BUILD/mpi" | awk '/libmpi\.so/ { print $3 }')
     export MPI4PY_LIBMPI TEST_PYTHON=$home/bin/python
 }
+
+# Installs Intel MPI, which exists for x86-64 alone, and sets $TEST_INTEL_MPI to its directory.
+need_intel_mpi () {
+    local home=$deps/intel-mpi
+    [ "$(uname -m)" = x86_64 ] || return 0
+    if [ ! -e "$home/.complete" ]; then
+        say "installing Intel MPI from PyPI into $home"
+        need_packages python3-venv
+        rm -rf "$home"
+        python3 -m venv "$home"
+        "$home/bin/pip" -q --disable-pip-version-check install 'impi-devel==2021.*'
+        touch "$home/.complete"
+    fi
+    export TEST_INTEL_MPI=$home
+}

@@ -2,6 +2,7 @@
 # Sourced first by each test script. scripts/check sets the environment up:
 #
 #   TEST_HOST    flux or local: what launches the jobs
+#   TEST_LEAN    if set, jobs get the keys that large ones do
 #   TEST_BUILD   where the programs of t/src are built
 #   TEST_STAGE   where the project is installed
 #   TEST_LIBPMIX, TEST_LIBRARIES   the libpmix of Open MPI, and one of each series
@@ -34,9 +35,12 @@ if under_flux; then
 else
     launcher=(flux-pmix run)
 fi
+[ -z "${TEST_LEAN:-}" ] || launcher+=(-o pmix.remote-keys=none)
 
 # run ARG...: as `flux run`, with standard output in the file `out` and errors in `err`.
-run () { run_bare "${launcher[@]}" "$@"; }
+run () {
+    if under_flux; then run_bare "${launcher[@]}" -t "${limit}s" "$@"; else run_bare "${launcher[@]}" "$@"; fi
+}
 
 # run_bare COMMAND...: the same for any command.
 run_bare () {

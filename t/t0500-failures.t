@@ -89,8 +89,63 @@ test_expect_success 'a fence waits for a rank that is between two connections' '
 test_expect_success 'a slow fence gets one warning that names the missing, and then completes' '
     rm -f go && in_background -N4 -n8 -o pmix.stall-warning=2s "$client" slow 3 &&
     eventually grep -q waited err && sleep 2.5 && touch go && finished && printed done &&
-    said "a fence has waited [2-9] s for ranks 3-7 on [^ ]*\[1-3\][^ ]* \(5 of 8 ranks, on 3 of 4 nodes\)" && said .
+    said "a fence has waited [2-9] s for ranks 3-7 on [^ ]*\[1-3\][^ ]* \(5 of 8 ranks, on 3 of 4 nodes\); ranks 0-2 wait in it" &&
+    said .
 '
+test_expect_success 'the warning tells start-up from MPI_Finalize, and who waits in it' '
+    for call in init finalize; do
+        rm -f go && in_background -N2 -n3 -o pmix.stall-warning=3s "$mpi" lag $call &&
+        eventually grep -q waited err && touch go && finished && printed done &&
+        grep -iE "MPI_$call\)? has waited [3-9] s for rank 2 on .*; ranks 0-1 wait in it" err || return 1
+    done
+'
+test_expect_success 'a second process that connects as a rank is named' '
+    run -N1 -n2 "$client" double && said "a second process has connected as rank 0 on"
+'
+test_expect_success 'a rank that is killed while talking is blamed, not a neighbour that aborts over it' '
+    for _ in $(seq 6); do
+        ends_with 137 -N4 -n4 "$mpi" killed_talking && said "rank 3 on $host was killed by SIGKILL" || return 1
+    done
+'
+
+# The variable that makes libpmix pack as a debug build does is the host's, not the job's.
+as_debug_build () {
+    local inner=("${launcher[@]}")
+    ! under_flux || local launcher=(flux start "${inner[@]}")
+    PMIX_MCA_bfrops_base_default_type=2 "$@"
+}
+test_expect_success 'a debug build of libpmix has its hangs found, and its jobs left alone' '
+    as_debug_build explains 139 "rank 1 on $host was killed by SIGSEGV before PMIx_Init; 1 rank was waiting for it" \
+        -n2 "$client" fault before-init -11 fence &&
+    as_debug_build succeeds -n2 "$client" reconnect
+'
+for setting in UNHOOKABLE UNSEEN; do
+    test_expect_success "with a libpmix that is $setting, the warning says what is lost, and no fence lacks a rank" '
+        spy blind.so -DSPY_$setting && blind=(-o "pmix.library=$PWD/blind.so") &&
+        run -n2 "${blind[@]}" "$client" exchange 10 && printed done && said . && said "a wait is reported or ended only" &&
+        for shape in "-N1 -n2" "-N2 -n4"; do
+            rm -f fault ready.* && ends_with 137 $shape "${blind[@]}" "$client" fault connected -9 late-fence &&
+            said "rank [13] on $host was killed by SIGKILL" && test_must_be_empty out &&
+            rm -f fault ready.* && ends_with 137 $shape "${blind[@]}" "$client" fault connected -9 fence &&
+            ! grep "carried on" out || return 1
+        done
+    '
+done
+test_expect_success 'cancelled jobs say nothing of file descriptors' '
+    for _ in $(seq 10); do
+        rm -f ready.* && in_background -N2 -n4 "$client" busy 200000 && eventually test -e ready.0 -a -e ready.3 &&
+        if under_flux; then flux cancel "$(flux job last)"; else kill -TERM $job; fi &&
+        ! finished && ! grep -i "descriptor" err || return 1
+    done
+'
+if under_flux; then
+    test_expect_success 'the cause reaches an output file, from the leader and from another node' '
+        ends_with 139 -N2 -n2 --output=file "$mpi" crash_early 1 && grep "rank 1 on .*SIGSEGV" file &&
+        ends_with 139 -N1 -n2 --error=file "$mpi" crash_early 1 && grep "rank 1 on .*SIGSEGV" file &&
+        ends_with 1 -N2 --output=file sh -c "test \$PMIX_RANK = 0 || prlimit --pid \$PPID --nofile=8:; exec $client barrier" &&
+        grep "out of file descriptors" file
+    '
+fi
 
 test_expect_success 'nodes that loaded different series of libpmix' '
     spy version.so "-DSPY_VERSION=\\\"99.0.0\\\"" &&

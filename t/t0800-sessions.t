@@ -63,6 +63,16 @@ test_expect_success OMPI5 'OpenSHMEM boots' '
     UCX_TLS=self,sm,tcp UCX_NET_DEVICES=lo OMPI_MCA_spml_ucx_tls=any OMPI_MCA_scoll=^ucc \
         run -N2 -n3 ./shmem && printed "0 got 2" "1 got 0" "2 got 1"
 '
+test -z "${TEST_INTEL_MPI:-}" || test_expect_success 'Intel MPI boots, with and without remote keys' '
+    intel=$TEST_INTEL_MPI &&
+    gcc -I"$intel/include" "$top/examples/hello.c" "$intel/lib/libmpi.so.12" -Wl,-rpath,"$intel/lib" -o hello-intel &&
+    for keys in all none; do
+        I_MPI_ROOT=$intel I_MPI_PMI=pmix I_MPI_PMI_LIBRARY=$TEST_LIBPMIX FI_PROVIDER_PATH=$intel/lib/libfabric \
+            FI_PROVIDER=tcp FI_TCP_IFACE=lo LD_LIBRARY_PATH=$intel/lib:$intel/lib/libfabric \
+            run -N3 -n6 -o pmi=pmix -o pmix.remote-keys=$keys ./hello-intel &&
+        grep "rank 5 of 6" out && grep "add up to 15" out || return 1
+    done
+'
 for library in "${libraries[@]}"; do
     test_expect_success "the Open MPI of the distribution boots with $library" '
         /usr/bin/mpicc.openmpi "$top/examples/hello.c" -o hello &&

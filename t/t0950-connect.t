@@ -19,6 +19,15 @@ test_expect_success 'two halves of a job connect' '
 test_expect_success 'ranks that connect to one port at once are accepted in turn' '
     succeeds -N2 -n4 "$mpi" queue
 '
+for library in "${libraries[@]}"; do
+    test_expect_success "requests that name a job that does not exist are refused, with $library" '
+        run -n1 -o "pmix.library=$library" "$client" name_job flux-12345-0@0 0 &&
+        test "$(grep -cE "UNREACH|NOT.FOUND|INVALID.NAMESPACE" out)" = 3
+    '
+done
+test_expect_success 'so are those that name a node of this job that has no such name' '
+    run -n1 sh -c "$client name_job \${PMIX_NAMESPACE%-*}-3@0 0" && test "$(grep -cE "UNREACH|NOT.FOUND|INVALID.NAMESPACE" out)" = 3
+'
 
 # tolerates ARG...: the survivors finish, and were told within 2 s.
 tolerates () {
@@ -40,7 +49,7 @@ test_expect_success OMPI5 'the same when all ranks of two nodes die' '
     tolerates -N4 -n8 "$mpi" survive 4 0
 '
 test_expect_success OMPI5 'and after a death in the collectives of several nodes' '
-    test_expect_code 137 run -N2 -n4 -o pmix.fault-tolerant "$mpi" reduce_on && printed done && said "killed by"
+    test_expect_code 137 run -N2 -n4 -o pmix.fault-tolerant "$mpi" reduce_on && printed done && said "killed by" && ! grep notify err
 '
 test_expect_success 'han is off for such a job, unless it has one node or the user chose' '
     show=(-o pmix.fault-tolerant sh -c "echo \${OMPI_MCA_coll_han_priority-unset}") &&
@@ -78,6 +87,13 @@ if under_flux; then
         in_second_job -n1 "$client" seek narrow 0 && grep -x missing out2 &&
         touch go && finished &&
         run -n1 "$client" seek wide 0 && printed missing && flux cancel --all
+    '
+    test_expect_success 'requests that name a job that is queued, or does not use PMIx, are refused' '
+        for how in --urgency=hold "--wait-event=start --requires=rank:0"; do
+            id=$(flux submit -t 60s $how sleep 60) &&
+            run -n1 "$client" name_job "flux-$(flux job id $id)-0@0" 0 && flux cancel $id &&
+            test "$(grep -cE "UNREACH|NOT.FOUND|INVALID.NAMESPACE" out)" = 3 && said "not running, or does not use PMIx" || return 1
+        done
     '
     test_expect_success 'a lookup waits for a job that has not started' '
         rm -f go seeking && in_background -n1 sh -c "$client seek wide 20 && touch go" &&

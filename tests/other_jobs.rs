@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use flux_pmix::job::directory::Persistence;
 use flux_pmix::job::{
-    Collective, Failure, IdSet, JobMap, Kind, Members, Proc, Refusal, Reply, Request,
+    Answer, Collective, Failure, IdSet, JobMap, Kind, Members, Proc, Refusal, Reply, Request,
 };
 use flux_pmix::protocol::{Effect, Input, Overlay};
 use simulator::{Simulator, arrival, job, look_up, ms, publish};
@@ -111,4 +111,45 @@ fn another_jobs_failure_ends_this_one_only_if_their_connect_had_completed() {
         let expected = if completes { (None, Some(9)) } else { (Some(Refusal::Timeout), None) };
         assert_eq!((refusal, status), expected);
     }
+}
+
+fn answers_and_logs(sim: &mut Simulator, milliseconds: u64) -> (Vec<Answer>, String) {
+    let (mut answers, mut logs) = (Vec::new(), String::new());
+    for (_, effect) in sim.run_for(ms(milliseconds)) {
+        match effect {
+            Effect::Answer(_, answer) => answers.push(answer),
+            Effect::Log(_, text) => logs += &text,
+            _ => {}
+        }
+    }
+    (answers, logs)
+}
+
+#[test]
+fn a_lookup_waits_for_a_silent_job_and_names_it() {
+    let (mut sim, jobs) = start_jobs(0, 2);
+    sim.nodes.remove(&jobs[1].leader());
+    let lookup = look_up(Proc { job: jobs[0].name, rank: 0 }, "name", 0);
+    sim.after(ms(0), jobs[0].leader(), Input::Request(1, lookup));
+    let (answers, logs) = answers_and_logs(&mut sim, 70_000);
+    assert!(
+        answers.is_empty() && logs.contains("60 s for job flux-1-1@0 to say"),
+        "{answers:?} {logs}"
+    );
+    sim.end(&jobs[1]);
+    assert_eq!(answers_and_logs(&mut sim, 2000).0, [Err(Refusal::NotFound)]);
+    sim.assert_idle();
+}
+
+#[test]
+fn a_request_that_names_a_silent_job_keeps_its_time_limit() {
+    let (mut sim, jobs) = start_jobs(0, 2);
+    sim.nodes.remove(&jobs[1].leader());
+    let target = Proc { job: jobs[1].name, rank: 0 };
+    let get = Request::Fetch { target, key: None, timeout: Some(ms(2000)) };
+    sim.after(ms(0), jobs[0].leader(), Input::Request(1, get));
+    let (answers, logs) = answers_and_logs(&mut sim, 2100);
+    assert_eq!(answers, [Err(Refusal::Timeout)]);
+    assert!(logs.contains("job flux-1-1@0 does not answer"), "{logs}");
+    sim.assert_idle();
 }

@@ -13,6 +13,7 @@ use super::shell::{c_text, check, non_null};
 use super::sys::*;
 use crate::job::{JobId, Level};
 use crate::panic_fence;
+use crate::protocol::wire;
 
 pub const ANY_BROKER: u32 = ABI_NODEID_ANY;
 
@@ -79,29 +80,17 @@ impl Broker {
         self.call(c"job-manager.raise", ANY_BROKER, &exception)?.get().map(drop)
     }
 
-    /// Gives `on_event` each entry of one of a job's eventlogs, and then `None`.
-    pub fn follow(
+    /// Streams the entries of one of a job's eventlogs, which may be `yet_to_be_made`.
+    pub fn watch_eventlog(
         self,
         job: JobId,
         eventlog: &CStr,
-        mut on_event: impl FnMut(Option<Value>) + 'static,
-    ) -> Result<()> {
+        yet_to_be_made: bool,
+    ) -> Result<Future> {
+        let flags = if yet_to_be_made { ABI_JOB_EVENT_WATCH_WAITCREATE as c_int } else { 0 };
         // SAFETY: the handle is valid, and the path is copied.
-        let future = unsafe {
-            flux_job_event_watch(
-                self.0,
-                job,
-                eventlog.as_ptr(),
-                ABI_JOB_EVENT_WATCH_WAITCREATE as c_int,
-            )
-        };
-        Future(non_null("flux_job_event_watch", future)?).then(None, move |answer| {
-            let event =
-                answer.ok().and_then(|answer| serde_json::from_str(answer["event"].as_str()?).ok());
-            let more = event.is_some();
-            on_event(event);
-            more
-        })
+        let future = unsafe { flux_job_event_watch(self.0, job, eventlog.as_ptr(), flags) };
+        non_null("flux_job_event_watch", future).map(Future)
     }
 
     pub fn watch(self, descriptor: &impl AsFd, callback: flux_watcher_f) -> Result<Watcher> {
@@ -192,6 +181,11 @@ impl Drop for Watcher {
     }
 }
 
+/// The error number with which Flux refused a request.
+pub fn errno_of(error: &anyhow::Error) -> Option<c_int> {
+    error.downcast_ref::<io::Error>()?.raw_os_error()
+}
+
 /// A job id as Flux shows it, in ASCII.
 pub fn job_name(job: JobId) -> String {
     let mut buffer = [0u8; 32];
@@ -214,13 +208,14 @@ pub unsafe fn payload<'a>(request: *const flux_msg_t) -> Result<&'a [u8]> {
     }
 }
 
-/// Answers any request with nothing, which shows that the plugin is running here.
+/// Answers any request with our message format, which shows that the plugin is running here.
 pub unsafe extern "C" fn acknowledge(
     handle: *mut flux_t,
     _: *mut flux_msg_handler_t,
     request: *const flux_msg_t,
     _: *mut c_void,
 ) {
-    // SAFETY: the shell passes its handle and a request. If this fails, the asker times out.
-    unsafe { flux_respond(handle, request, ptr::null()) };
+    let answer = c_text(&json!({ "format": wire::VERSION }).to_string());
+    // SAFETY: the shell passes its handle and a request, and the answer is copied.
+    unsafe { flux_respond(handle, request, answer.as_ptr()) };
 }

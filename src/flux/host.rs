@@ -5,10 +5,11 @@ use std::ffi::{CStr, CString};
 
 use anyhow::Result;
 use nix::unistd::getuid;
+use serde_json::Value;
 
 use super::broker::{Broker, job_name};
 use super::shell::{Shell, c_text};
-use super::{jobspec, other_jobs, output};
+use super::{discovery, jobspec, other_jobs, output};
 use crate::job::spawn::Origin;
 use crate::job::{Address, Job, JobId, Level, Namespace, Rank, Stream};
 use crate::node::Host;
@@ -21,7 +22,7 @@ pub struct FluxHost {
     pub shell: Shell,
     pub broker: Broker,
     pub job: JobId,
-    topics: HashMap<JobId, CString>,
+    own_topic: CString,
     pub children: HashMap<Namespace, JobId>,
     /// Jobs whose end has yet to be reported.
     pub watched: HashSet<JobId>,
@@ -39,7 +40,7 @@ impl FluxHost {
             shell,
             broker: shell.broker()?,
             job,
-            topics: HashMap::new(),
+            own_topic: topic(job, METHOD),
             children: HashMap::new(),
             watched: HashSet::new(),
             uses_pmix: HashMap::new(),
@@ -56,8 +57,11 @@ pub fn topic(job: JobId, method: &CStr) -> CString {
 
 impl Host for FluxHost {
     fn send(&mut self, to: Address, message: &[u8]) -> Result<()> {
-        let topic = self.topics.entry(to.job).or_insert_with(|| topic(to.job, METHOD));
-        self.broker.post(topic, to.node, message)
+        if to.job == self.job {
+            self.broker.post(&self.own_topic, to.node, message)
+        } else {
+            self.broker.post(&topic(to.job, METHOD), to.node, message)
+        }
     }
 
     fn log(&mut self, level: Level, text: &str) {
@@ -70,9 +74,17 @@ impl Host for FluxHost {
 
     /// Waits for the exception to be posted, or the job might end first, with another status.
     fn fail(&mut self, status: u8, note: &str) {
-        if !std::mem::replace(&mut self.failed, true)
-            && let Err(error) = self.broker.raise(self.job, "pmix", note, Some(status))
-        {
+        if std::mem::replace(&mut self.failed, true) {
+            return;
+        }
+        // Flux shows an exception on the terminal, but not in an output file.
+        let goes_to_file = |output: Value| {
+            ["stdout", "stderr"].iter().any(|stream| output[stream]["path"].is_string())
+        };
+        if self.shell.option(c"output").is_ok_and(goes_to_file) {
+            output::log(Level::Error, note);
+        }
+        if let Err(error) = self.broker.raise(self.job, "pmix", note, Some(status)) {
             output::log(
                 Level::Error,
                 &format!("{note} (and Flux would not end the job: {error:#})"),
@@ -107,7 +119,11 @@ impl Host for FluxHost {
     }
 
     fn list_jobs(&mut self) -> Result<()> {
-        other_jobs::list(self.broker, self.job)
+        discovery::list(self.broker, self.job)
+    }
+
+    fn probe(&mut self, node: Address) -> Result<()> {
+        discovery::probe(self.broker, node)
     }
 
     fn release(&mut self) {

@@ -39,6 +39,8 @@ pub fn for_child(info: &Value, parent: &Job, origin: &Origin, hosts: &[String]) 
     let inherited = &info["jobspec"]["attributes"]["system"];
     let mut options = without(&inherited["shell"]["options"], &OWN_OPTIONS);
     options[ORIGIN.to_str()?] = json!(origin);
+    // As under mpirun. Nobody would ever close the input that Flux gives by default.
+    options["input"] = json!({ "stdin": { "type": "file", "path": "/dev/null" } });
     let mut variables = parent.variables.clone();
     variables.retain(|name, value| !environment::is_per_job(parent, name, value));
 

@@ -2,6 +2,9 @@
 
 mod broker;
 mod describe;
+mod discovery;
+mod eventlog;
+mod exit_timeout;
 mod host;
 mod jobspec;
 mod neighbours;
@@ -18,7 +21,7 @@ use std::ptr;
 
 use anyhow::Result;
 
-use crate::job::{Level, Options};
+use crate::job::Level;
 use crate::panic_fence;
 use plugin::with_plugin;
 use shell::{Shell, check};
@@ -48,18 +51,8 @@ pub unsafe fn register(plugin: *mut Plugin) -> c_int {
                 flux_plugin_add_handler(plugin, topic.as_ptr(), Some(dispatch), ptr::null_mut());
             check("flux_plugin_add_handler", status)?;
         }
-        lift_exit_timeout(Shell::of(plugin)?)
+        exit_timeout::lift(Shell::of(plugin)?)
     })
-}
-
-/// Flux ends a job 30 s after its first task, and reads this option before our `shell.init`.
-fn lift_exit_timeout(shell: Shell) -> Result<()> {
-    let tolerant =
-        Options::parse(&shell.option(c"pmix")?).is_ok_and(|options| options.fault_tolerant);
-    if tolerant && shell.option(c"exit-timeout")?.is_null() {
-        shell.set_option(c"exit-timeout", &"none".into())?;
-    }
-    Ok(())
 }
 
 unsafe extern "C" fn dispatch(

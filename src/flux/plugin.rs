@@ -12,14 +12,14 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use serde_json::{Value, json};
 
-use super::broker::{self, Watcher};
-use super::describe;
+use super::broker::{self, Broker, Watcher};
 use super::host::{FluxHost, METHOD, PING};
 use super::other_jobs::fatal_exception;
 use super::output;
 use super::shell::Shell;
 use super::sys::*;
-use crate::job::{Ending, Level};
+use super::{describe, eventlog, exit_timeout};
+use crate::job::{Ending, JobId, Level};
 use crate::node::{Host, Node, ScratchDir};
 use crate::panic_fence;
 use crate::protocol::{Input, wire};
@@ -33,12 +33,15 @@ thread_local! {
     static PLUGIN: ManuallyDrop<RefCell<Option<Plugin>>> = const { ManuallyDrop::new(RefCell::new(None)) };
 }
 
+type Planned = Box<dyn FnOnce() -> Result<()>>;
+
 pub struct Plugin {
     pub node: Node,
     pub host: FluxHost,
     reactor_running: bool,
     tasks_running: u32,
-    watch_at: Option<Instant>,
+    /// Work that is due at a time.
+    planned: Vec<(Instant, Planned)>,
     _watchers: [Watcher; 2],
     wakeups: Arc<EventFd>,
     timer: TimerFd,
@@ -95,13 +98,16 @@ pub fn start(shell: Shell) -> Result<()> {
     // Writing fails only if the counter is full, and then the reactor is due to wake anyway.
     let wake = Box::new(move || _ = bell.write(1));
     let overlay = describe::overlay(host.broker, &job)?;
-    let node = Node::start(job, overlay, wake, &mut host)?;
+    let mut node = Node::start(job, overlay, wake, &mut host)?;
+    if let Some(timeout) = exit_timeout::taken_over(shell)? {
+        node.set_exit_timeout(timeout);
+    }
     let plugin = Plugin {
         node,
         host,
         reactor_running: false,
         tasks_running,
-        watch_at: None,
+        planned: Vec::new(),
         _watchers: watchers,
         wakeups,
         timer,
@@ -157,7 +163,8 @@ impl Plugin {
         }
         self.handle(Input::Exited(rank, status.map_or(Ending::Code(1), Ending::from_wait_status)));
         if self.tasks_running == 0 && self.host.holding {
-            self.watch_at = Some(Instant::now() + WATCH_DELAY);
+            let (broker, job) = (self.host.broker, self.host.job);
+            self.after(WATCH_DELAY, move || release_on_fatal_exception(broker, job));
         }
         Ok(())
     }
@@ -174,21 +181,16 @@ impl Plugin {
         self.timer.unset()?;
         self.timer_set_for = None;
         self.handle(Input::Tick);
-        if self.watch_at.take_if(|time| *time <= Instant::now()).is_none() {
-            return Ok(());
-        }
-        self.host.broker.follow(self.host.job, c"eventlog", |event| {
-            if event.as_ref().and_then(fatal_exception).is_some() {
-                with_plugin(|plugin| {
-                    plugin.host.release();
-                    Ok(())
-                });
-            }
-        })
+        let now = Instant::now();
+        self.planned.extract_if(.., |(time, _)| *time <= now).try_for_each(|(_, work)| work())
+    }
+
+    pub fn after(&mut self, delay: Duration, work: impl FnOnce() -> Result<()> + 'static) {
+        self.planned.push((Instant::now() + delay, Box::new(work)));
     }
 
     fn set_timer(&mut self) -> Result<()> {
-        let next = self.node.deadline().into_iter().chain(self.watch_at).min();
+        let next = self.planned.iter().map(|&(time, _)| time).chain(self.node.deadline()).min();
         if let Some(time) = next.filter(|_| next != self.timer_set_for) {
             // A delay of zero would disarm the timer.
             let delay = time.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
@@ -197,6 +199,17 @@ impl Plugin {
         }
         Ok(())
     }
+}
+
+fn release_on_fatal_exception(broker: Broker, job: JobId) -> Result<()> {
+    eventlog::follow(broker, job, eventlog::MAIN, |event| {
+        if event.as_ref().and_then(fatal_exception).is_some() {
+            with_plugin(|plugin| {
+                plugin.host.release();
+                Ok(())
+            });
+        }
+    })
 }
 
 extern "C" fn on_wakeup(_: *mut flux_reactor_t, _: *mut flux_watcher_t, _: c_int, _: *mut c_void) {

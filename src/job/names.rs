@@ -63,7 +63,7 @@ impl FromStr for Namespace {
 }
 
 /// One rank of one job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Proc {
     pub job: Namespace,
     pub rank: Rank,

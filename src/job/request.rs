@@ -29,6 +29,8 @@ pub enum Request {
     },
     /// Another job's own keys.
     Introduce(Namespace),
+    #[doc(hidden)]
+    IntroduceWithin(Namespace, Duration),
     Names(NameRequest),
     Spawn(Spawn),
     /// The running jobs, and perhaps a process table.
@@ -45,12 +47,21 @@ pub struct Table {
 }
 
 impl Request {
+    pub(crate) fn timeout_mut(&mut self) -> Option<&mut Duration> {
+        match self {
+            Self::Collective { timeout, .. } | Self::Fetch { timeout, .. } => timeout.as_mut(),
+            Self::IntroduceWithin(_, timeout) => Some(timeout),
+            _ => None,
+        }
+    }
+
     /// The jobs whose layout is needed to meet it.
     pub fn jobs(&self) -> Vec<Namespace> {
         match self {
             Self::Collective { what, .. } => what.members.jobs().collect(),
             Self::Fetch { target: Proc { job, .. }, .. }
             | Self::Introduce(job)
+            | Self::IntroduceWithin(job, _)
             | Self::Resolve(Some(job))
             | Self::Survey(Some(Table { job: Some(job), .. })) => vec![*job],
             Self::Names(_) | Self::Spawn(_) | Self::Survey(_) | Self::Resolve(None) => Vec::new(),
@@ -134,6 +145,11 @@ impl Members {
         self.0.keys().copied()
     }
 
+    fn contains(&self, proc: Proc) -> bool {
+        let ranks = self.0.get(&proc.job);
+        ranks.is_some_and(|ranks| ranks.as_ref().is_none_or(|ranks| ranks.contains(proc.rank)))
+    }
+
     /// The members from a job that has `size` ranks.
     pub fn ranks_of(&self, job: Namespace, size: u32) -> IdSet {
         match self.0.get(&job) {
@@ -155,7 +171,32 @@ pub struct Wait {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Awaited {
     Collective(Collective),
+    /// A fence that is recognisably this part of an MPI program.
+    Stage(Stage, Collective),
     Get(Proc),
+}
+
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Stage {
+    StartUp,
+    Finalize,
+}
+
+impl Awaited {
+    pub(crate) fn collective(&self) -> Option<&Collective> {
+        match self {
+            Self::Collective(what) | Self::Stage(_, what) => Some(what),
+            Self::Get(_) => None,
+        }
+    }
+
+    pub(crate) fn needs(&self, proc: Proc) -> bool {
+        match self {
+            Self::Collective(what) | Self::Stage(_, what) => what.members.contains(proc),
+            Self::Get(target) => *target == proc,
+        }
+    }
 }
 
 /// What a local rank has committed for ranks on other nodes.

@@ -1,6 +1,6 @@
 //! `flux-pmix run`: starts the node processes, passes their messages on, and ends the job.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
@@ -51,15 +51,15 @@ struct Launcher {
     /// That of the user's own job, and the model for those that it spawns.
     plan: Plan,
     jobs: BTreeMap<JobId, Running>,
-    /// How each job that has ended did.
-    ended: BTreeMap<JobId, Option<Failure>>,
+    /// The jobs that have ended badly.
+    failed: BTreeMap<JobId, Failure>,
 }
 
 struct Running {
     /// Each node's process and link.
     nodes: BTreeMap<u32, (Child, UnixStream)>,
     spawner: Option<Address>,
-    watchers: Vec<Address>,
+    watchers: BTreeSet<Address>,
     /// The highest exit status of any rank.
     worst: u8,
     /// The first one, which overrides the ranks' statuses.
@@ -103,12 +103,12 @@ pub fn launch(launch: Launch) -> Result<u8> {
         tmpdir: tmpdir.path().to_owned(),
         shm_dir: shm_dir.path().to_owned(),
     };
-    let (jobs, ended) = (BTreeMap::new(), BTreeMap::new());
-    let mut launcher = Launcher { events: sender, mask, plan: plan.clone(), jobs, ended };
+    let (jobs, failed) = (BTreeMap::new(), BTreeMap::new());
+    let mut launcher = Launcher { events: sender, mask, plan: plan.clone(), jobs, failed };
     launcher.start(&plan);
     launcher.run(&events);
     process::kill_descendants(&[tmpdir.janitor(), shm_dir.janitor()]);
-    Ok(launcher.ended.remove(&id).flatten().map_or(0, |failure| failure.status))
+    Ok(launcher.failed.remove(&id).map_or(0, |failure| failure.status))
 }
 
 impl Launcher {
@@ -117,7 +117,7 @@ impl Launcher {
         let mut job = Running {
             nodes: BTreeMap::new(),
             spawner,
-            watchers: Vec::new(),
+            watchers: BTreeSet::new(),
             worst: 0,
             failure: None,
             kill_at: None,
@@ -191,10 +191,10 @@ impl Launcher {
                 self.fail(id_of(name), Failure { status: 1, note }, Signal::SIGTERM);
             }
             ToLauncher::Watch(id) => match self.jobs.get_mut(&id) {
-                Some(Running { watchers, failure: None, .. }) => watchers.push(from),
+                Some(Running { watchers, failure: None, .. }) => _ = watchers.insert(from),
                 job => {
-                    let failure = job
-                        .map_or(self.ended.get(&id).cloned().flatten(), |job| job.failure.clone());
+                    let failure =
+                        job.map_or(self.failed.get(&id).cloned(), |job| job.failure.clone());
                     self.tell(from, &ToNode::JobEnded(id, failure));
                 }
             },
@@ -260,6 +260,9 @@ impl Launcher {
         else {
             return;
         };
+        for other in self.jobs.values_mut() {
+            other.watchers.retain(|watcher| watcher.job != id);
+        }
         let failure = job.failure.or(Failure::of_status(job.worst));
         job.watchers
             .iter()
@@ -268,7 +271,7 @@ impl Launcher {
             let name = Namespace { index: (id - self.plan.map.id) as u16, ..self.plan.map.name };
             self.tell(spawner, &ToNode::Child(name, ChildEvent::Ended(failure.clone())));
         }
-        self.ended.insert(id, failure);
+        self.failed.extend(failure.map(|failure| (id, failure)));
     }
 
     fn fail(&mut self, id: JobId, failure: Failure, signal: Signal) {

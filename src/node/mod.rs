@@ -1,12 +1,13 @@
 //! One node of one job: joins libpmix's upcalls, the protocol and a [`Host`].
 #![forbid(unsafe_code)]
 
+mod event_log;
 mod library;
 mod scratch;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fs;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use flux_pmix_libpmix::version_text;
@@ -17,7 +18,8 @@ use crate::job::{
     Address, Failure, IdSet, Job, JobId, Level, Namespace, Rank, Refusal, Reply, Request, Stream,
 };
 use crate::pmix::{Completion, Library, Server, Upcall, Waker};
-use crate::protocol::{ChildEvent, Config, Effect, Input, Overlay, Protocol, Ticket};
+use crate::protocol::{ABORT_HOLD, ChildEvent, Config, Effect, Input, Overlay, Protocol, Ticket};
+use event_log::EventLog;
 pub use scratch::ScratchDir;
 
 /// What a node needs from whatever launched it.
@@ -39,6 +41,11 @@ pub trait Host {
     fn watch(&mut self, job: JobId) -> Result<()>;
     /// Leads to [`Input::JobsListed`].
     fn list_jobs(&mut self) -> Result<()>;
+    /// May lead to [`Input::Probed`].
+    #[doc(hidden)]
+    fn probe(&mut self, _node: Address) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The host calls [`Node::handle`] with each input, and with [`Input::Tick`] when woken or when
@@ -51,6 +58,9 @@ pub struct Node {
     started: Instant,
     pending: HashMap<Ticket, Completion>,
     last_ticket: Ticket,
+    event_log: EventLog,
+    /// Ranks that wait in `PMIx_Abort`, with the time at which each may go on.
+    aborting: VecDeque<(Instant, Completion)>,
 }
 
 impl Node {
@@ -90,6 +100,8 @@ impl Node {
             started,
             pending: HashMap::new(),
             last_ticket: 0,
+            event_log: EventLog::default(),
+            aborting: VecDeque::new(),
         })
     }
 
@@ -128,6 +140,11 @@ impl Node {
             }
         }
         self.protocol.handle(self.started.elapsed(), input);
+        while self.aborting.front().is_some_and(|&(until, _)| until <= Instant::now())
+            && let Some((_, done)) = self.aborting.pop_front()
+        {
+            done.answer(Ok(Reply::Done));
+        }
         while let Some(effect) = self.protocol.poll_effect() {
             if let Err(error) = self.carry_out(effect, host) {
                 host.fail(1, &format!("PMIx failed on {}: {error:#}", self.job.host()));
@@ -136,7 +153,13 @@ impl Node {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.started.checked_add(self.protocol.deadline()?)
+        let protocols = self.protocol.deadline().and_then(|time| self.started.checked_add(time));
+        protocols.into_iter().chain(self.aborting.front().map(|&(until, _)| until)).min()
+    }
+
+    /// Ends the job this long after a rank has ended without finalizing cleanly.
+    pub(crate) fn set_exit_timeout(&mut self, timeout: Duration) {
+        self.protocol.set_exit_timeout(timeout);
     }
 
     pub fn stop(self, host: &mut impl Host) {
@@ -148,10 +171,16 @@ impl Node {
                 );
             }
         }
-        drop(self.pending);
+        drop((self.pending, self.aborting));
         if let Err(error) = self.server.stop() {
             host.log(Level::Warning, &format!("{error:#}"));
         }
+    }
+
+    fn keep(&mut self, done: Completion) -> Ticket {
+        self.last_ticket += 1;
+        self.pending.insert(self.last_ticket, done);
+        self.last_ticket
     }
 
     /// Deals with an upcall, or turns it into the protocol's input.
@@ -176,16 +205,22 @@ impl Node {
                     done.answer(Err(Refusal::CannotStart));
                     return None;
                 }
-                self.last_ticket += 1;
-                self.pending.insert(self.last_ticket, done);
-                return Some(Input::Request(self.last_ticket, request));
+                return Some(Input::Request(self.keep(done), request));
+            }
+            Upcall::Incomplete(request, done) if self.job.map.fault_tolerant => {
+                return Some(Input::Request(self.keep(done), request));
+            }
+            Upcall::Incomplete(_, done) => {
+                // The ranks get no answer, as Open MPI would carry on after an error.
+                self.keep(done);
+                return Some(Input::MemberLost);
             }
             Upcall::Abort { source, code, message, done } => {
                 let colon = if message.is_empty() { "" } else { ": " };
                 let line =
                     format!("rank {} called abort with code {code}{colon}{message}", source.rank);
                 host.output(source.rank, Stream::Stderr, &as_lines(line));
-                done.answer(Ok(Reply::Done));
+                self.aborting.push_back((Instant::now() + ABORT_HOLD, done));
                 // Only eight bits of a code survive, and a failure must not turn into success.
                 let status = if code == 0 { 0 } else { (code as u8).max(1) };
                 return Some(Input::Abort { rank: source.rank, status });
@@ -194,6 +229,10 @@ impl Node {
                 host.output(source.rank, stream, &as_lines(text))
             }
             Upcall::Log(level, text) => host.log(level, &text),
+            Upcall::Notified(line) => {
+                let (level, text) = self.event_log.entry(line, self.job.host());
+                host.log(level, &text);
+            }
             Upcall::Broken(cause) => {
                 host.fail(1, &format!("PMIx failed on {}: {cause}", self.job.host()))
             }
@@ -232,6 +271,7 @@ impl Node {
             Effect::ListJobs => host.list_jobs()?,
             Effect::Log(level, text) => host.log(level, &text),
             Effect::Fail { status, note } => host.fail(status, &note),
+            Effect::Probe(node) => host.probe(node)?,
             Effect::Release => host.release(),
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! The embedded server's life: start, the job's registration, and a stop that cannot deadlock.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{CString, OsString, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::mpsc;
@@ -21,7 +21,7 @@ use super::topology::Topology;
 use super::upcalls::{self, Upcall, Waker};
 use super::view::{self, Unpacked};
 use super::{Library, registration, sockets};
-use crate::job::{Committed, Event, IdSet, Job, Level, Namespace, Proc, Rank, Wait};
+use crate::job::{Address, Committed, Event, IdSet, Job, Level, Namespace, Proc, Rank, Wait};
 
 /// libpmix 4.2.2 sometimes never returns from finalize after a cancelled job.
 const STOP_DEADLINE: Duration = Duration::from_millis(1500);
@@ -32,7 +32,8 @@ pub struct Server {
     library: &'static Library,
     job: Namespace,
     handler: Option<usize>,
-    namespaces: BTreeSet<CString>,
+    /// The indexes registered under each home, which stay small however many jobs are spawned.
+    namespaces: BTreeMap<Address, IdSet>,
     cpus: BTreeMap<Rank, IdSet>,
     /// Variables that replace the user's.
     corrections: Vec<(&'static str, &'static str)>,
@@ -43,19 +44,15 @@ impl Server {
     pub fn start(library: &'static Library, job: &Job, wake: Waker) -> Result<Self> {
         check_descriptors()?;
         upcalls::open(wake);
-        let guarded = sockets::install(library, job.map.fault_tolerant).map_err(|error| {
-            let risk =
-                "other users of this node can reach its PMIx server, so spawn and tools are off";
-            upcalls::post(Upcall::Log(Level::Warning, format!("{risk}: {error:#}")));
-        });
+        let guarded = sockets::install(library, job.map.fault_tolerant);
         let topology = Topology::load(library, job.topology.as_deref())
             .map_err(|error| format!("ranks get no topology: {error:#}"))
             .map_err(|text| upcalls::post(Upcall::Log(Level::Warning, text)))
             .ok();
         let (ranks, xml) = (job.local_ranks(), topology.as_ref().map(|known| known.xml.as_str()));
         let cpus = ranks.iter().zip(job.binding.per_rank(xml, ranks.len() as usize)?).collect();
-        init(library, job, topology.as_ref(), guarded.is_ok())?;
-        let corrections = Components::new(guarded.is_ok()).corrections(&job.variables);
+        init(library, job, topology.as_ref(), guarded)?;
+        let corrections = Components::new(guarded).corrections(&job.variables);
         if job.index == 0 {
             for (name, value) in &corrections {
                 let text = format!(
@@ -68,7 +65,7 @@ impl Server {
             library,
             job: job.map.name,
             handler: None,
-            namespaces: BTreeSet::new(),
+            namespaces: BTreeMap::new(),
             cpus,
             corrections,
         };
@@ -115,7 +112,10 @@ impl Server {
     /// would otherwise wait for it to register.
     pub fn introduce(&mut self, name: Namespace, size: u32) -> Result<()> {
         let mut keys = Infos::default();
-        keys.u32(PMIX_JOB_SIZE, size);
+        // A job that does not exist has no size to give.
+        if size > 0 {
+            keys.u32(PMIX_JOB_SIZE, size);
+        }
         self.register_namespace(name, 0, keys)
     }
 
@@ -130,10 +130,12 @@ impl Server {
     }
 
     fn register_namespace(&mut self, name: Namespace, local: u32, mut keys: Infos) -> Result<()> {
-        let name = CString::new(name.to_string())?;
-        if self.namespaces.contains(&name) {
+        let indexes = self.namespaces.entry(name.home).or_default();
+        if indexes.contains(name.index.into()) {
             return Ok(());
         }
+        indexes.insert(name.index.into());
+        let name = CString::new(name.to_string())?;
         let register = self.library.api.PMIx_server_register_nspace;
         // SAFETY: without a callback the call blocks, so the name and keys outlive their use.
         let status = unsafe {
@@ -146,7 +148,6 @@ impl Server {
                 ptr::null_mut(),
             )
         };
-        self.namespaces.insert(name);
         self.library.check("PMIx_server_register_nspace", status)
     }
 
@@ -167,6 +168,10 @@ impl Server {
         };
         self.library.check("PMIx_server_setup_fork", status)?;
         let pairs = entries.iter().filter_map(|entry| entry.split_once('='));
+        if let Some((_, uri)) = pairs.clone().find(|(name, _)| name.starts_with("PMIX_SERVER_URI"))
+        {
+            sockets::note_port(uri);
+        }
         let pairs = pairs.chain(self.corrections.iter().copied());
         Ok(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
     }
@@ -260,6 +265,11 @@ impl Server {
     fn wind_down(self) -> Result<()> {
         upcalls::close();
         end_callbacks();
+        let names = self.namespaces.iter().flat_map(|(&home, indexes)| {
+            indexes.iter().map(move |index| Namespace { home, index: index as u16 })
+        });
+        let names =
+            names.map(|name| CString::new(name.to_string())).collect::<Result<Vec<_>, _>>()?;
         let api = &self.library.api;
         // SAFETY: without callbacks these calls block until done. Consuming `self` ensures that
         // nothing calls the library afterwards.
@@ -267,7 +277,7 @@ impl Server {
             if let Some(id) = self.handler {
                 (api.PMIx_Deregister_event_handler)(id, None, ptr::null_mut());
             }
-            for name in &self.namespaces {
+            for name in names {
                 (api.PMIx_server_deregister_nspace)(name.as_ptr(), None, ptr::null_mut());
             }
             (api.PMIx_server_finalize)()
@@ -331,10 +341,14 @@ fn with_server_settings<T>(
 ) -> Result<T> {
     let names = env::vars_os().map(|(name, _)| name);
     let outer = names.filter(|name| name.to_str().is_some_and(is_outer_contact));
+    // libpmix would complete a fence within the node by itself, even without a rank that it has lost.
+    let local_fences = ("PMIX_MCA_pmix_server_fence_localonly_opt".into(), Some("0".into()));
     let ours = Components::new(guarded)
         .of_server()
         .map(|(name, value)| (OsString::from(name), Some(OsString::from(value))));
     // SAFETY: the host has no other thread that reads the environment, and libpmix's new threads
     // only wait until a rank connects, which comes later.
-    unsafe { library.start_with(outer.map(|name| (name, None)).chain(ours), start) }
+    unsafe {
+        library.start_with(outer.map(|name| (name, None)).chain(ours).chain([local_fences]), start)
+    }
 }

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::Ticket;
-use super::context::{Context, Timer};
+use super::context::Context;
 use super::message::Message;
+use super::timers::Timer;
 use crate::job::directory::Process;
 use crate::job::{IdSet, Namespace, Refusal, Reply, Table};
 
@@ -58,6 +59,14 @@ impl Censuses {
             census.processes.extend(processes);
             self.answer_if_complete(cx, ticket);
         }
+    }
+
+    pub fn awaits(&self, ticket: Ticket) -> bool {
+        self.0.contains_key(&ticket)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn time_out(&mut self, cx: &mut Context, ticket: Ticket) {

@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::context::{Context, Timer};
+use super::context::Context;
 use super::message::{Key, Message, Report, Step};
 use super::place::Place;
+use super::timers::Timer;
 use super::{Ticket, Time, wire};
 use crate::job::{Address, Collective, Rank, Refusal, Reply};
 
@@ -133,6 +134,12 @@ impl Collectives {
 
     pub fn handle(&mut self, cx: &mut Context, from: Address, key: Key, step: Step) {
         self.update(cx, key, |slot, cx| slot.handle(cx, from, key, step));
+    }
+
+    pub fn awaits(&self, key: Key, ticket: Ticket) -> bool {
+        self.slots
+            .get(&key)
+            .is_some_and(|slot| slot.entries.iter().any(|entry| entry.ticket == ticket))
     }
 
     pub fn is_idle(&self) -> bool {

@@ -1,35 +1,14 @@
 //! What all parts of the protocol share: the job, the time, and the way out for effects.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::message::{Key, Message, Notice};
-use super::names::NameTimer;
+use super::message::{Message, Notice};
 use super::peers::Peer;
-use super::supervisor::Alarm;
+use super::timers::{Timer, Timers};
 use super::{Config, Effect, Overlay, Ticket, Time, wire};
-use crate::job::{
-    Address, Answer, Failure, IdSet, JobMap, Level, Namespace, Options, Rank, Refusal,
-};
-
-/// Timers are never cancelled: one that has been overtaken finds nothing to do.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub enum Timer {
-    Collective(Key, Ticket),
-    Fetch(Ticket),
-    Reread(Rank),
-    ReportFates,
-    Inspect,
-    Supervisor(Alarm),
-    Finish,
-    PeerGone(Namespace),
-    PeerFailed(Namespace),
-    Spawn(Namespace),
-    Name(u64, NameTimer),
-    Census(Ticket),
-}
+use crate::job::{Address, Answer, Failure, IdSet, JobMap, Level, Namespace, Options, Refusal};
 
 pub struct Context {
     pub job: Arc<JobMap>,
@@ -52,7 +31,7 @@ pub struct Context {
     pub unreachable: BTreeSet<Namespace>,
     effects: VecDeque<Effect>,
     to_self: VecDeque<Message>,
-    timers: BinaryHeap<Reverse<(Time, Timer)>>,
+    pub timers: Timers,
 }
 
 impl Context {
@@ -72,7 +51,7 @@ impl Context {
             unreachable: BTreeSet::new(),
             effects: VecDeque::new(),
             to_self: VecDeque::new(),
-            timers: BinaryHeap::new(),
+            timers: Timers::default(),
         }
     }
 
@@ -179,16 +158,7 @@ impl Context {
     }
 
     pub fn after(&mut self, delay: Duration, timer: Timer) {
-        self.timers.push(Reverse((self.now.saturating_add(delay), timer)));
-    }
-
-    pub fn deadline(&self) -> Option<Time> {
-        self.timers.peek().map(|Reverse((time, _))| *time)
-    }
-
-    pub fn next_due_timer(&mut self) -> Option<Timer> {
-        self.deadline().filter(|&time| time <= self.now)?;
-        self.timers.pop().map(|Reverse((_, timer))| timer)
+        self.timers.set(self.now.saturating_add(delay), timer);
     }
 
     pub fn next_message_to_self(&mut self) -> Option<Message> {

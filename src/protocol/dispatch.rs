@@ -2,12 +2,12 @@
 
 use bytes::Bytes;
 
-use super::context::Timer;
 use super::family::Kinship;
 use super::message::{Message, Notice, Report};
 use super::names::{LONGEST_PAUSE, Naming};
 use super::peers::Peer;
-use super::{Effect, Input, Protocol, Ticket, wire};
+use super::timers::Timer;
+use super::{ChildEvent, Effect, Input, Protocol, Ticket, wire};
 use crate::job::{Address, Failure, IdSet, JobId, Level, Namespace, Proc, Refusal, Reply, Request};
 
 impl Protocol {
@@ -61,15 +61,26 @@ impl Protocol {
                 self.supervisor.iter_mut().for_each(|own| own.node_lost(cx, node))
             }
             Input::Child(name, event) => {
+                if let ChildEvent::Ended(_) = event {
+                    self.peers.forget_soon(cx, name);
+                }
                 self.children.handle(cx, name, event, self.peers.has_connected_to(name));
                 self.report_if_done();
             }
             Input::JobEnded(id, failure) => self.job_ended(id, failure),
             Input::JobsListed(leaders) => self.names.jobs_listed(cx, leaders),
+            Input::JobsNotListed(cause) => self.names.jobs_not_listed(cx, &cause),
+            Input::Probed(node, version) => self.probed(node, version),
+            Input::MemberLost => self.ranks.member_lost(cx),
         }
     }
 
     fn receive(&mut self, bytes: &Bytes) {
+        if let Some((sender, version)) = wire::other_version(bytes)
+            && sender.job == self.cx.me.job
+        {
+            return self.probed(sender, Some(version));
+        }
         let cx = &mut self.cx;
         match wire::decode(bytes) {
             Ok((from, series, Message::Collective(..) | Message::Fetch(_)))
@@ -86,6 +97,29 @@ impl Protocol {
             }
             Ok((from, _, message)) => self.handle_message(from, message),
             Err(error) => cx.log(Level::Error, format!("refused a message: {error:#}")),
+        }
+    }
+
+    fn probed(&mut self, node: Address, version: Option<u8>) {
+        let cx = &mut self.cx;
+        let cause = match version {
+            Some(wire::VERSION) => return,
+            Some(theirs) if node.job == cx.me.job => {
+                let host = |node| cx.job.host(cx.job.nodes.position(node).unwrap_or(u32::MAX));
+                let note = format!(
+                    "{} and {} run different versions of flux-pmix (message formats {theirs} and {}); install one version on all nodes",
+                    host(node.node),
+                    host(cx.me.node),
+                    wire::VERSION
+                );
+                return cx.emit(Effect::Fail { status: 1, note });
+            }
+            Some(_) => "it runs another version of flux-pmix",
+            None => "it is not running, or does not use PMIx",
+        };
+        for job in self.peers.asked_of(cx, node) {
+            self.cx.log(Level::Error, format!("cannot reach job {job}: {cause}"));
+            self.learn(job, None);
         }
     }
 
@@ -110,7 +144,9 @@ impl Protocol {
                 cx.check_series(target.job)?;
                 self.modex.fetch(cx, ticket, target, key, timeout)?;
             }
-            Request::Introduce(job) => cx.answer(ticket, cx.map_of(job).map(|_| Reply::Done)),
+            Request::Introduce(job) | Request::IntroduceWithin(job, _) => {
+                cx.answer(ticket, cx.map_of(job).map(|_| Reply::Done))
+            }
             Request::Names(request) => {
                 self.name_users.insert(request.rank());
                 cx.send(cx.job.name.home, Message::Naming(Naming::Request(ticket, request)));
@@ -228,13 +264,19 @@ impl Protocol {
             Timer::Fetch(ticket) => self.modex.fetched(cx, ticket, Err(Refusal::Timeout)),
             Timer::Reread(rank) => self.modex.read(cx, &self.ranks, rank),
             Timer::ReportFates => self.ranks.report(cx),
+            Timer::MemberLost => self.ranks.give_up_on_lost_member(cx),
+            Timer::Admission(ticket) => self.peers.time_out(cx, ticket),
+            Timer::PeerSilent(job) => self.peers.warn_of_silence(cx, job),
+            // Its end as a child is still to come, and sets this timer again.
+            Timer::ForgetPeer(job) if self.children.contains(job) => {}
+            Timer::ForgetPeer(job) => self.peers.forget(cx, job),
             Timer::Inspect => cx.emit(Effect::Inspect),
             Timer::Supervisor(alarm) => {
                 self.supervisor.iter_mut().for_each(|own| own.ring(cx, alarm))
             }
             Timer::Finish => cx.announce(Notice::Finished),
             Timer::PeerGone(job) => {
-                cx.unreachable.insert(job);
+                self.peers.gone(cx, job);
                 self.reshape();
             }
             Timer::PeerFailed(job) if self.ranks.any_connected() => self.peers.give_up_on(cx, job),
@@ -243,6 +285,20 @@ impl Protocol {
             Timer::Name(search, timer) => self.names.ring(cx, search, timer),
             Timer::Census(ticket) => self.censuses.time_out(cx, ticket),
         }
+    }
+
+    pub(super) fn sweep_timers(&mut self) {
+        self.cx.timers.sweep(|timer| match *timer {
+            Timer::Collective(key, ticket) => self.collectives.awaits(key, ticket),
+            Timer::Fetch(ticket) => self.modex.awaits(ticket),
+            Timer::Admission(ticket) => self.peers.awaits(ticket),
+            Timer::PeerSilent(job) => self.peers.is_asking_about(job),
+            Timer::Spawn(name) => self.children.contains(name),
+            Timer::Name(search, _) => self.names.awaits(search),
+            Timer::Census(ticket) => self.censuses.awaits(ticket),
+            // These come within seconds, or are set only a few times.
+            _ => true,
+        });
     }
 
     fn report_if_done(&mut self) {
@@ -278,6 +334,7 @@ impl Protocol {
             return self.cx.emit(Effect::Fail { status: 1, note });
         }
         self.names.stranger_ended(&mut self.cx, id);
+        self.peers.unsubscribe(id);
         for (job, peer) in self.peers.after_end_of(&self.cx, id, failure) {
             self.learn(job, peer);
         }

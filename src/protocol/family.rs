@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::context::{Context, Timer};
+use super::context::Context;
 use super::message::{Message, Report};
 use super::names::Names;
 use super::peers::Peer;
+use super::timers::Timer;
 use super::{Effect, Ticket};
 use crate::job::spawn::{Origin, Spawn};
 use crate::job::{Address, Failure, Level, Namespace, Refusal, Reply};
@@ -134,6 +135,10 @@ impl Children {
         }
     }
 
+    pub fn contains(&self, name: Namespace) -> bool {
+        self.named.contains_key(&name)
+    }
+
     pub fn names(&self) -> impl Iterator<Item = Namespace> + '_ {
         self.named.keys().copied()
     }
@@ -175,6 +180,10 @@ impl Register {
             name
         });
         cx.send(from, Message::Kinship(Kinship::Reserved(ticket, name)));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty()
     }
 
     pub fn born(&mut self, cx: &mut Context, peer: Peer, spawner: Address) {

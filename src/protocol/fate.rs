@@ -44,6 +44,21 @@ impl Fate {
         self.cause == Cause::Ended(Ending::Code(0)) && !self.phase.is_unfinalized()
     }
 
+    /// Whether a signal or the loss of its node ended the rank. A script reports a signal as a code.
+    pub fn is_crash(&self) -> bool {
+        self.phase.is_unfinalized() && (self.status() > 128 || self.cause == Cause::NodeLost)
+    }
+
+    pub fn is_from_outside(&self) -> bool {
+        let killed = self.status() == Ending::Signal(libc::SIGKILL as u8).status();
+        self.is_crash() && (killed || self.cause == Cause::NodeLost)
+    }
+
+    /// A rank that has finalized and succeeded leaves nobody waiting, however long others work on.
+    pub fn starts_exit_timer(&self) -> bool {
+        self.cause != Cause::Dropped && !(self.phase == Phase::Finalized && self.is_clean())
+    }
+
     /// The status of a job that ends over this.
     pub fn status(&self) -> u8 {
         match self.cause {
@@ -93,6 +108,14 @@ impl Fates {
             .iter()
             .filter_map(|(fate, known)| Some((known.intersection(ranks).first()?, fate)));
         found.min_by_key(|&(rank, fate)| (fate.is_clean(), rank))
+    }
+
+    pub fn killed_from_outside(&self) -> IdSet {
+        let mut killed = IdSet::default();
+        for (_, ranks) in self.iter().filter(|(fate, _)| fate.is_from_outside()) {
+            killed.insert_all(ranks);
+        }
+        killed
     }
 
     pub fn is_empty(&self) -> bool {

@@ -12,7 +12,7 @@ use super::fate::Fates;
 use super::names::Naming;
 use super::peers::Peer;
 use crate::job::directory::Process;
-use crate::job::{Event, Failure, IdSet, Kind, Namespace, Rank, Refusal};
+use crate::job::{Event, Failure, IdSet, Kind, Namespace, Rank, Refusal, Stage};
 
 /// The digest of a [`crate::job::Collective`].
 pub type Key = u128;
@@ -113,6 +113,7 @@ pub enum Report {
 pub struct Blocked {
     /// `None` for gets, whose targets are then the members.
     pub kind: Option<Kind>,
+    pub stage: Option<Stage>,
     pub members: IdSet,
     pub other_jobs: Vec<Namespace>,
     pub waiting: IdSet,

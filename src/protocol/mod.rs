@@ -21,6 +21,7 @@ mod place;
 mod ranks;
 mod stalls;
 mod supervisor;
+mod timers;
 mod tree;
 mod waits;
 pub mod wire;
@@ -44,6 +45,7 @@ use modex::Modex;
 use names::Names;
 use peers::Peers;
 use ranks::LocalRanks;
+pub(crate) use supervisor::ABORT_HOLD;
 use supervisor::Supervisor;
 pub use tree::Overlay;
 use waits::Waits;
@@ -106,6 +108,15 @@ pub enum Input {
     JobsListed(Vec<Address>),
     /// The result of [`Effect::ReadCommitted`].
     Committed(Rank, Committed),
+    /// [`Effect::ListJobs`] failed, for this reason.
+    #[doc(hidden)]
+    JobsNotListed(String),
+    /// The result of [`Effect::Probe`]: the node's [`wire::VERSION`], or `None` if it is not there.
+    #[doc(hidden)]
+    Probed(Address, Option<u8>),
+    /// libpmix has let a collective go ahead without a local rank, and does not say which.
+    #[doc(hidden)]
+    MemberLost,
 }
 
 #[derive(Debug, PartialEq)]
@@ -143,6 +154,9 @@ pub enum Effect {
     },
     /// No other node needs this one any more.
     Release,
+    /// Find out whether a node is there. One that is merely silent gives no result.
+    #[doc(hidden)]
+    Probe(Address),
 }
 
 /// One node's part in a job.
@@ -194,11 +208,19 @@ impl Protocol {
         loop {
             if let Some(message) = self.cx.next_message_to_self() {
                 self.handle_message(self.cx.me, message);
-            } else if let Some(timer) = self.cx.next_due_timer() {
+            } else if let Some(timer) = self.cx.timers.next_due(self.cx.now) {
                 self.handle_timer(timer);
             } else {
-                return;
+                return self.sweep_timers();
             }
+        }
+    }
+
+    /// Ends the job this long after a rank has ended without finalizing cleanly.
+    #[doc(hidden)]
+    pub fn set_exit_timeout(&mut self, timeout: Duration) {
+        if let Some(supervisor) = &mut self.supervisor {
+            supervisor.exit_timeout = Some(timeout);
         }
     }
 
@@ -211,7 +233,7 @@ impl Protocol {
     }
 
     pub fn deadline(&self) -> Option<Time> {
-        self.cx.deadline()
+        self.cx.timers.deadline()
     }
 
     /// The jobs that local ranks have spawned and that have not ended.
@@ -221,6 +243,13 @@ impl Protocol {
 
     /// Whether the node holds nothing of any request.
     pub fn is_idle(&self) -> bool {
-        self.collectives.is_idle() && self.modex.is_idle()
+        self.collectives.is_idle()
+            && self.modex.is_idle()
+            && self.peers.is_idle()
+            && self.children.is_empty()
+            && self.register.is_empty()
+            && self.censuses.is_idle()
+            && self.names.is_idle()
+            && self.waits.is_idle()
     }
 }

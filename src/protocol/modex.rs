@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::context::{Context, Timer};
+use super::context::Context;
 use super::message::{Fetch, Message};
 use super::ranks::LocalRanks;
+use super::timers::Timer;
 use super::{Effect, Ticket, Time};
 use crate::job::{Address, Committed, Proc, Rank, Refusal, Reply};
 
@@ -33,6 +34,8 @@ struct Wish {
     ticket: Ticket,
     key: Option<String>,
     patient_until: Time,
+    /// Whether the asker stops waiting then by itself.
+    timed: bool,
 }
 
 impl Modex {
@@ -74,7 +77,10 @@ impl Modex {
             return cx.send(from, Message::Fetched(ticket, Err(Refusal::NotFound)));
         }
         let patient_until = cx.now.saturating_add(timeout.unwrap_or(KEY_PATIENCE));
-        self.wanted.entry(rank).or_default().push(Wish { from, ticket, key, patient_until });
+        let wishes = self.wanted.entry(rank).or_default();
+        // Until the rank's first commit, nothing else clears those away.
+        wishes.retain(|wish| !wish.timed || cx.now < wish.patient_until);
+        wishes.push(Wish { from, ticket, key, patient_until, timed: timeout.is_some() });
         if !self.reading.contains(&rank) {
             self.read(cx, ranks, rank);
         }
@@ -121,6 +127,10 @@ impl Modex {
             self.reading.insert(rank);
             cx.after(REREAD_INTERVAL, Timer::Reread(rank));
         }
+    }
+
+    pub fn awaits(&self, ticket: Ticket) -> bool {
+        self.asked.contains_key(&ticket)
     }
 
     pub fn is_idle(&self) -> bool {

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 
+use lru::LruCache;
 use serde::{Deserialize, Serialize};
 
 use crate::job::directory::{Lookup, Persistence, Published, Scope};
@@ -13,6 +14,9 @@ use crate::job::{Proc, Refusal};
 
 pub const ACCEPT: &str = ":accept";
 const CONNECT: &str = ":connect";
+
+/// Closing a port tells the host nothing, so only the latest meetings are remembered.
+const MAX_PARTNERS: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stored {
@@ -23,11 +27,16 @@ pub struct Stored {
     reader: Option<Proc>,
 }
 
-#[derive(Default)]
 pub struct NameStore {
     names: BTreeMap<String, Vec<Stored>>,
     /// For a process and a port that it accepts on, its client. Until there is one, itself.
-    partners: BTreeMap<(Proc, String), Proc>,
+    partners: LruCache<(Proc, String), Proc>,
+}
+
+impl Default for NameStore {
+    fn default() -> Self {
+        Self { names: BTreeMap::new(), partners: LruCache::unbounded() }
+    }
 }
 
 /// The ports that a key may belong to.
@@ -89,12 +98,15 @@ impl NameStore {
 
     fn pair(&mut self, stored: &Stored, partner: Proc) {
         if let Some(port) = stored.port_before(ACCEPT) {
-            self.partners.insert((stored.name.publisher, port.to_owned()), partner);
+            self.partners.put((stored.name.publisher, port.to_owned()), partner);
+            if self.partners.len() > MAX_PARTNERS {
+                self.partners.pop_lru();
+            }
         }
     }
 
     fn partner(&self, proc: Proc, key: &str) -> Option<Proc> {
-        ports_in(key).find_map(|port| self.partners.get(&(proc, port.to_owned())).copied())
+        ports_in(key).find_map(|port| self.partners.peek(&(proc, port.to_owned())).copied())
     }
 
     /// The only publisher whose names will do, for a lookup by one of this home's own processes.
@@ -134,6 +146,13 @@ impl NameStore {
             !names.is_empty()
         });
         removed
+    }
+
+    /// Drops what a meeting that never took place has left.
+    pub fn forget_port(&mut self, port: &str) {
+        self.remove(|name| {
+            name.persistence == Persistence::FirstRead && ports_in(&name.key).any(|own| own == port)
+        });
     }
 
     pub fn has_unread(&self) -> bool {

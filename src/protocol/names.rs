@@ -3,14 +3,16 @@
 //! A name that is not there is sought at the leaders of the user's other jobs. So there is no
 //! daemon, names go when their job does, and only the user's own messages can reach them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use lru::LruCache;
 use serde::{Deserialize, Serialize};
 
-use super::context::{Context, Timer};
+use super::context::Context;
 use super::message::Message;
 use super::name_store::{ACCEPT, NameStore, Stored, ports_in};
+use super::timers::Timer;
 use super::{Effect, Ticket, Time};
 use crate::job::directory::{Lookup, NameRequest, Persistence, Published, Scope};
 use crate::job::{Address, JobId, Level, Namespace, Proc, Refusal};
@@ -19,8 +21,11 @@ use crate::job::{Address, JobId, Level, Namespace, Proc, Refusal};
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// How long a lookup that does not wait gives other jobs to answer. One may have just ended.
-const SEARCH_LIMIT: Duration = Duration::from_secs(3);
+/// A lookup that does not wait asks again after this, as a job that has not answered may have ended.
+const FIRST_REMINDER: Duration = Duration::from_millis(100);
+
+/// How many ports are remembered. For an older one, a wait does not end with the port's job.
+const MAX_PORTS: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Naming {
@@ -51,17 +56,29 @@ pub enum NameTimer {
     GiveUp,
 }
 
-#[derive(Default)]
 pub struct Names {
     store: NameStore,
     searches: BTreeMap<u64, Search>,
     last_search: u64,
     /// Open MPI's two sides meet through names that start with a port, and wait ten minutes for
     /// them. Knowing whose a port is lets the wait end with that job.
-    ports: HashMap<String, Port>,
+    ports: LruCache<String, Port>,
     listing_jobs: bool,
     /// When a name for one reading was last published by a job that deals with strangers.
     pub last_offer: Option<Time>,
+}
+
+impl Default for Names {
+    fn default() -> Self {
+        Self {
+            store: NameStore::default(),
+            searches: BTreeMap::new(),
+            last_search: 0,
+            ports: LruCache::unbounded(),
+            listing_jobs: false,
+            last_offer: None,
+        }
+    }
 }
 
 #[derive(PartialEq)]
@@ -79,7 +96,8 @@ struct Search {
     found: Vec<Published>,
     pause: Duration,
     wants_jobs: bool,
-    unanswered: usize,
+    /// The leaders that owe a lookup that does not wait their answer, once they have been listed.
+    unanswered: Option<BTreeSet<Address>>,
 }
 
 impl Names {
@@ -115,7 +133,26 @@ impl Names {
     }
 
     fn port_of(&self, key: &str) -> Option<&Port> {
-        ports_in(key).find_map(|port| self.ports.get(port))
+        ports_in(key).find_map(|port| self.ports.peek(port))
+    }
+
+    /// Returns what the port was taken for before.
+    fn note_port(&mut self, port: String, whose: Port) -> Option<Port> {
+        let before = self.ports.put(port, whose);
+        if self.ports.len() > MAX_PORTS
+            && let Some((oldest, Port::Dead)) = self.ports.pop_lru()
+        {
+            self.store.forget_port(&oldest);
+        }
+        before
+    }
+
+    pub fn awaits(&self, search: u64) -> bool {
+        self.searches.contains_key(&search)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.searches.is_empty()
     }
 
     fn begin(&mut self, cx: &mut Context, from: Address, ticket: Ticket, lookup: Lookup) {
@@ -123,15 +160,15 @@ impl Names {
         let (id, waits) = (self.last_search, lookup.wait_for > 0);
         let abroad = matches!(lookup.scope, Scope::Node | Scope::User)
             && lookup.keys.iter().any(|key| self.port_of(key) != Some(&Port::Child));
-        let limit = if waits { lookup.timeout } else { Some(SEARCH_LIMIT) };
+        let timeout = lookup.timeout;
         let search = Search {
             from,
             ticket,
             lookup,
             found: Vec::new(),
-            pause: FIRST_PAUSE,
+            pause: if waits { FIRST_PAUSE } else { FIRST_REMINDER },
             wants_jobs: false,
-            unanswered: 0,
+            unanswered: None,
         };
         self.searches.insert(id, search);
         self.settle(cx, id, !waits && !abroad);
@@ -144,10 +181,10 @@ impl Names {
                 Timer::Name(id, NameTimer::Search),
             );
         }
-        limit.into_iter().for_each(|limit| cx.after(limit, Timer::Name(id, NameTimer::GiveUp)));
-        if waits {
-            cx.after(cx.options.stall_warning, Timer::Name(id, NameTimer::Warn));
+        if let Some(timeout) = timeout {
+            cx.after(timeout, Timer::Name(id, NameTimer::GiveUp));
         }
+        cx.after(cx.options.stall_warning, Timer::Name(id, NameTimer::Warn));
     }
 
     fn settle_all(&mut self, cx: &mut Context) {
@@ -193,12 +230,20 @@ impl Names {
     pub fn ring(&mut self, cx: &mut Context, id: u64, timer: NameTimer) {
         let Some(search) = self.searches.get_mut(&id) else { return };
         match timer {
-            NameTimer::GiveUp => self.settle(cx, id, true),
+            NameTimer::GiveUp if search.lookup.wait_for > 0 => self.settle(cx, id, true),
+            NameTimer::GiveUp => {
+                let text = format!(
+                    "a lookup by {} timed out waiting for {}",
+                    search.lookup.asker,
+                    search.awaited()
+                );
+                cx.log(Level::Warning, text);
+                self.refuse(cx, id, Refusal::Timeout);
+            }
             NameTimer::Warn => {
-                let (asker, keys) = (search.lookup.asker, &search.lookup.keys);
-                let seconds = cx.options.stall_warning.as_secs_f64();
-                let text =
-                    format!("{asker} has waited {seconds} s for someone to publish {keys:?}");
+                let (asker, seconds) =
+                    (search.lookup.asker, cx.options.stall_warning.as_secs_f64());
+                let text = format!("{asker} has waited {seconds} s for {}", search.awaited());
                 cx.log(Level::Warning, format!("{text}; the job goes on (see pmix.stall-warning)"));
             }
             NameTimer::Search => {
@@ -215,19 +260,50 @@ impl Names {
         self.listing_jobs = false;
         let mut hopeless = Vec::new();
         for (&id, search) in self.searches.iter_mut().filter(|(_, search)| search.wants_jobs) {
-            (search.wants_jobs, search.unanswered) = (false, leaders.len());
+            let mut to = leaders.clone();
+            if search.lookup.wait_for == 0 {
+                to.retain(|leader| {
+                    search.unanswered.as_ref().is_none_or(|owing| owing.contains(leader))
+                });
+                search.unanswered = Some(to.iter().copied().collect());
+                if to.is_empty() {
+                    hopeless.push(id);
+                    continue;
+                }
+            }
             let (lookup, node) = (search.lookup.clone(), search.from.node);
             let publisher = self.store.publisher_for(&lookup);
-            let seek = Naming::Seek { search: id, lookup, node, publisher };
-            cx.send_to_all(leaders.clone(), Message::Naming(seek));
-            if search.lookup.wait_for > 0 {
-                search.pause = (search.pause * 2).min(LONGEST_PAUSE);
-                cx.after(search.pause, Timer::Name(id, NameTimer::Search));
-            } else if leaders.is_empty() {
-                hopeless.push(id);
-            }
+            cx.send_to_all(
+                to,
+                Message::Naming(Naming::Seek { search: id, lookup, node, publisher }),
+            );
+            search.look_again(cx, id);
         }
-        hopeless.into_iter().for_each(|id| self.settle(cx, id, true));
+        for id in hopeless {
+            self.settle(cx, id, true);
+        }
+    }
+
+    /// A lookup that waits tries again. Any other cannot know, and says so.
+    pub fn jobs_not_listed(&mut self, cx: &mut Context, cause: &str) {
+        self.listing_jobs = false;
+        let mut refused = Vec::new();
+        for (&id, search) in self.searches.iter_mut().filter(|(_, search)| search.wants_jobs) {
+            if search.lookup.wait_for > 0 { search.look_again(cx, id) } else { refused.push(id) }
+        }
+        for id in refused {
+            cx.log(
+                Level::Error,
+                format!("cannot look a name up in the user's other jobs: {cause}"),
+            );
+            self.refuse(cx, id, Refusal::Unreachable);
+        }
+    }
+
+    fn refuse(&mut self, cx: &mut Context, id: u64, refusal: Refusal) {
+        if let Some(search) = self.searches.remove(&id) {
+            cx.send(search.from, Message::Naming(Naming::Answer(search.ticket, Err(refusal))));
+        }
     }
 
     /// On behalf of another home.
@@ -248,21 +324,19 @@ impl Names {
         if !unread.is_empty() {
             cx.send(from, Message::Naming(Naming::Unread(unread)));
         }
-        let Some(search) = self.searches.get_mut(&id) else { return };
         for Stored { name, .. } in &found {
             self.last_offer = Some(cx.now);
-            if let Some(port) =
-                name.text.clone().filter(|_| name.persistence != Persistence::FirstRead)
+            if let Some(port) = name.text.clone()
+                && name.persistence != Persistence::FirstRead
+                && self.note_port(port, Port::Stranger(from.job)) != Some(Port::Stranger(from.job))
             {
-                let before = self.ports.insert(port, Port::Stranger(from.job));
-                if before != Some(Port::Stranger(from.job)) {
-                    cx.emit(Effect::Watch(from.job));
-                }
+                cx.emit(Effect::Watch(from.job));
             }
         }
+        let Some(search) = self.searches.get_mut(&id) else { return };
         search.add(found);
-        search.unanswered = search.unanswered.saturating_sub(1);
-        let last = search.lookup.wait_for == 0 && search.unanswered == 0;
+        let last =
+            search.unanswered.as_mut().is_some_and(|owing| owing.remove(&from) && owing.is_empty());
         self.settle(cx, id, last);
     }
 
@@ -273,7 +347,7 @@ impl Names {
     }
 
     pub fn expect_child_at(&mut self, port: &str) {
-        self.ports.insert(port.to_owned(), Port::Child);
+        self.note_port(port.to_owned(), Port::Child);
     }
 
     /// Its parent may not have read the child's last name for one reading yet.
@@ -281,18 +355,41 @@ impl Names {
         self.store
             .remove(|name| name.publisher.job == job && name.persistence != Persistence::FirstRead);
         self.searches.retain(|_, search| search.lookup.asker.job != job);
-        self.ports.extend(port.map(|port| (port, Port::Dead)));
+        if let Some(port) = port {
+            self.note_port(port, Port::Dead);
+        }
         self.settle_all(cx);
     }
 
     pub fn stranger_ended(&mut self, cx: &mut Context, job: JobId) {
-        let ports = self.ports.values_mut().filter(|port| **port == Port::Stranger(job));
-        ports.for_each(|port| *port = Port::Dead);
+        for (_, port) in self.ports.iter_mut().filter(|(_, port)| **port == Port::Stranger(job)) {
+            *port = Port::Dead;
+        }
         self.settle_all(cx);
     }
 }
 
 impl Search {
+    fn look_again(&mut self, cx: &mut Context, id: u64) {
+        (self.wants_jobs, self.pause) = (false, (self.pause * 2).min(LONGEST_PAUSE));
+        cx.after(self.pause, Timer::Name(id, NameTimer::Search));
+    }
+
+    fn awaited(&self) -> String {
+        let keys = &self.lookup.keys;
+        if self.lookup.wait_for > 0 {
+            return format!("someone to publish {keys:?}");
+        }
+        let mut silent = self.unanswered.iter().flatten().copied().map(Namespace::of_leader);
+        match (silent.next(), silent.count()) {
+            (None, _) => format!("the list of the jobs that may have published {keys:?}"),
+            (Some(job), 0) => format!("job {job} to say if it has published {keys:?}"),
+            (Some(job), more) => {
+                format!("job {job} and {more} more to say if they have published {keys:?}")
+            }
+        }
+    }
+
     fn add(&mut self, names: Vec<Stored>) {
         for Stored { name, .. } in names {
             if self.lookup.keys.extract_if(.., |key| *key == name.key).count() > 0 {

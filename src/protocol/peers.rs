@@ -9,11 +9,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::context::{Context, Timer};
+use super::context::Context;
 use super::message::{Message, Report};
-use super::{Effect, Ticket};
+use super::timers::Timer;
+use super::{Effect, Ticket, Time};
 use crate::job::{
-    Address, Collective, Failure, IdSet, JobId, JobMap, Kind, Level, Namespace, Proc, Request,
+    Address, Collective, Failure, IdSet, JobId, JobMap, Kind, Level, Namespace, Proc, Refusal,
+    Request,
 };
 
 /// How long the last messages of a job that has ended get to arrive.
@@ -22,6 +24,9 @@ const LAST_MESSAGES: Duration = Duration::from_millis(500);
 /// How long ranks get to notice that a job that they are connected to has failed. Open MPI cannot
 /// notice while it waits for a message, so then the job is ended.
 const CONNECTED_GRACE: Duration = Duration::from_secs(3);
+
+/// How long a job that is gone is remembered. Asking about it again gives the same refusal.
+const MEMORY: Duration = Duration::from_secs(5);
 
 /// A job as it describes itself to others.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,7 +43,7 @@ pub struct Peer {
 #[derive(Default)]
 pub struct Peers {
     /// Jobs that have been asked about, with the requests that wait for the answer.
-    asked: BTreeMap<Namespace, Vec<(Ticket, Request)>>,
+    asked: BTreeMap<Namespace, Vec<Held>>,
     /// At the leader, who wants to hear of each job, its own included.
     subscribers: BTreeMap<Namespace, BTreeSet<Address>>,
     /// Jobs that local ranks have connected to, and how many of those connections are still open.
@@ -46,22 +51,78 @@ pub struct Peers {
     connecting: BTreeMap<Ticket, Vec<Namespace>>,
 }
 
+struct Held {
+    ticket: Ticket,
+    request: Request,
+    since: Time,
+}
+
 impl Peers {
     /// Gives the request back if all the jobs that it names are known, and else keeps it.
-    pub fn admit(&mut self, cx: &mut Context, ticket: Ticket, request: Request) -> Option<Request> {
+    pub fn admit(
+        &mut self,
+        cx: &mut Context,
+        ticket: Ticket,
+        mut request: Request,
+    ) -> Option<Request> {
         let unknown = |&job: &Namespace| job != cx.job.name && !cx.peers.contains_key(&job);
         let Some(job) = request.jobs().into_iter().find(unknown) else { return Some(request) };
         if !self.asked.contains_key(&job) {
             cx.tell_leader(Message::Describe(job));
+            cx.after(cx.options.stall_warning, Timer::PeerSilent(job));
         }
-        self.asked.entry(job).or_default().push((ticket, request));
+        if let Some(&mut timeout) = request.timeout_mut() {
+            cx.after(timeout, Timer::Admission(ticket));
+        }
+        self.asked.entry(job).or_default().push(Held { ticket, request, since: cx.now });
         None
+    }
+
+    pub fn time_out(&mut self, cx: &mut Context, ticket: Ticket) {
+        for (job, held) in &mut self.asked {
+            if held.extract_if(.., |held| held.ticket == ticket).count() > 0 {
+                cx.log(Level::Warning, format!("a request timed out as job {job} does not answer"));
+                cx.answer(ticket, Err(Refusal::Timeout));
+            }
+        }
+    }
+
+    pub fn warn_of_silence(&self, cx: &mut Context, job: Namespace) {
+        if self.asked.get(&job).is_some_and(|held| !held.is_empty()) {
+            let seconds = cx.options.stall_warning.as_secs_f64();
+            let text =
+                format!("a rank has waited {seconds} s for job {job}, which does not answer");
+            cx.log(Level::Warning, format!("{text}; the job goes on (see pmix.stall-warning)"));
+        }
+    }
+
+    pub fn awaits(&self, ticket: Ticket) -> bool {
+        self.asked.values().flatten().any(|held| held.ticket == ticket)
+    }
+
+    pub fn is_asking_about(&self, job: Namespace) -> bool {
+        self.asked.contains_key(&job)
+    }
+
+    /// At the leader: the jobs about which `home` has been asked, and has not answered.
+    pub fn asked_of(&self, cx: &Context, home: Address) -> Vec<Namespace> {
+        let unanswered = |job: &Namespace| {
+            job.home == home && home != cx.job.name.home && !cx.peers.contains_key(job)
+        };
+        self.subscribers.keys().copied().filter(unanswered).collect()
     }
 
     /// At the leader.
     pub fn subscribe(&mut self, cx: &mut Context, from: Address, job: Namespace) {
+        // Such a name spells a node of this job that is not a home.
+        if job.home.job == cx.me.job && job.home != cx.job.name.home {
+            return cx.send(from, Message::Described(job, None));
+        }
         let first = !self.subscribers.contains_key(&job);
         self.subscribers.entry(job).or_default().insert(from);
+        if from.job != cx.me.job {
+            cx.emit(Effect::Watch(from.job));
+        }
         if job == cx.job.name {
             cx.send(from, Message::Described(job, Some(cx.own_description())));
         } else if let Some(known) = cx.peers.get(&job) {
@@ -69,12 +130,42 @@ impl Peers {
         } else if first {
             if job.home != cx.job.name.home {
                 cx.emit(Effect::Watch(job.home.job));
+                cx.emit(Effect::Probe(job.home));
             }
             cx.send(
                 job.home,
                 if job.index == 0 { Message::Describe(job) } else { Message::Locate(job) },
             );
         }
+    }
+
+    /// At the leader, when a job has ended that may have asked about others.
+    pub fn unsubscribe(&mut self, ended: JobId) {
+        for subscribers in self.subscribers.values_mut() {
+            subscribers.retain(|subscriber| subscriber.job != ended);
+        }
+    }
+
+    /// The last messages of a job that has ended have had their time.
+    pub fn gone(&self, cx: &mut Context, job: Namespace) {
+        cx.unreachable.insert(job);
+        self.forget_soon(cx, job);
+    }
+
+    pub fn forget_soon(&self, cx: &mut Context, job: Namespace) {
+        cx.after(MEMORY, Timer::ForgetPeer(job));
+    }
+
+    pub fn forget(&mut self, cx: &mut Context, job: Namespace) {
+        if cx.unreachable.remove(&job) || cx.peers.get(&job) == Some(&None) {
+            cx.peers.remove(&job);
+            self.subscribers.remove(&job);
+            self.links.remove(&job);
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.asked.values().all(Vec::is_empty) && self.connecting.is_empty()
     }
 
     /// At the leader, when this job's description has changed.
@@ -104,7 +195,10 @@ impl Peers {
             peer.as_ref()
                 .is_none_or(|new| old.over && (old.failure.is_some() || new.failure.is_none()))
         });
-        if job == cx.job.name || stale || before == Some(peer.clone()) {
+        let unasked = before.is_none()
+            && !self.asked.contains_key(&job)
+            && !self.subscribers.contains_key(&job);
+        if job == cx.job.name || stale || unasked || before == Some(peer.clone()) {
             return Vec::new();
         }
         cx.peers.insert(job, peer.clone());
@@ -118,8 +212,16 @@ impl Peers {
                 cx.send(peer.map.leader(), Message::Describe(job));
             }
             self.mourn(cx, &peer, old.map(|old| old.dead).unwrap_or_default());
+        } else {
+            self.forget_soon(cx, job);
         }
-        self.asked.remove(&job).unwrap_or_default()
+        let release = |Held { ticket, mut request, since }| {
+            if let Some(timeout) = request.timeout_mut() {
+                *timeout = timeout.saturating_sub(cx.now - since);
+            }
+            (ticket, request)
+        };
+        self.asked.remove(&job).unwrap_or_default().into_iter().map(release).collect()
     }
 
     fn mourn(&self, cx: &mut Context, peer: &Peer, known_dead: IdSet) {

@@ -3,20 +3,26 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::context::{Context, Timer};
+use super::context::Context;
 use super::fate::{Cause, Fate, Fates, Phase};
 use super::message::Report;
+use super::timers::Timer;
 use crate::job::directory::Process;
-use crate::job::{App, Ending, IdSet, Kind, Proc, Rank};
+use crate::job::{App, Ending, Failure, IdSet, Kind, Level, Proc, Rank};
 
 /// Ends are reported together, so that a job that finishes costs its leader a message per node.
 /// The delay also lets a rank's exit, which says more, follow the loss of its connection.
 const REPORT_DELAY: Duration = Duration::from_millis(150);
 
+/// How long libpmix gets to say which rank a collective has gone ahead without. It waits 1 s.
+const LOST_MEMBER_PATIENCE: Duration = Duration::from_secs(3);
+
 pub struct LocalRanks {
     states: BTreeMap<Rank, State>,
     running: IdSet,
     unreported: IdSet,
+    /// Whether ranks wait in a collective for one that is not known yet to be gone.
+    member_lost: bool,
 }
 
 #[derive(Default)]
@@ -26,6 +32,7 @@ struct State {
     /// How the last connection ended.
     phase: Phase,
     aborted: bool,
+    warned_of_double: bool,
     pid: i32,
     fate: Option<Fate>,
 }
@@ -34,7 +41,7 @@ impl LocalRanks {
     pub fn new(cx: &Context) -> Self {
         let running = cx.job.ranks_on(cx.me.node);
         let states = running.iter().map(|rank| (rank, State::default())).collect();
-        Self { states, running, unreported: IdSet::default() }
+        Self { states, running, unreported: IdSet::default(), member_lost: false }
     }
 
     pub fn contains(&self, rank: Rank) -> bool {
@@ -80,6 +87,13 @@ impl LocalRanks {
             return;
         };
         state.connections += 1;
+        if state.connections > 1 && !std::mem::replace(&mut state.warned_of_double, true) {
+            let text = format!(
+                "a second process has connected as rank {rank} on {} while the first is still connected, which can hang the job; a program that a rank starts must not inherit its PMIX_* variables",
+                cx.job.host_of(rank)
+            );
+            cx.log(Level::Warning, text);
+        }
         if state.fate.take().is_some() {
             cx.tell_leader(Report::Returned(rank));
         }
@@ -129,6 +143,32 @@ impl LocalRanks {
             cx.after(REPORT_DELAY, Timer::ReportFates);
         }
         self.unreported.insert(rank);
+        if self.member_lost {
+            self.blame_lost_member(cx);
+        }
+    }
+
+    pub fn member_lost(&mut self, cx: &mut Context) {
+        if !std::mem::replace(&mut self.member_lost, true) {
+            cx.after(LOST_MEMBER_PATIENCE, Timer::MemberLost);
+            self.blame_lost_member(cx);
+        }
+    }
+
+    fn blame_lost_member(&mut self, cx: &mut Context) {
+        let is_lost =
+            |&&rank: &&Rank| self.fate(rank).is_some_and(|fate| fate.phase.is_unfinalized());
+        if let Some(&rank) = self.states.keys().find(is_lost) {
+            self.blame(cx, rank);
+        }
+    }
+
+    /// The leader heeds this only if it has no better cause by now.
+    pub fn give_up_on_lost_member(&self, cx: &mut Context) {
+        let host = cx.job.host_of(self.states.keys().next().copied().unwrap_or(0));
+        let note =
+            format!("a rank on {host} closed its PMIx connection while a collective needed it");
+        cx.tell_leader(Report::Failed { failure: Failure { status: 1, note }, at_once: true });
     }
 
     pub fn report(&mut self, cx: &mut Context) {

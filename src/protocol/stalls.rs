@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::Time;
 use super::message::{Blocked, Key};
-use crate::job::{IdSet, JobMap, Kind, Namespace, Rank, hostlist};
+use crate::job::{IdSet, JobMap, Kind, Namespace, Rank, Stage, hostlist};
 
 /// A list in a message is cut after about this many characters.
-const LIST_LIMIT: usize = 100;
+const LIST_LIMIT: usize = 70;
 
 #[derive(Default)]
 pub struct Board {
@@ -21,6 +21,7 @@ pub struct Board {
 pub struct Stall {
     /// `None` for gets.
     pub kind: Option<Kind>,
+    stage: Option<Stage>,
     pub members: IdSet,
     pub waiting: IdSet,
     pub nodes: Vec<u32>,
@@ -47,6 +48,7 @@ impl Board {
                         (blocked.kind.clone(), blocked.other_jobs.clone());
                     stall.members.insert_all(&blocked.members);
                 }
+                stall.stage = stall.stage.max(blocked.stage);
                 stall.waiting.insert_all(&blocked.waiting);
                 stall.nodes.push(node);
                 stall.age = stall.age.max(blocked.age.saturating_add(now - *heard));
@@ -68,37 +70,56 @@ impl Board {
 
 impl Stall {
     pub fn warning(&self, job: &JobMap, excused: &IdSet) -> String {
-        let (what, missing) = match &self.kind {
-            Some(kind) => (kind.to_string(), self.members.without(&self.waiting).without(excused)),
-            None => ("a get".to_owned(), self.members.clone()),
+        let missing = match self.kind {
+            Some(_) => self.members.without(&self.waiting).without(excused),
+            None => self.members.clone(),
         };
-        let start = format!("{what} has waited {} s for", self.age.as_secs_f64().round());
-        let end = "the job goes on (see pmix.stall-warning)";
-        if missing.is_empty() {
-            let jobs = self.other_jobs.iter().map(|job| format!("job {job}")).collect::<Vec<_>>();
-            let others = if jobs.is_empty() {
-                "messages between nodes".to_owned()
-            } else {
-                shortened(jobs.join(","))
-            };
-            return format!("{start} {others}; {end}");
-        }
-        let nodes = job.layout.nodes_of(&missing);
-        let hosts = hostlist::compress(nodes.iter().map(|node| job.host(node)));
-        let noun = if missing.len() == 1 { "rank" } else { "ranks" };
-        let counts = format!(
-            "{} of {} ranks, on {} of {} nodes",
-            missing.len(),
-            job.size(),
-            nodes.len(),
-            job.hosts.len()
-        );
+        let awaited = if !missing.is_empty() {
+            let (nodes, size) = (job.layout.nodes_of(&missing).len(), job.size());
+            let counts = format!(
+                "{} of {size} ranks, on {nodes} of {} nodes",
+                missing.len(),
+                job.hosts.len()
+            );
+            format!("{} ({counts})", ranks_and_hosts(job, &missing))
+        } else if self.other_jobs.is_empty() {
+            "messages between nodes".to_owned()
+        } else {
+            let jobs = self.other_jobs.iter().map(|job| format!("job {job}"));
+            shortened(jobs.collect::<Vec<_>>().join(","))
+        };
+        let (subject, seconds) = (self.subject(), self.age.as_secs_f64().round());
+        let verb = if self.waiting.len() == 1 { "waits" } else { "wait" };
+        let waiting = shortened(ranks(&self.waiting));
         format!(
-            "{start} {noun} {} on {} ({counts}); {end}",
-            shortened(missing.to_string()),
-            shortened(hosts)
+            "{subject} has waited {seconds} s for {awaited}; {waiting} {verb} in it; the job goes on (see pmix.stall-warning)"
         )
     }
+
+    /// What the ranks wait in, as an MPI user knows it.
+    fn subject(&self) -> &'static str {
+        match (&self.kind, self.stage) {
+            (_, Some(Stage::StartUp)) => "start-up (MPI_Init)",
+            (_, Some(Stage::Finalize)) => "MPI_Finalize",
+            (None, _) => "a get (of a rank's address or other data)",
+            (Some(Kind::Connect), _) => {
+                "a connect (MPI_Comm_spawn, MPI_Comm_connect or MPI_Comm_accept)"
+            }
+            (Some(Kind::Group(_)), _) => "a group construction (MPI_Comm_create_from_group)",
+            (Some(Kind::Fence), _) if self.other_jobs.is_empty() => "a fence",
+            (Some(Kind::Fence), _) => "a fence with another job (MPI_Comm_disconnect)",
+            (Some(Kind::Disconnect), _) => "a disconnect",
+        }
+    }
+}
+
+fn ranks(ranks: &IdSet) -> String {
+    format!("{} {ranks}", if ranks.len() == 1 { "rank" } else { "ranks" })
+}
+
+fn ranks_and_hosts(job: &JobMap, which: &IdSet) -> String {
+    let hosts = hostlist::compress(job.layout.nodes_of(which).iter().map(|node| job.host(node)));
+    format!("{} on {}", shortened(ranks(which)), shortened(hosts))
 }
 
 fn shortened(mut list: String) -> String {

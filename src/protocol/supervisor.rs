@@ -3,14 +3,19 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use super::context::{Context, Timer};
+use super::context::Context;
 use super::fate::{Cause, Fate, Fates, Phase};
 use super::message::{Message, Notice, Report};
 use super::stalls::Board;
+use super::timers::Timer;
 use super::{Effect, Time};
 use crate::job::{Failure, IdSet, Level, Rank};
 
-/// How long a rank that aborts gets to write its last output and exit.
+/// How long a rank that aborts is kept from exiting. No other can fail over it meanwhile, so a crash
+/// that is reported by then was not its doing, and may well be what made it abort.
+pub const ABORT_HOLD: Duration = Duration::from_millis(300);
+
+/// How long it then gets to write its last output and exit.
 const ABORT_GRACE: Duration = Duration::from_millis(500);
 
 /// How long the other ranks get to end by themselves after one has left without finalizing.
@@ -24,6 +29,7 @@ pub enum Alarm {
     Review,
     RollCall,
     Verdict,
+    ExitTimeout(Rank),
 }
 
 pub struct Supervisor {
@@ -40,13 +46,15 @@ pub struct Supervisor {
     suspect: Option<Rank>,
     next_suspect: Option<(Rank, Time)>,
     verdict: Verdict,
+    /// Until its timer has been started.
+    pub exit_timeout: Option<Duration>,
 }
 
 /// The first cause of failure is the one that the user hears of.
 #[derive(Clone, Copy, PartialEq)]
 enum Verdict {
     None,
-    Aborted { rank: Rank, status: u8 },
+    Aborted { rank: Rank, status: u8, at: Time },
     Missed(Rank),
     Given,
 }
@@ -64,18 +72,22 @@ impl Supervisor {
             suspect: None,
             next_suspect: None,
             verdict: Verdict::None,
+            exit_timeout: None,
         }
     }
 
     pub fn handle(&mut self, cx: &mut Context, node: u32, report: Report) {
         match report {
             Report::Abort { rank, status } => {
-                // Open MPI often aborts over a peer that has crashed, and the crash says more.
-                let crashed =
-                    |&rank: &Rank| self.fates.of(rank).is_some_and(|fate| fate.status() > 128);
-                match self.suspect.filter(crashed) {
-                    Some(crashed) => self.reach(cx, Verdict::Missed(crashed), SETTLE),
-                    None => self.reach(cx, Verdict::Aborted { rank, status }, ABORT_GRACE),
+                // Open MPI often aborts over a peer that has failed, and that failure says more.
+                let failed =
+                    |fate: &Fate| matches!(fate.cause, Cause::Ended(ending) if ending.status() > 0);
+                match self.suspect.filter(|&suspect| self.fates.of(suspect).is_some_and(failed)) {
+                    Some(failed) => self.reach(cx, Verdict::Missed(failed), SETTLE),
+                    None => {
+                        let verdict = Verdict::Aborted { rank, status, at: cx.now };
+                        self.reach(cx, verdict, ABORT_HOLD + ABORT_GRACE)
+                    }
                 }
             }
             Report::Fates { fates, all } => {
@@ -128,6 +140,7 @@ impl Supervisor {
                 }
             }
             Alarm::Verdict => self.give_verdict(cx),
+            Alarm::ExitTimeout(rank) => self.exit_timeout_expired(cx, rank),
         }
     }
 
@@ -135,7 +148,21 @@ impl Supervisor {
         let Some(rank) = ranks.first() else { return };
         self.fates.record(fate.clone(), ranks);
         self.review_in(cx, SETTLE / 5);
-        if let Verdict::Aborted { rank, .. } = self.verdict
+        if fate.starts_exit_timer()
+            && !cx.job.fault_tolerant
+            && let Some(timeout) = self.exit_timeout.take()
+        {
+            cx.after(timeout, Timer::Supervisor(Alarm::ExitTimeout(rank)));
+        }
+        if let Verdict::Aborted { rank: aborter, at, .. } = self.verdict
+            && fate.is_crash()
+            && !ranks.contains(aborter)
+            && !cx.job.fault_tolerant
+            && cx.now < at + SETTLE
+        {
+            self.verdict = Verdict::None;
+            self.reach(cx, Verdict::Missed(rank), SETTLE);
+        } else if let Verdict::Aborted { rank, .. } = self.verdict
             && ranks.contains(rank)
             && fate.cause != Cause::Dropped
         {
@@ -152,6 +179,16 @@ impl Supervisor {
             self.call_roll(cx, rank, cx.now);
         } else if fate.phase.is_unfinalized() {
             self.next_suspect = Some((rank, cx.now));
+        }
+    }
+
+    fn exit_timeout_expired(&mut self, cx: &mut Context, rank: Rank) {
+        if let Some(fate) = self.fates.of(rank)
+            && self.verdict == Verdict::None
+            && !self.with_ranks.is_empty()
+        {
+            let what = format!("{fate}, and other ranks ran on until the exit-timeout had expired");
+            self.fail(cx, blame(cx, rank, fate.status(), what));
         }
     }
 
@@ -241,9 +278,16 @@ impl Supervisor {
     }
 
     fn give_verdict(&mut self, cx: &mut Context) {
+        // No rank's failure makes another get SIGKILL, so that came first whenever it was reported.
+        if let Verdict::Aborted { rank, .. } | Verdict::Missed(rank) = self.verdict
+            && !self.fates.of(rank).is_some_and(Fate::is_from_outside)
+            && let Some(killed) = self.fates.killed_from_outside().without(&cx.dead).first()
+        {
+            self.verdict = Verdict::Missed(killed);
+        }
         let (rank, status, what) = match self.verdict {
             Verdict::None | Verdict::Given => return,
-            Verdict::Aborted { rank, status } => {
+            Verdict::Aborted { rank, status, .. } => {
                 (rank, status, format!("aborted the job with code {status}"))
             }
             Verdict::Missed(rank) => {

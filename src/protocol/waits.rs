@@ -6,11 +6,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::collective::Collectives;
-use super::context::{Context, Timer};
+use super::context::Context;
 use super::fate::{Fate, Phase};
 use super::message::{Blocked, Key, Report};
 use super::ranks::LocalRanks;
-use super::{Time, wire};
+use super::timers::Timer;
+use super::{Effect, Time, wire};
 use crate::job::{Awaited, Collective, IdSet, Rank, Wait};
 
 /// Between looks. Shorter waits are not reported.
@@ -22,6 +23,7 @@ const GETS: Key = 0;
 #[derive(Default)]
 pub struct Waits {
     looking: bool,
+    probed_leader: bool,
     /// What the leader was told, each with the time that it began.
     reported: BTreeMap<Key, (Blocked, Time)>,
     /// Collectives of which the leader says that a member is gone.
@@ -43,6 +45,10 @@ impl Waits {
         }
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.reported.is_empty() && self.doubted.is_empty()
+    }
+
     pub fn inspected(
         &mut self,
         cx: &mut Context,
@@ -59,6 +65,11 @@ impl Waits {
         for Wait { rank, age, what } in waits.into_iter().filter(|wait| wait.age >= INTERVAL) {
             let blocked = match what {
                 Awaited::Collective(what) => entry(&mut now_blocked, cx, &what),
+                Awaited::Stage(stage, what) => {
+                    let blocked = entry(&mut now_blocked, cx, &what);
+                    blocked.stage = Some(stage);
+                    blocked
+                }
                 Awaited::Get(target)
                     if target.job == cx.job.name && target.rank < cx.job.size() =>
                 {
@@ -111,6 +122,10 @@ impl Waits {
             self.reported =
                 now_blocked.iter().map(|(&key, new)| (key, (new.clone(), began(new)))).collect();
             cx.tell_leader(Report::Blocked(now_blocked));
+            // A leader of another version cannot read that, and an older one would not say so.
+            if cx.me != cx.job.leader() && !std::mem::replace(&mut self.probed_leader, true) {
+                cx.emit(Effect::Probe(cx.job.leader()));
+            }
         }
     }
 }
@@ -122,6 +137,7 @@ fn entry<'a>(
 ) -> &'a mut Blocked {
     all.entry(wire::digest(what)).or_insert_with(|| Blocked {
         kind: Some(what.kind.clone()),
+        stage: None,
         members: what.members.ranks_of(cx.job.name, cx.job.size()),
         other_jobs: what.members.jobs().filter(|&job| job != cx.job.name).collect(),
         waiting: IdSet::default(),

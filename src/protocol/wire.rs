@@ -9,7 +9,9 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::message::Message;
 use crate::job::Address;
 
-const VERSION: u8 = 1;
+/// Every version starts a message with this number and the sender.
+#[doc(hidden)]
+pub const VERSION: u8 = 2;
 
 /// The most that one message may hold. A full exchange among a million Open MPI ranks, at a few
 /// hundred bytes each, needs under half of it.
@@ -37,6 +39,12 @@ pub(super) fn decode(bytes: &Bytes) -> Result<(Address, u8, Message)> {
         None => ensure!(rest.is_empty(), "it is malformed: {} bytes are left over", rest.len()),
     }
     Ok((from, series, message))
+}
+
+/// The sender and format of a message that another version of flux-pmix has written.
+pub(super) fn other_version(bytes: &[u8]) -> Option<(Address, u8)> {
+    let ((version, sender), _) = postcard::take_from_bytes(bytes).ok()?;
+    (version != VERSION).then_some((sender, version))
 }
 
 pub fn check_size(size: usize) -> Result<()> {

@@ -89,6 +89,8 @@ int flux_shell_getopt (flux_shell_t *s, const char *name, char **out)
     return strcmp (name, "mpi") ? 0 : json (out, "\"openmpi@5\"") + 1;
 }
 
+int flux_shell_setopt (flux_shell_t *s, const char *name, const char *value) { return 0; }
+
 int flux_shell_get_info (flux_shell_t *s, char **out)
 {
     return json (out,

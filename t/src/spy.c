@@ -4,6 +4,7 @@
  *   SPY_HANG        finalize never returns
  *   SPY_VERSION     the version that it claims on one node
  *   SPY_UNHOOKABLE  it passes for the library that holds the sockets, so the host finds none
+ *   SPY_UNSEEN      it reports a connection that no socket has had
  *
  * The host's process does not have the job's environment, so the settings are compiled in.
  */
@@ -65,5 +66,23 @@ const char *PMIx_Get_version (void)
 pmix_status_t PMIx_server_setup_fork (const pmix_proc_t *proc, char ***env)
 {
     return REAL (PMIx_server_setup_fork) (proc, env);
+}
+#endif
+
+#ifdef SPY_UNSEEN
+static pmix_server_module_t host;
+
+pmix_status_t PMIx_server_init (pmix_server_module_t *module, pmix_info_t *infos, size_t count)
+{
+    host = *module;
+    return REAL (PMIx_server_init) (module, infos, count);
+}
+
+pmix_status_t PMIx_server_register_client (const pmix_proc_t *proc, uid_t uid, gid_t gid, void *object,
+                                           pmix_op_cbfunc_t done, void *data)
+{
+    host.client_connected2 (proc, NULL, NULL, 0, NULL, NULL);
+    host.client_finalized (proc, NULL, NULL, NULL);
+    return REAL (PMIx_server_register_client) (proc, uid, gid, object, done, data);
 }
 #endif

@@ -34,7 +34,7 @@ pub struct Simulator {
     agenda: BTreeMap<(Time, u64), (Address, Input)>,
     steps: u64,
     last_arrival: HashMap<(Address, Address), Time>,
-    tick_due: HashMap<Address, Time>,
+    tick_due: HashMap<Address, (Time, u64)>,
     lost_at: HashMap<Address, Time>,
     effects: VecDeque<(Address, Effect)>,
 }
@@ -113,8 +113,26 @@ impl Simulator {
     }
 
     pub fn start(&mut self, job: JobMap) -> Arc<JobMap> {
-        let job = Arc::new(job);
         self.leaders.push(job.leader());
+        self.start_nodes(job, None)
+    }
+
+    pub fn start_spawned(&mut self, job: JobMap, spawner: Address) -> Arc<JobMap> {
+        self.start_nodes(job, Some(spawner))
+    }
+
+    /// The job's nodes go, with all that the simulator has kept about them.
+    pub fn end(&mut self, job: &JobMap) {
+        self.leaders.retain(|leader| leader.job != job.id);
+        self.nodes.retain(|node, _| node.job != job.id);
+        self.loads.retain(|node, _| node.job != job.id);
+        self.tick_due.retain(|node, _| node.job != job.id);
+        self.last_arrival.retain(|(from, to), _| from.job != job.id && to.job != job.id);
+        self.agenda.retain(|_, (node, _)| node.job != job.id);
+    }
+
+    fn start_nodes(&mut self, job: JobMap, spawner: Option<Address>) -> Arc<JobMap> {
+        let job = Arc::new(job);
         for me in job.nodes.iter().map(|node| job.address(node)) {
             let config = Config {
                 job: job.clone(),
@@ -123,7 +141,7 @@ impl Simulator {
                 options: self.options.clone(),
                 series: 5,
                 apps: Vec::new(),
-                spawner: None,
+                spawner,
             };
             self.nodes.insert(me, Protocol::new(config));
         }
@@ -158,6 +176,18 @@ impl Simulator {
         self.effects.pop_front()
     }
 
+    /// The effects of this much time.
+    pub fn run_for(&mut self, time: Duration) -> Vec<(Address, Effect)> {
+        let end = self.now + time;
+        while let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= end) {
+            let ((time, _), (node, input)) = next.remove_entry();
+            self.now = time;
+            self.step(node, input);
+        }
+        self.now = end;
+        self.effects.drain(..).collect()
+    }
+
     fn step(&mut self, node: Address, input: Input) {
         if self.lost_at.get(&node).is_some_and(|&time| time <= self.now) {
             self.nodes.remove(&node);
@@ -174,10 +204,16 @@ impl Simulator {
         load.peak_memory = load.peak_memory.max(load.memory + grown + received.len() as isize);
         // Effects are carried out, and so freed, before the next input.
         load.memory += if effects.is_empty() { grown + received.len() as isize } else { 0 };
-        if let Some(due) = protocol.deadline()
-            && self.tick_due.insert(node, due) != Some(due)
-        {
-            self.after(due - self.now, node, Input::Tick);
+        // Like a host's timer, a node has one tick due at most.
+        let due = protocol.deadline().filter(|&due| due < Time::MAX);
+        if self.tick_due.get(&node).map(|&(time, _)| time) != due {
+            if let Some(overtaken) = self.tick_due.remove(&node) {
+                self.agenda.remove(&overtaken);
+            }
+            if let Some(due) = due {
+                self.after(due - self.now, node, Input::Tick);
+                self.tick_due.insert(node, (due, self.steps));
+            }
         }
         for effect in effects {
             match &effect {
@@ -196,6 +232,9 @@ impl Simulator {
     }
 
     fn carry(&mut self, from: Address, to: Address, message: Bytes) {
+        if !self.nodes.contains_key(&to) {
+            return;
+        }
         for end in [from, to] {
             let load = self.loads.entry(end).or_default();
             (load.messages, load.bytes) = (load.messages + 1, load.bytes + message.len() as u64);

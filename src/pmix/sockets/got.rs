@@ -1,4 +1,4 @@
-//! Redirects libpmix's calls of a few libc functions, and nobody else's, by rewriting the slots in
+//! Redirects libpmix's calls of a few functions, and nobody else's, by rewriting the slots in
 //! its global offset table.
 
 use std::ffi::{CStr, OsStr, c_void};
@@ -12,8 +12,12 @@ use elf::{ElfStream, abi};
 use nix::sys::mman::{ProtFlags, mprotect};
 use nix::unistd::{SysconfVar, sysconf};
 
-/// A libc function, and what is to be called in its place.
-pub type Redirect = (&'static CStr, *const c_void);
+/// A function that libpmix imports, and what is to be called in its place.
+pub struct Redirect {
+    pub name: &'static CStr,
+    pub original: *const c_void,
+    pub replacement: *const c_void,
+}
 
 /// Redirects all the functions, or none.
 ///
@@ -31,18 +35,19 @@ pub unsafe fn redirect(inside: *const c_void, redirects: &[Redirect]) -> Result<
     let relro = elf.segments().iter().find(|segment| segment.p_type == abi::PT_GNU_RELRO).copied();
 
     let mut patches = Vec::new();
-    for (offsets, &(name, replacement)) in slots(&mut elf, redirects)?.iter().zip(redirects) {
+    for (offsets, &Redirect { name, original, replacement }) in
+        slots(&mut elf, redirects)?.iter().zip(redirects)
+    {
         ensure!(!offsets.is_empty(), "{} does not import {name:?}", path.display());
         for &offset in offsets {
             let slot = base.wrapping_byte_add(offset).cast::<*const c_void>();
-            // SAFETY: dladdr and dlsym take any address and name. The slot is read only once it is
+            // SAFETY: dladdr takes any address. The slot is read only once it is
             // known to lie in the library, in case the file has been replaced since it was loaded.
             let bound = unsafe {
                 let mut info: libc::Dl_info = std::mem::zeroed();
                 libc::dladdr(slot.cast(), &mut info) != 0
                     && info.dli_fbase == base
-                    && slot.read_unaligned()
-                        == libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()).cast_const()
+                    && slot.read_unaligned() == original
             };
             ensure!(bound, "{} reaches {name:?} in an unknown way", path.display());
             patches.push((slot, replacement));
@@ -86,7 +91,7 @@ fn slots(
         let symbol = symbols.get(symbol as usize)?;
         if symbol.is_undefined() {
             let name = names.get_raw(symbol.st_name as usize)?;
-            let wanted = redirects.iter().position(|(wanted, _)| wanted.to_bytes() == name);
+            let wanted = redirects.iter().position(|wanted| wanted.name.to_bytes() == name);
             wanted.into_iter().for_each(|place| slots[place].push(offset as usize));
         }
     }

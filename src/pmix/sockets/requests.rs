@@ -1,7 +1,6 @@
 //! Reads just enough of what clients send to know who they are and what they wait for.
 //!
 //! These formats hold from PMIx 4 on, as clients and servers of different versions must meet.
-//! Anything else, such as the self-describing buffers of a debug build, is passed over.
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
@@ -13,15 +12,53 @@ use flux_pmix_libpmix::{Version, parse_version};
 /// Three 32-bit numbers, padded to a multiple of the word size.
 pub const HEADER_BYTES: usize = 12usize.next_multiple_of(size_of::<usize>());
 
-/// A request starts with a count of one, then its command.
-pub const COMMAND_BYTES: usize = 2;
+/// The `pmix_bfrop_buffer_type_t` of a debug build.
+const FULLY_DESCRIBED: u8 = 2;
 
-const FENCE: u8 = 3;
-const GET: u8 = 4;
-const FINALIZE: u8 = 5;
-const CONNECT: u8 = 10;
-const DISCONNECT: u8 = 11;
-const GROUP_CONSTRUCT: u8 = 24;
+/// How a client packs: each array of values follows its count, and in a debug build's format, the
+/// count and the values each follow their type.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Format {
+    #[default]
+    Bare,
+    Described,
+}
+
+/// The `pmix_cmd_t`s that matter here.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Command {
+    Fence,
+    Get,
+    Finalize,
+    Connect,
+    Disconnect,
+    RegisterEvents,
+    GroupConstruct,
+    GroupDestruct,
+}
+
+impl Command {
+    /// Whether it can make a rank wait for others.
+    pub fn may_block(self) -> bool {
+        !matches!(self, Self::Finalize | Self::RegisterEvents)
+    }
+}
+
+/// A request that can make a rank wait for others.
+#[derive(Debug, PartialEq)]
+pub struct Blocking {
+    /// `None` if it names a group, or a job that is not of our making.
+    pub awaited: Option<Awaited>,
+    pub fence: Option<Fence>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fence {
+    /// Of one whole job, with directives or without.
+    Directed,
+    Plain,
+    OfSome,
+}
 
 /// The tag that the reply will carry, and the length of the body.
 pub fn header(bytes: &[u8]) -> Option<(u32, usize)> {
@@ -29,61 +66,87 @@ pub fn header(bytes: &[u8]) -> Option<(u32, usize)> {
     Some((u32::from_be_bytes(words[1]), u32::from_be_bytes(words[2]) as usize))
 }
 
+/// Unlike a request's, the header of a greeting is in the machine's byte order.
+pub fn greeting_length(header: &[u8; HEADER_BYTES]) -> usize {
+    u32::from_ne_bytes(header.as_chunks().0[2]) as usize
+}
+
 /// The first message of a rank.
 pub struct Greeting {
     pub proc: Proc,
     pub version: Option<Version>,
+    pub format: Format,
     /// Where the user and group that the rank claims to be are.
     pub credential: Range<usize>,
 }
 
 /// `None` for a tool.
 pub fn greeting(bytes: &[u8]) -> Option<Greeting> {
-    let mut reader = Reader(bytes);
+    let mut reader = Reader(bytes, Format::Bare);
     let native = reader.c_string()? == "native";
     let length = reader.word()? as usize;
     let start = bytes.len() - reader.0.len();
+    let credential = start..start + if native { length } else { 0 };
     reader.take(length)?;
     reader.take(1).filter(|role| role == &[0])?;
     let job = reader.c_string()?.parse().ok()?;
     let proc = Proc { job, rank: reader.word()? };
     let version = parse_version(reader.c_string()?);
-    Some(Greeting { proc, version, credential: start..start + if native { length } else { 0 } })
+    let _bfrops_component = reader.c_string()?;
+    let format =
+        if reader.take(1)? == [FULLY_DESCRIBED] { Format::Described } else { Format::Bare };
+    Some(Greeting { proc, version, format, credential })
 }
 
-/// Whether a request that starts so can make a rank wait for others.
-pub fn may_block(start: &[u8]) -> bool {
-    matches!(start, [2, FENCE | GET | CONNECT | DISCONNECT | GROUP_CONSTRUCT, ..])
-}
-
-pub fn is_finalize(start: &[u8]) -> bool {
-    matches!(start, [2, FINALIZE, ..])
-}
-
-pub fn awaited(body: &[u8]) -> Option<Awaited> {
-    let mut reader = Reader(body.get(COMMAND_BYTES..)?);
-    let kind = match body[1] {
-        FENCE => Kind::Fence,
-        CONNECT => Kind::Connect,
-        DISCONNECT => Kind::Disconnect,
-        GROUP_CONSTRUCT => Kind::Group(reader.one()?.string()?.to_owned()),
-        GET => {
-            let job = reader.one()?.string()?.parse().ok()?;
-            return Some(Awaited::Get(Proc { job, rank: reader.one()?.number()? }));
-        }
-        _ => return None,
-    };
-    let count = reader.one()?.number()?;
-    reader.number().filter(|&again| Some(again) == count.checked_mul(2))?;
-    let mut members = Members::default();
-    for _ in 0..count {
-        let (job, rank) = (reader.string()?.parse().ok()?, reader.number()?);
-        members.add(job, (rank != RANK_WILDCARD).then_some(rank));
+impl Format {
+    /// How much of a request's body tells its command.
+    pub fn command_bytes(self) -> usize {
+        if self == Self::Described { 4 } else { 2 }
     }
-    Some(Awaited::Collective(Collective { kind, members }))
+
+    pub fn command(self, body: &[u8]) -> Option<Command> {
+        Reader(body, self).command()
+    }
+
+    pub fn blocking(self, body: &[u8]) -> Option<Blocking> {
+        let mut reader = Reader(body, self);
+        let kind = match reader.command()? {
+            Command::Fence => Kind::Fence,
+            Command::Connect => Kind::Connect,
+            Command::Disconnect => Kind::Disconnect,
+            Command::GroupConstruct => Kind::Group(reader.one()?.string()?.to_owned()),
+            Command::GroupDestruct => return Some(Blocking { awaited: None, fence: None }),
+            Command::Get => {
+                let (job, rank) = (reader.one()?.string()?.parse(), reader.one()?.number()?);
+                // libpmix holds no get from an unknown job, so nobody waits for one.
+                let awaited = Some(Awaited::Get(Proc { job: job.ok()?, rank }));
+                return Some(Blocking { awaited, fence: None });
+            }
+            Command::Finalize | Command::RegisterEvents => return None,
+        };
+        let count = reader.one()?.number()?;
+        reader.array_of(count)?;
+        let (mut members, mut all_known, mut whole_job) = (Members::default(), true, count == 1);
+        for _ in 0..count {
+            let (job, rank) = (reader.string()?.parse(), reader.number()?);
+            whole_job &= rank == RANK_WILDCARD;
+            match job {
+                Ok(job) => members.add(job, (rank != RANK_WILDCARD).then_some(rank)),
+                Err(_) => all_known = false,
+            }
+        }
+        let fence = match kind {
+            Kind::Fence if !whole_job => Some(Fence::OfSome),
+            Kind::Fence if reader.one()?.number()? == 0 => Some(Fence::Plain),
+            Kind::Fence => Some(Fence::Directed),
+            _ => None,
+        };
+        let awaited = all_known.then_some(Awaited::Collective(Collective { kind, members }));
+        Some(Blocking { awaited, fence })
+    }
 }
 
-struct Reader<'a>(&'a [u8]);
+struct Reader<'a>(&'a [u8], Format);
 
 impl<'a> Reader<'a> {
     fn take(&mut self, count: usize) -> Option<&'a [u8]> {
@@ -106,14 +169,39 @@ impl<'a> Reader<'a> {
         Some(number)
     }
 
-    /// Passes the count before a single value.
+    fn pass_type(&mut self) -> Option<()> {
+        if self.1 == Format::Described { self.number().map(drop) } else { Some(()) }
+    }
+
+    /// Passes what precedes `count` values.
+    fn array_of(&mut self, count: u32) -> Option<&mut Self> {
+        self.pass_type()?;
+        self.number().filter(|&doubled| Some(doubled) == count.checked_mul(2))?;
+        self.pass_type()?;
+        Some(self)
+    }
+
     fn one(&mut self) -> Option<&mut Self> {
-        (self.number()? == 2).then_some(self)
+        self.array_of(1)
     }
 
     fn string(&mut self) -> Option<&'a str> {
         let length = self.number()? / 2;
-        Reader(self.take(length as usize)?).c_string()
+        Reader(self.take(length as usize)?, self.1).c_string()
+    }
+
+    fn command(&mut self) -> Option<Command> {
+        Some(match self.one()?.take(1)? {
+            [3] => Command::Fence,
+            [4] => Command::Get,
+            [5] => Command::Finalize,
+            [10] => Command::Connect,
+            [11] => Command::Disconnect,
+            [13] => Command::RegisterEvents,
+            [24] => Command::GroupConstruct,
+            [28] => Command::GroupDestruct,
+            _ => return None,
+        })
     }
 }
 
@@ -124,7 +212,9 @@ mod tests {
     use super::*;
 
     const FENCE_OF_ALL: &[u8] = b"\x02\x03\x02\x01\x02\x16flux-7-0@0\0\xfe\xff\xff\xff\x0f\x02\0";
-    const GREETING: &[u8] = b"native\0\0\0\0\x08UUUUGGGG\0flux-7-0@0\0\0\0\0\x035.0.8\0v41\0";
+    const GREETING: &[u8] = b"native\0\0\0\0\x08UUUUGGGG\0flux-7-0@0\0\0\0\0\x035.0.8\0v41\0\x02";
+    const DESCRIBED_FENCE: &[u8] = b"\x09\x02\x22\x03\x09\x02\x04\x01\x09\x02\x16\x16flux-7-0@0\0\
+        \xfe\xff\xff\xff\x0f\x09\x02\x04\0";
 
     #[test]
     fn reads_a_greeting_and_a_fence() {
@@ -134,10 +224,10 @@ mod tests {
         assert_eq!(greeting.version, Some((5, 0, 8)));
         let mut members = Members::default();
         members.add(greeting.proc.job, None);
-        assert_eq!(
-            awaited(FENCE_OF_ALL),
-            Some(Awaited::Collective(Collective { kind: Kind::Fence, members }))
-        );
+        let awaited = Some(Awaited::Collective(Collective { kind: Kind::Fence, members }));
+        let fence = Some(Blocking { awaited, fence: Some(Fence::Plain) });
+        assert_eq!(Format::Bare.blocking(FENCE_OF_ALL), fence);
+        assert_eq!(greeting.format.blocking(DESCRIBED_FENCE), fence);
     }
 
     proptest! {
@@ -145,11 +235,12 @@ mod tests {
 
         #[test]
         fn survives_damage(at in 0..40usize, byte: u8, length in 0..50usize) {
-            for sample in [FENCE_OF_ALL, GREETING] {
+            for sample in [FENCE_OF_ALL, DESCRIBED_FENCE, GREETING] {
                 let mut bytes = sample.to_vec();
                 bytes[at % sample.len()] = byte;
                 bytes.truncate(length);
-                awaited(&bytes);
+                Format::Bare.blocking(&bytes);
+                Format::Described.blocking(&bytes);
                 prop_assert!(greeting(&bytes).is_none_or(|read| read.credential.end <= bytes.len()));
             }
         }

@@ -7,10 +7,11 @@ use std::sync::{Mutex, PoisonError};
 use bytes::Bytes;
 
 use super::directives::check_required;
-use super::{Upcall, caller, post, submit};
+use super::{Upcall, caller, fenced, post, submit};
 use crate::job::{Collective, Kind, Level, Refusal, Reply, Request};
 use crate::pmix::completion::Completion;
 use crate::pmix::infos::Infos;
+use crate::pmix::sockets::Reported;
 use crate::pmix::sys::*;
 use crate::pmix::view::{self, View};
 use crate::pmix::{Library, sockets};
@@ -54,13 +55,31 @@ pub unsafe extern "C" fn fence(
         let done = Completion::modex(callback, callback_data);
         (view::slice(procs, proc_count), View::new(infos, info_count), data, done)
     };
-    submit(done, || {
+    sockets::check(Reported::Fence);
+    submit_collective(done, infos, || {
         check_required("PMIx_Fence", infos, &COLLECTIVE_DIRECTIVES)?;
         let what = Collective { kind: Kind::Fence, members: view::members(procs)? };
         // Before 6.0, libpmix would file the data of several jobs under the wrong ranks.
         let data = if what.members.jobs().count() == 1 { data } else { Bytes::new() };
         Ok(Request::Collective { what, data, timeout: infos.timeout() })
     })
+}
+
+/// Like [`submit`], but tells when libpmix has let the collective go ahead without a member.
+fn submit_collective(
+    done: Completion,
+    infos: View,
+    read: impl FnOnce() -> Result<Request, Refusal>,
+) -> pmix_status_t {
+    let partial = infos.number(PMIX_LOCAL_COLLECTIVE_STATUS).is_some_and(|status| status != 0);
+    if sockets::is_observing() || !(partial || sockets::some_rank_is_lost()) {
+        return submit(done, read);
+    }
+    fenced(|| match read() {
+        Ok(request) => post(Upcall::Incomplete(request, done)),
+        Err(refusal) => done.answer(Err(refusal)),
+    });
+    SUCCESS
 }
 
 /// The callback data of the fetches that await their answer. libpmix repeats such an upcall when
@@ -89,7 +108,10 @@ pub unsafe extern "C" fn direct_modex(
     submit(done, || {
         check_required("PMIx_Get", infos, &GET_DIRECTIVES)?;
         Ok(match target.rank {
-            RANK_WILDCARD => Request::Introduce(target.job),
+            RANK_WILDCARD => match infos.timeout() {
+                Some(timeout) => Request::IntroduceWithin(target.job, timeout),
+                None => Request::Introduce(target.job),
+            },
             _ => Request::Fetch {
                 target,
                 key: infos.string(PMIX_REQUIRED_KEY),
@@ -116,7 +138,9 @@ pub unsafe extern "C" fn link<const CONNECT: bool>(
             Completion::status(callback, data),
         )
     };
-    submit(done, || barrier(if CONNECT { Kind::Connect } else { Kind::Disconnect }, procs, infos))
+    submit_collective(done, infos, || {
+        barrier(if CONNECT { Kind::Connect } else { Kind::Disconnect }, procs, infos)
+    })
 }
 
 fn barrier(kind: Kind, procs: &[pmix_proc_t], infos: View) -> Result<Request, Refusal> {
@@ -153,7 +177,7 @@ pub unsafe extern "C" fn group(
         }
     };
     // SAFETY: the callback is this upcall's, and we return success.
-    submit(unsafe { Completion::infos(callback, data, describe) }, || {
+    submit_collective(unsafe { Completion::infos(callback, data, describe) }, infos, || {
         check_group_format()?;
         barrier(Kind::Group(name.unwrap_or_default()), procs, infos)
     })

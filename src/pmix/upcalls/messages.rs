@@ -6,6 +6,7 @@ use super::directives::check_required;
 use super::{Upcall, caller, fenced, post};
 use crate::job::{Event, Level, Refusal, Reply, Stream};
 use crate::pmix::completion::Completion;
+use crate::pmix::sockets;
 use crate::pmix::sys::*;
 use crate::pmix::view::{self, View};
 
@@ -54,19 +55,36 @@ pub unsafe extern "C" fn on_event(
     // SAFETY: these are libpmix's arguments, valid until the callback.
     let (source, infos) = unsafe { (source.as_ref(), View::new(infos, info_count)) };
     fenced(|| {
-        let Some(source) = source.filter(|_| !infos.has(RELAYED)) else { return };
-        let name = format!("{}.{}", view::text_in(&source.nspace), source.rank);
-        let message = infos.string(PMIX_EVENT_TEXT_MESSAGE).unwrap_or_default();
-        let line = format!("notify source={name} event-status={code} {message}");
-        // A lost rank gets a better message of ours.
-        let level = if code == PMIX_ERR_LOST_CONNECTION { Level::Debug } else { Level::Notice };
-        post(Upcall::Log(level, line.trim_end().to_owned()));
+        if let Some(source) = source
+            && !infos.has(RELAYED)
+        {
+            note_event(code, source, infos);
+        }
     });
     if let Some(callback) = callback {
         let none = std::ptr::null_mut();
         // SAFETY: a handler must call this once, and may do so at once.
         unsafe { callback(PMIX_EVENT_ACTION_COMPLETE, none, 0, None, none.cast(), data) };
     }
+}
+
+fn note_event(code: pmix_status_t, source: &pmix_proc_t, infos: View) {
+    if code == PMIX_ERR_LOST_CONNECTION
+        && !sockets::is_observing()
+        && let Ok(lost) = view::proc(source)
+    {
+        post(Upcall::Dropped(lost.rank, None));
+    }
+    let name = format!("{}.{}", view::text_in(&source.nspace), source.rank);
+    let message = infos.string(PMIX_EVENT_TEXT_MESSAGE).unwrap_or_default();
+    let line = format!("notify source={name} event-status={code} {message}").trim_end().to_owned();
+    // A rank's death gets a better message of ours. Open MPI's survivors each raise it again.
+    let is_death = [PMIX_ERR_LOST_CONNECTION, PMIX_ERR_PROC_TERM_WO_SYNC, PMIX_ERR_PROC_ABORTED];
+    post(if is_death.contains(&code) {
+        Upcall::Log(Level::Debug, line)
+    } else {
+        Upcall::Notified(line)
+    });
 }
 
 pub unsafe extern "C" fn log(

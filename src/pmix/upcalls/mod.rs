@@ -14,6 +14,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::{Mutex, PoisonError};
 
 use super::completion::Completion;
+use super::sockets::{self, Reported};
 use super::sys::*;
 use super::view;
 use crate::job::{Committed, Event, Kind, Level, Proc, Rank, Refusal, Request, Stream};
@@ -34,6 +35,8 @@ pub enum Upcall {
         done: Completion,
     },
     Request(Request, Completion),
+    /// A collective that libpmix takes for complete here, though a local rank has been lost.
+    Incomplete(Request, Completion),
     /// Text that a rank wants in its own output.
     Output {
         source: Proc,
@@ -48,6 +51,8 @@ pub enum Upcall {
     /// The result of [`super::Server::read_committed`].
     Committed(Rank, Committed),
     Log(Level, String),
+    /// A line about an event that a local rank has raised.
+    Notified(String),
     /// The server cannot go on, for this reason.
     Broken(String),
 }
@@ -157,7 +162,10 @@ unsafe extern "C" fn connected(
     _: *mut c_void,
 ) -> pmix_status_t {
     // SAFETY: libpmix passes a valid process.
-    fenced(|| unsafe { caller(proc) }.into_iter().for_each(|proc| post(Upcall::Connected(proc))));
+    if let Ok(proc) = unsafe { caller(proc) } {
+        sockets::check(Reported::Connect(proc));
+        fenced(|| post(Upcall::Connected(proc)));
+    }
     PMIX_OPERATION_SUCCEEDED
 }
 
@@ -168,7 +176,10 @@ unsafe extern "C" fn finalized(
     _: *mut c_void,
 ) -> pmix_status_t {
     // SAFETY: libpmix passes a valid process.
-    fenced(|| unsafe { caller(proc) }.into_iter().for_each(|proc| post(Upcall::Finalized(proc))));
+    if let Ok(proc) = unsafe { caller(proc) } {
+        sockets::check(Reported::Finalize(proc));
+        fenced(|| post(Upcall::Finalized(proc)));
+    }
     PMIX_OPERATION_SUCCEEDED
 }
 

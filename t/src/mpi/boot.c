@@ -52,6 +52,17 @@ CASE (environment)
     MPI_Finalize ();
 }
 
+/* late_work MILLISECONDS: rank 0 works on for that long after MPI_Finalize. */
+CASE (late_work)
+{
+    start ();
+    MPI_Finalize ();
+    if (world_rank == 0) {
+        sleep_ms (atoi (args[0]));
+        puts ("done");
+    }
+}
+
 /* abort CODE: by the last rank. */
 CASE (abort)
 {

@@ -20,3 +20,26 @@ CASE (skip_finalize)
         _exit (0);
     finish ();
 }
+
+/* The last rank is killed while all talk, so that its neighbours abort over their sockets. */
+CASE (killed_talking)
+{
+    start ();
+    for (int round = 0; round < 100000; round++) {
+        if (round == 20 && world_rank == world_size - 1)
+            raise (SIGKILL);
+        talk (MPI_COMM_WORLD);
+    }
+}
+
+/* lag init|finalize: the last rank makes that call only once the file `go` exists. */
+CASE (lag)
+{
+    bool last = atoi (getenv ("PMIX_RANK")) + 1 == atoi (getenv ("OMPI_COMM_WORLD_SIZE"));
+    if (last && strcmp (args[0], "init") == 0)
+        await_file ("go");
+    start ();
+    if (last)
+        await_file ("go");
+    finish ();
+}

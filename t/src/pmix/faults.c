@@ -37,7 +37,7 @@ static void ignore (pmix_status_t status, void *data)
 
 /* fault WHEN HOW WAIT: the last rank ends once the others are about to wait for it.
  *   WHEN  before-init, connected, in-fence or finalized
- *   WAIT  fence, get or nothing
+ *   WAIT  fence, late-fence (once it has ended), get or nothing
  */
 CASE (fault)
 {
@@ -59,8 +59,16 @@ CASE (fault)
     join ();
     announce ("ready");
     pmix_proc_t last = peer (job_size - 1);
-    if (strcmp (args[2], "fence") == 0)
-        PMIx_Fence (NULL, 0, NULL, 0);
+    if (strcmp (args[2], "late-fence") == 0) {
+        await_file ("fault");
+        sleep_ms (100);
+    }
+    if (strstr (args[2], "fence")) {
+        if (PMIx_Fence (NULL, 0, NULL, 0) != PMIX_SUCCESS) {
+            puts ("the fence failed");
+            linger ();
+        }
+    }
     else if (strcmp (args[2], "get") == 0)
         PMIx_Get (&last, "never", NULL, 0, &value);
     else
@@ -124,12 +132,12 @@ CASE (reconnect)
     leave ();
 }
 
-/* Fences until it is killed. */
+/* busy [BYTES]: fences until it is killed. */
 CASE (busy)
 {
     pmix_info_t with_data = info (PMIX_COLLECT_DATA, NULL, PMIX_BOOL);
     join ();
-    commit_pattern ("a", 1000);
+    commit_pattern ("a", args[0] ? atol (args[0]) : 1000);
     announce ("ready");
     for (int round = 0; round < 6000; round++) {
         MUST (PMIx_Fence (NULL, 0, &with_data, 1));

@@ -38,3 +38,18 @@ CASE (raw_spawn)
     EXPECT (PMIx_Spawn (NULL, 0, &app, 1, child), PMIX_ERR_BAD_PARAM);
     leave ();
 }
+
+/* name_job NAMESPACE SECONDS: prints how a get, a get of its size and a connect with it end. */
+CASE (name_job)
+{
+    pmix_info_t limit = info (PMIX_TIMEOUT, &(int){ atoi (args[1]) }, PMIX_INT);
+    pmix_value_t *value;
+    join ();
+    pmix_proc_t both[] = { peer (0), peer (0) };
+    strcpy (both[1].nspace, args[0]);
+    puts (PMIx_Error_string (PMIx_Connect (both, 2, &limit, 1)));
+    puts (PMIx_Error_string (PMIx_Get (&both[1], "key", &limit, 1, &value)));
+    both[1].rank = PMIX_RANK_WILDCARD;
+    puts (PMIx_Error_string (PMIx_Get (&both[1], PMIX_JOB_SIZE, &limit, 1, &value)));
+    MUST (PMIx_Finalize (NULL, 0));
+}

@@ -1,0 +1,102 @@
+//! Which connections libpmix gets to see, and when.
+//!
+//! libpmix serves nobody else while it waits for a new client's greeting
+//! (`pmix_ptl_base_connection_handler`, through 6.1), so it gets a connection only once that is there.
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, AsRawFd};
+use std::thread;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::socket::{MsgFlags, recv};
+use nix::unistd::geteuid;
+
+use super::owner::Owners;
+use super::requests::{self, HEADER_BYTES};
+use super::with_hook;
+use crate::job::Level;
+use crate::pmix::upcalls::{Upcall, post};
+
+/// Most greetings follow their connection within this many milliseconds, and need no thread.
+const PROMPT_MILLISECONDS: u8 = 1;
+
+/// A socket's buffer surely holds this much of a greeting. A rank's has under 400 bytes.
+const MAX_AWAITED_BYTES: usize = 16 << 10;
+
+pub struct Door {
+    owners: Owners,
+    warned_of_stranger: bool,
+    /// Connections whose greeting came late, and has come.
+    greeted: VecDeque<TcpStream>,
+}
+
+impl Door {
+    pub fn open() -> anyhow::Result<Self> {
+        Ok(Self { owners: Owners::open()?, warned_of_stranger: false, greeted: VecDeque::new() })
+    }
+
+    /// The connection that libpmix is to get now that `client` has been accepted, if any.
+    pub fn admit(&mut self, client: TcpStream) -> Option<TcpStream> {
+        if self.is_owners(&client) {
+            // An event just before a reply would otherwise hold that back for the client's ACK.
+            let _ = client.set_nodelay(true);
+            let _ =
+                poll(&mut [PollFd::new(client.as_fd(), PollFlags::POLLIN)], PROMPT_MILLISECONDS);
+            if has_greeted(&client, MsgFlags::MSG_DONTWAIT) {
+                return Some(client);
+            }
+            let waiter = thread::Builder::new().stack_size(128 << 10);
+            if let Err(error) = waiter.spawn(move || await_greeting(client)) {
+                post(Upcall::Broken(format!("cannot wait for a rank's greeting: {error}")));
+            }
+        }
+        self.greeted.pop_front()
+    }
+
+    fn is_owners(&mut self, client: &TcpStream) -> bool {
+        let (Ok(peer), Ok(us)) = (client.peer_addr(), client.local_addr()) else { return false };
+        match self.owners.owner(peer, us) {
+            Ok(Some(owner)) if owner == geteuid() => return true,
+            Ok(Some(owner)) if !std::mem::replace(&mut self.warned_of_stranger, true) => {
+                let text = format!(
+                    "closed a connection to the PMIx server from user {owner}, who does not own this job; any more go unreported"
+                );
+                post(Upcall::Log(Level::Warning, text));
+            }
+            Ok(_) => {}
+            Err(error) => post(Upcall::Broken(format!("cannot check a client: {error:#}"))),
+        }
+        false
+    }
+}
+
+/// Waits for as long as the client likes, as a debugger may be holding it.
+fn await_greeting(client: TcpStream) {
+    let (Ok(listener), true) = (client.local_addr(), has_greeted(&client, MsgFlags::MSG_WAITALL))
+    else {
+        return;
+    };
+    with_hook(|hook| hook.door.greeted.push_back(client));
+    // An empty connection makes libpmix call accept, which then gives it the client instead.
+    if let Err(error) = TcpStream::connect(listener) {
+        post(Upcall::Broken(format!("cannot hand a rank's connection to libpmix: {error}")));
+    }
+}
+
+fn has_greeted(client: &TcpStream, flags: MsgFlags) -> bool {
+    let holds = |buffer: &mut [u8]| loop {
+        match recv(client.as_raw_fd(), buffer, flags | MsgFlags::MSG_PEEK) {
+            Err(Errno::EINTR) => {}
+            peeked => break peeked == Ok(buffer.len()),
+        }
+    };
+    let mut header = [0; HEADER_BYTES];
+    holds(&mut header)
+        && holds(&mut vec![
+            0;
+            HEADER_BYTES + requests::greeting_length(&header).min(MAX_AWAITED_BYTES)
+        ])
+}

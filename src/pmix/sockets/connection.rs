@@ -1,0 +1,142 @@
+//! What is known of one client's connection, from the bytes that pass over it.
+#![forbid(unsafe_code)]
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use flux_pmix_libpmix::Version;
+use nix::unistd::{getegid, geteuid};
+
+use super::libevent::Event;
+use super::requests::{self, Blocking, Command, Fence, Format, HEADER_BYTES};
+use crate::job::{Awaited, Kind, Proc, Stage};
+use crate::pmix::upcalls::{Upcall, post};
+
+/// Open MPI 5 makes up to this many fences in `MPI_Init`.
+const START_UP_FENCES: u32 = 4;
+
+#[derive(Default)]
+pub struct Connection {
+    /// `None` for a tool.
+    pub proc: Option<Proc>,
+    pub version: Option<Version>,
+    pub state: State,
+    /// Whether libpmix has reported the connection too.
+    pub confirmed: bool,
+    pub read_event: Option<Event>,
+    pub write_event: Option<Event>,
+    /// The unanswered requests by their tags. `None` for one that names what we do not know.
+    pub waits: HashMap<u32, (Instant, Option<Awaited>)>,
+    format: Format,
+    /// The header and what matters of the body of the request that is coming in.
+    partial: Vec<u8>,
+    received: usize,
+    handles_events: bool,
+    fences: u32,
+    /// Whether all of those fences were of start-up.
+    starting: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum State {
+    #[default]
+    Open,
+    Finalized,
+    /// It ended without finalizing, and the host has been told.
+    Dropped,
+}
+
+/// A request that has come in whole.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Received {
+    Fence,
+    OtherWait,
+    NoWait,
+}
+
+impl Connection {
+    /// Notes who has connected. The kernel has vouched for the user, so the rank's own claim is
+    /// replaced: in a user namespace it would be wrong, and libpmix deadlocks when it refuses one.
+    pub fn greeted(&mut self, bytes: &mut [u8]) {
+        let Some(greeting) = requests::greeting(bytes) else { return };
+        (self.proc, self.version, self.format) =
+            (Some(greeting.proc), greeting.version, greeting.format);
+        let owner = [geteuid().as_raw(), getegid().as_raw()].map(u32::to_ne_bytes).concat();
+        if greeting.credential.len() == owner.len() {
+            bytes[greeting.credential].copy_from_slice(&owner);
+        }
+    }
+
+    /// libpmix reads a header, then exactly its body, so `bytes` never span two requests.
+    pub fn received(&mut self, bytes: &[u8]) -> Option<Received> {
+        let format = self.format;
+        let command = |partial: &[u8]| format.command(partial.get(HEADER_BYTES..)?);
+        let missing = (HEADER_BYTES + format.command_bytes()).saturating_sub(self.received);
+        let (start, rest) = bytes.split_at(missing.min(bytes.len()));
+        self.partial.extend(start);
+        if command(&self.partial).is_some_and(Command::may_block) {
+            self.partial.extend(rest);
+        }
+        self.received += bytes.len();
+        let (tag, length) = requests::header(&self.partial)?;
+        if self.received < HEADER_BYTES + length {
+            return None;
+        }
+        let request = std::mem::take(&mut self.partial);
+        self.received = 0;
+        match command(&request) {
+            Some(Command::Finalize) if self.state == State::Open => self.state = State::Finalized,
+            Some(Command::RegisterEvents) => self.handles_events = true,
+            _ => {}
+        }
+        let Some(Blocking { mut awaited, fence }) = format.blocking(&request[HEADER_BYTES..])
+        else {
+            return Some(Received::NoWait);
+        };
+        if let Some(stage) = fence.and_then(|fence| self.stage_of(fence))
+            && let Some(Awaited::Collective(what)) = awaited.take()
+        {
+            awaited = Some(Awaited::Stage(stage, what));
+        }
+        if self.state == State::Open {
+            self.waits.insert(tag, (Instant::now(), awaited));
+        }
+        Some(if fence.is_some() { Received::Fence } else { Received::OtherWait })
+    }
+
+    /// Open MPI registers its event handlers, starts up with fences that say whether to collect
+    /// data, and makes its next fence of the whole job, which says nothing, in `MPI_Finalize`.
+    fn stage_of(&mut self, fence: Fence) -> Option<Stage> {
+        if fence == Fence::OfSome {
+            return None;
+        }
+        self.fences = self.fences.saturating_add(1);
+        let was_starting = self.starting && self.handles_events;
+        self.starting = fence == Fence::Directed
+            && (self.fences == 1 || was_starting && self.fences <= START_UP_FENCES);
+        if self.starting {
+            Some(Stage::StartUp)
+        } else {
+            (was_starting && fence == Fence::Plain).then_some(Stage::Finalize)
+        }
+    }
+
+    pub fn end(&mut self) {
+        if let (Some(proc), State::Open) = (self.proc, self.state) {
+            self.state = State::Dropped;
+            post(Upcall::Dropped(proc.rank, self.collective().cloned()));
+        }
+        self.waits.clear();
+    }
+
+    fn collective(&self) -> Option<&Kind> {
+        self.waits.values().find_map(|(_, awaited)| Some(&awaited.as_ref()?.collective()?.kind))
+    }
+
+    /// Whether a request of this client's may be waiting for `proc`.
+    pub fn may_await(&self, proc: Proc) -> bool {
+        self.waits
+            .values()
+            .any(|(_, awaited)| awaited.as_ref().is_none_or(|known| known.needs(proc)))
+    }
+}
