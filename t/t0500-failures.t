@@ -132,8 +132,8 @@ for setting in UNHOOKABLE UNSEEN; do
     '
 done
 test_expect_success 'cancelled jobs say nothing of file descriptors' '
-    for _ in $(seq 10); do
-        rm -f ready.* && in_background -N2 -n4 "$client" busy 200000 && eventually test -e ready.0 -a -e ready.3 &&
+    for _ in $(seq 20); do
+        rm -f ready.* && in_background -N2 -n4 "$client" busy eager && eventually test -e ready.0 -a -e ready.3 &&
         if under_flux; then flux cancel "$(flux job last)"; else kill -TERM $job; fi &&
         ! finished && ! grep -i "descriptor" err || return 1
     done

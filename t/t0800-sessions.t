@@ -67,8 +67,8 @@ test -z "${TEST_INTEL_MPI:-}" || test_expect_success 'Intel MPI boots, with and 
     intel=$TEST_INTEL_MPI &&
     gcc -I"$intel/include" "$top/examples/hello.c" "$intel/lib/libmpi.so.12" -Wl,-rpath,"$intel/lib" -o hello-intel &&
     for keys in all none; do
-        I_MPI_ROOT=$intel I_MPI_PMI=pmix I_MPI_PMI_LIBRARY=$TEST_LIBPMIX FI_PROVIDER_PATH=$intel/lib/libfabric \
-            FI_PROVIDER=tcp FI_TCP_IFACE=lo LD_LIBRARY_PATH=$intel/lib:$intel/lib/libfabric \
+        I_MPI_ROOT=$intel I_MPI_PMI=pmix I_MPI_PMI_LIBRARY=$TEST_LIBPMIX FI_PROVIDER_PATH=$intel/lib \
+            FI_PROVIDER=tcp FI_TCP_IFACE=lo LD_LIBRARY_PATH=$intel/lib \
             run -N3 -n6 -o pmi=pmix -o pmix.remote-keys=$keys ./hello-intel &&
         grep "rank 5 of 6" out && grep "add up to 15" out || return 1
     done

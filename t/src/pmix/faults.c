@@ -132,15 +132,16 @@ CASE (reconnect)
     leave ();
 }
 
-/* busy [BYTES]: fences until it is killed. */
+/* busy [eager]: fences until it is killed, with pauses unless it is eager. */
 CASE (busy)
 {
     pmix_info_t with_data = info (PMIX_COLLECT_DATA, NULL, PMIX_BOOL);
     join ();
-    commit_pattern ("a", args[0] ? atol (args[0]) : 1000);
+    commit_pattern ("a", 1000);
     announce ("ready");
-    for (int round = 0; round < 6000; round++) {
+    for (double end = now_ms () + 60000; now_ms () < end;) {
         MUST (PMIx_Fence (NULL, 0, &with_data, 1));
-        sleep_ms (10);
+        if (!args[0])
+            sleep_ms (10);
     }
 }
