@@ -58,6 +58,11 @@ const char *flux_attr_get (flux_t *h, const char *name) { return NULL; }
 void flux_watcher_start (flux_watcher_t *w) { }
 void flux_watcher_destroy (flux_watcher_t *w) { w->fd = -1; }
 
+int flux_job_id_encode (flux_jobid_t id, const char *type, char *buffer, size_t size)
+{
+    return snprintf (buffer, size, "f2") < 0 ? -1 : 0;
+}
+
 /* A task's environment is ours at the time of its fork. */
 void flux_cmd_unsetenv (flux_cmd_t *cmd, const char *name) { unsetenv (name); }
 
