@@ -1,5 +1,6 @@
 //! The host for flux-shell: the plugin's callbacks, in the order of the shell's life.
 
+#[path = "api/broker.rs"]
 mod broker;
 mod describe;
 mod discovery;
@@ -13,7 +14,9 @@ mod output;
 mod plugin;
 mod reminder;
 mod setxid;
+#[path = "api/shell.rs"]
 mod shell;
+#[path = "api/sys.rs"]
 mod sys;
 
 use std::ffi::{CStr, c_char, c_int, c_void};

@@ -2,12 +2,16 @@
 #![forbid(unsafe_code)]
 
 pub mod activation;
+#[path = "../launch/binding.rs"]
 pub mod binding;
+#[path = "publish.rs"]
 pub mod directory;
+#[path = "../launch/environment.rs"]
 pub mod environment;
 pub mod hostlist;
 mod idset;
 mod layout;
+#[path = "../launch/multi_prog.rs"]
 pub mod multi_prog;
 mod names;
 pub mod options;

@@ -3,6 +3,7 @@
 
 mod event_log;
 mod library;
+#[path = "../launch/scratch.rs"]
 mod scratch;
 
 use std::collections::{HashMap, VecDeque};

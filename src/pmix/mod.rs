@@ -2,13 +2,16 @@
 
 mod completion;
 mod components;
+#[path = "values/infos.rs"]
 mod infos;
 mod library;
+#[path = "keys.rs"]
 mod registration;
 mod server;
 mod sockets;
 mod topology;
 mod upcalls;
+#[path = "values/view.rs"]
 mod view;
 
 use flux_pmix_libpmix::sys;

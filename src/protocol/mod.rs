@@ -6,24 +6,42 @@
 //! in the order sent.
 #![forbid(unsafe_code)]
 
+#[path = "query.rs"]
 mod census;
+#[path = "collective/mod.rs"]
 mod collective;
+#[path = "engine/context.rs"]
 mod context;
+#[path = "router.rs"]
 mod dispatch;
+#[path = "jobs/spawn.rs"]
 mod family;
+#[path = "health/exits.rs"]
 mod fate;
+#[path = "health/messages.rs"]
 mod message;
 mod modex;
+#[path = "publish/store.rs"]
 mod name_store;
+#[path = "publish/mod.rs"]
 mod names;
+#[path = "jobs/remote_jobs.rs"]
 mod peers;
+#[path = "collective/place.rs"]
 mod place;
+#[path = "health/local_ranks.rs"]
 mod ranks;
+#[path = "health/wait_table.rs"]
 mod stalls;
+#[path = "health/leader.rs"]
 mod supervisor;
+#[path = "engine/deadlines.rs"]
 mod timers;
+#[path = "engine/overlay.rs"]
 mod tree;
+#[path = "health/local_waits.rs"]
 mod waits;
+#[path = "engine/wire.rs"]
 pub mod wire;
 
 use std::sync::Arc;

@@ -2,11 +2,16 @@
 //! an [`Upcall`], queues that for the host's own thread, and returns.
 
 mod directives;
+#[path = "collective.rs"]
 mod exchange;
+#[path = "events.rs"]
 mod messages;
+#[path = "publish.rs"]
 mod names;
+#[path = "query.rs"]
 mod queries;
 mod resolve;
+#[path = "jobs.rs"]
 mod spawn;
 
 use std::collections::VecDeque;
