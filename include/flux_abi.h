@@ -84,7 +84,11 @@ int flux_cmd_setcwd (flux_cmd_t *, const char *directory);
 flux_reactor_t *flux_get_reactor (flux_t *);
 flux_watcher_t *flux_fd_watcher_create (flux_reactor_t *, int fd, int events,
                                         flux_watcher_f, void *);
+flux_watcher_t *flux_timer_watcher_create (flux_reactor_t *, double after, double repeat,
+                                           flux_watcher_f, void *);
+void flux_timer_watcher_reset (flux_watcher_t *, double after, double repeat);
 void flux_watcher_start (flux_watcher_t *);
+void flux_watcher_stop (flux_watcher_t *);
 void flux_watcher_destroy (flux_watcher_t *);
 
 /* The broker */

@@ -1,13 +1,19 @@
 //! A flux-shell plugin that embeds an OpenPMIx server. docs/architecture.md is the map.
 
 mod flux;
-pub mod job;
+#[path = "job/mod.rs"]
+mod job_data;
+mod launch;
 pub mod local;
 pub mod node;
 pub mod pmix;
 pub mod protocol;
 
-use flux_pmix_libpmix::panic_fence;
+/// Plain data about a job, and three parts of `launch` under the paths that they were released with.
+pub mod job {
+    pub use crate::job_data::*;
+    pub use crate::launch::{binding, environment, multi_prog};
+}
 
 /// The shell's entry point.
 ///
@@ -16,7 +22,7 @@ use flux_pmix_libpmix::panic_fence;
 #[unsafe(no_mangle)]
 unsafe extern "C" fn flux_plugin_init(plugin: *mut flux::Plugin) -> std::ffi::c_int {
     // SAFETY: the caller's promise.
-    unsafe { flux::register(plugin) }
+    flux::catch_panic(-1, || unsafe { flux::register(plugin) })
 }
 
 /// Property tests draw the same cases on every run.

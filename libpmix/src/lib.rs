@@ -54,8 +54,11 @@ pub fn fixed<const N: usize>(text: &[u8]) -> [c_char; N] {
     array
 }
 
+/// The name under which [`catch_panic`] was released.
+pub use catch_panic as panic_fence;
+
 /// Every call from C goes through this, so that no panic unwinds into it.
-pub fn panic_fence<T>(body: impl FnOnce() -> T) -> Result<T> {
+pub fn catch_panic<T>(body: impl FnOnce() -> T) -> Result<T> {
     panic::catch_unwind(AssertUnwindSafe(body)).map_err(|payload| {
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");

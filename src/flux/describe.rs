@@ -8,16 +8,17 @@ use nix::unistd::{SysconfVar, sysconf};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::broker::{Broker, job_name};
-use super::shell::Shell;
+use super::api::broker::{Broker, job_name};
+use super::api::shell::Shell;
 use super::{jobspec, neighbours, output};
-use crate::job::binding::Binding;
 use crate::job::spawn::Origin;
 use crate::job::{
-    Address, App, IdSet, Job, JobId, JobMap, Layout, Level, Namespace, Options, Variables,
-    activation, hostlist, multi_prog,
+    Address, App, Binding, IdSet, Job, JobId, JobMap, Layout, Level, Namespace, NodeIndex, Options,
+    Variables, activation, hostlist,
 };
-use crate::node::{ScratchDir, own_cpus};
+use crate::launch::binding::own_cpus;
+use crate::launch::multi_prog;
+use crate::launch::scratch::ScratchDir;
 use crate::protocol::Overlay;
 
 #[derive(Deserialize)]
@@ -45,7 +46,7 @@ pub fn job(shell: Shell) -> Result<(Job, ScratchDir)> {
     let variables = Variables::deserialize(shell.environment()?).context("bad job environment")?;
     let layout = Layout::deserialize(shell.taskmap()?).context("the taskmap is malformed")?;
     let (nodes, hosts) = nodes(&info.resources).context("the job's resource set is malformed")?;
-    let oversubscribed = is_oversubscribed(shell, &layout, &hosts, info.rank)?;
+    let oversubscribed = is_oversubscribed(shell, &layout, &hosts, NodeIndex(info.rank))?;
 
     let leader = Address { job: info.jobid, node: nodes.first().context("the job has no node")? };
     let origin =
@@ -79,7 +80,7 @@ pub fn job(shell: Shell) -> Result<(Job, ScratchDir)> {
     };
     if let [app] = &job.apps[..]
         && let Some(config) = multi_prog::config_file(&app.argv)
-        && job.index == 0
+        && job.is_leader()
     {
         let text =
             format!("cannot read the programs in {config}, so MPI_APPNUM is 0 for all ranks");
@@ -125,7 +126,7 @@ pub fn apps(jobspec: &Value, ranks: IdSet) -> Result<Vec<App>> {
 
 /// The cores of the instance that are up.
 fn instance_cores(broker: Broker) -> Result<u32> {
-    let status = broker.call(c"resource.sched-status", 0, &json!({}))?.get()?;
+    let status = broker.call("resource.sched-status", 0, &json!({}))?.get()?;
     let cores = |state: &str| -> Result<u32> {
         let count =
             |ids: &Value| ids.as_str().unwrap_or_default().parse().map(|ids: IdSet| ids.len());
@@ -136,7 +137,12 @@ fn instance_cores(broker: Broker) -> Result<u32> {
 }
 
 /// Whether ranks must share CPUs: those allocated here, or those of a machine with several brokers.
-fn is_oversubscribed(shell: Shell, layout: &Layout, hosts: &[String], index: u32) -> Result<bool> {
+fn is_oversubscribed(
+    shell: Shell,
+    layout: &Layout,
+    hosts: &[String],
+    NodeIndex(index): NodeIndex,
+) -> Result<bool> {
     let cores: IdSet =
         shell.own_rank_info()?["resources"]["cores"].as_str().unwrap_or_default().parse()?;
     let sharing = (0..).zip(hosts).filter(|(_, host)| Some(*host) == hosts.get(index as usize));

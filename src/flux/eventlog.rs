@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::broker::{Broker, errno_of, job_name};
+use super::api::broker::{Broker, errno_of, job_name};
+use super::mailbox::{self, Mail};
 use super::output::log;
-use super::plugin::with_plugin;
 use crate::job::{JobId, Level};
 
 pub const MAIN: &CStr = c"eventlog";
@@ -42,8 +42,8 @@ impl Follower {
         // Flux would wait for ever for the main eventlog of a job that does not exist.
         let future = broker.watch_eventlog(self.job, self.eventlog, self.eventlog != MAIN)?;
         let (mut follower, mut received) = (Some(self), 0);
-        future.then(None, move |answer| {
-            match (answer, follower.take()) {
+        future.for_each(None, move |future| {
+            match (future.get(), follower.take()) {
                 (Ok(answer), Some(mut own)) => {
                     received += 1;
                     if received > own.delivered {
@@ -80,9 +80,6 @@ impl Follower {
                 &format!("lost the {eventlog} of job {job} ({error:#}); trying again"),
             );
         }
-        with_plugin(|plugin| {
-            plugin.after(PAUSE, move || self.watch(broker));
-            Ok(())
-        });
+        mailbox::post(Mail::After(PAUSE, Box::new(move || self.watch(broker))));
     }
 }

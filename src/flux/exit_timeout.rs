@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::api::shell::Shell;
 use super::describe;
-use super::shell::Shell;
 
 const OPTION: &CStr = c"exit-timeout";
 

@@ -1,58 +1,73 @@
 //! The [`Host`] that is a flux-shell.
 
-use std::collections::{HashMap, HashSet};
-use std::ffi::{CStr, CString};
-
 use anyhow::Result;
-use nix::unistd::getuid;
 use serde_json::Value;
 
-use super::broker::{Broker, job_name};
-use super::shell::{Shell, c_text};
-use super::{discovery, jobspec, other_jobs, output};
+use super::api::broker::Broker;
+use super::api::shell::Shell;
+use super::children::Children;
+use super::discovery::{self, Discovery};
+use super::other_jobs::Watches;
+use super::service::{MESSAGE, topic};
+use super::{jobspec, output};
 use crate::job::spawn::Origin;
 use crate::job::{Address, Job, JobId, Level, Namespace, Rank, Stream};
 use crate::node::Host;
-
-/// The methods of the shell's service that take our messages, and that show that we are there.
-pub const METHOD: &CStr = c"pmix";
-pub const PING: &CStr = c"pmix-ping";
 
 pub struct FluxHost {
     pub shell: Shell,
     pub broker: Broker,
     pub job: JobId,
-    own_topic: CString,
-    pub children: HashMap<Namespace, JobId>,
-    /// Jobs whose end has yet to be reported.
-    pub watched: HashSet<JobId>,
-    /// Whether each of the user's jobs has been found to run this plugin, or not to.
-    pub uses_pmix: HashMap<JobId, bool>,
+    own_topic: String,
+    children: Children,
+    watches: Watches,
+    discovery: Discovery,
     /// Whether we keep the shell from ending.
     pub holding: bool,
+    /// Whether the reactor has stopped for good, so that answers have to be waited for.
+    pub exiting: bool,
     failed: bool,
 }
 
 impl FluxHost {
     pub fn new(shell: Shell, job: JobId) -> Result<Self> {
+        let broker = shell.broker()?;
         shell.hold()?;
         Ok(Self {
             shell,
-            broker: shell.broker()?,
+            broker,
             job,
-            own_topic: topic(job, METHOD),
-            children: HashMap::new(),
-            watched: HashSet::new(),
-            uses_pmix: HashMap::new(),
+            own_topic: topic(job, MESSAGE),
+            children: Children::new(broker, job),
+            watches: Watches::default(),
+            discovery: Discovery::new(broker, job),
             holding: true,
+            exiting: false,
             failed: false,
         })
     }
+
+    /// Holds the shell until the exception is posted, or the job might end first, with another status.
+    fn raise(&self, status: u8, note: &str) -> Result<()> {
+        let (shell, own_note) = (self.shell, note.to_owned());
+        self.broker.raise(self.job, "pmix", note, Some(status))?.then(None, move |answer| {
+            if let Err(error) = answer.get() {
+                log_unraised(&own_note, &error);
+            }
+            let_go(shell);
+        })?;
+        shell.hold()
+    }
 }
 
-/// A method of the shells of one of this user's jobs.
-pub fn topic(job: JobId, method: &CStr) -> CString {
-    c_text(&format!("{}-shell-{}.{}", getuid(), job_name(job), method.to_string_lossy()))
+fn log_unraised(note: &str, error: &anyhow::Error) {
+    output::log(Level::Error, &format!("{note} (and Flux would not end the job: {error:#})"));
+}
+
+fn let_go(shell: Shell) {
+    if let Err(error) = shell.let_go() {
+        output::log(Level::Error, &format!("{error:#}"));
+    }
 }
 
 impl Host for FluxHost {
@@ -60,7 +75,7 @@ impl Host for FluxHost {
         if to.job == self.job {
             self.broker.post(&self.own_topic, to.node, message)
         } else {
-            self.broker.post(&topic(to.job, METHOD), to.node, message)
+            self.broker.post(&topic(to.job, MESSAGE), to.node, message)
         }
     }
 
@@ -72,7 +87,6 @@ impl Host for FluxHost {
         output::write(self.shell, rank, stream, text);
     }
 
-    /// Waits for the exception to be posted, or the job might end first, with another status.
     fn fail(&mut self, status: u8, note: &str) {
         if std::mem::replace(&mut self.failed, true) {
             return;
@@ -84,42 +98,31 @@ impl Host for FluxHost {
         if self.shell.option(c"output").is_ok_and(goes_to_file) {
             output::log(Level::Error, note);
         }
-        if let Err(error) = self.broker.raise(self.job, "pmix", note, Some(status)) {
-            output::log(
-                Level::Error,
-                &format!("{note} (and Flux would not end the job: {error:#})"),
-            );
+        if let Err(error) = self.raise(status, note) {
+            log_unraised(note, &error);
         }
     }
 
     fn spawn(&mut self, parent: &Job, origin: Origin, hosts: &[String]) -> Result<()> {
-        let id = self.broker.submit(&jobspec::for_child(
-            &self.shell.info()?,
-            parent,
-            &origin,
-            hosts,
-        )?)?;
-        output::log(Level::Debug, &format!("spawned {} as {}", origin.name, job_name(id)));
-        self.children.insert(origin.name, id);
-        other_jobs::follow_child(self.broker, id, &origin)
+        self.children
+            .submit(&jobspec::for_child(&self.shell.info()?, parent, &origin, hosts)?, &origin)
     }
 
     fn cancel(&mut self, child: Namespace) -> Result<()> {
-        let note = format!("no longer wanted by its parent, {}", job_name(self.job));
-        // That fails if the job has just ended by itself.
-        self.children
-            .get(&child)
-            .into_iter()
-            .for_each(|&id| _ = self.broker.raise(id, "cancel", &note, None));
+        match self.children.cancel(child)? {
+            Some(answer) if self.exiting => _ = answer.get(),
+            Some(answer) => answer.then(None, |_| ())?,
+            None => {}
+        }
         Ok(())
     }
 
     fn watch(&mut self, job: JobId) -> Result<()> {
-        if self.watched.insert(job) { other_jobs::watch(self.broker, job) } else { Ok(()) }
+        self.watches.add(self.broker, job)
     }
 
     fn list_jobs(&mut self) -> Result<()> {
-        discovery::list(self.broker, self.job)
+        self.discovery.list()
     }
 
     fn probe(&mut self, node: Address) -> Result<()> {
@@ -128,10 +131,8 @@ impl Host for FluxHost {
 
     fn release(&mut self) {
         output::do_without_leader();
-        if std::mem::take(&mut self.holding)
-            && let Err(error) = self.shell.let_go()
-        {
-            output::log(Level::Error, &format!("{error:#}"));
+        if std::mem::take(&mut self.holding) {
+            let_go(self.shell);
         }
     }
 }

@@ -6,8 +6,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
+use crate::job::Job;
 use crate::job::spawn::Origin;
-use crate::job::{Job, environment};
+use crate::launch::environment;
 
 /// The shell option through which a spawned job learns its [`Origin`].
 pub const ORIGIN: &CStr = c"pmix-origin";
@@ -75,9 +76,9 @@ fn time_left(info: &Value) -> f64 {
 /// An RFC 31 constraint. The parent's nodes may bear names that Flux does not know.
 fn on_hosts(parent: &Job, hosts: &[String]) -> Value {
     let terms = hosts.iter().map(|host| {
-        let index = parent.map.hosts.iter().position(|known| known == host);
-        match index.and_then(|index| parent.map.nodes.nth(index as u32)) {
-            Some(broker) => json!({ "ranks": [broker.to_string()] }),
+        let node = parent.map.node_named(|known| known == host);
+        match node.and_then(|node| parent.map.broker_of(node)) {
+            Some(broker) => json!({ "ranks": [broker.0.to_string()] }),
             None => json!({ "hostlist": [host] }),
         }
     });

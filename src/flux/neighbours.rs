@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::broker::Broker;
+use super::api::broker::Broker;
 use crate::job::Layout;
 
 /// The keys that a broker reads when it starts.

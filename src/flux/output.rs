@@ -3,19 +3,16 @@
 //! From then on, writing to the job's output crashes any shell but the leader's.
 
 use std::cell::Cell;
-use std::ffi::CStr;
 use std::io::Write;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::broker::Broker;
-use super::host::topic;
-use super::shell::{self, Shell};
+use super::api::broker::Broker;
+use super::api::log::{self, LogLevel};
+use super::api::shell::Shell;
+use super::service::{OUTPUT, topic};
 use crate::job::{Address, Level, Rank, Stream};
-
-/// The leader's method for what other shells can no longer write.
-pub const METHOD: &CStr = c"pmix-output";
 
 #[derive(Clone, Copy)]
 enum Way {
@@ -47,7 +44,15 @@ pub fn do_without_leader() {
 
 pub fn log(level: Level, text: &str) {
     match WAY.get() {
-        Way::Direct => shell::log(level, text),
+        Way::Direct => log::log(
+            match level {
+                Level::Debug => LogLevel::Debug,
+                Level::Notice => LogLevel::Notice,
+                Level::Warning => LogLevel::Warn,
+                Level::Error => LogLevel::Error,
+            },
+            text,
+        ),
         Way::ViaLeader(broker, leader)
             if relay(broker, leader, &Entry::Log(level, text.into())).is_ok() => {}
         _ if level == Level::Debug => {}
@@ -57,7 +62,9 @@ pub fn log(level: Level, text: &str) {
 
 pub fn write(shell: Shell, rank: Rank, stream: Stream, text: &str) {
     let written = match WAY.get() {
-        Way::Direct => shell.output(rank, stream, text).is_ok(),
+        Way::Direct => shell
+            .output(rank, if stream == Stream::Stdout { "stdout" } else { "stderr" }, text)
+            .is_ok(),
         Way::ViaLeader(broker, leader) => {
             relay(broker, leader, &Entry::Output(stream, text.into())).is_ok()
         }
@@ -69,7 +76,7 @@ pub fn write(shell: Shell, rank: Rank, stream: Stream, text: &str) {
 }
 
 fn relay(broker: Broker, leader: Address, entry: &Entry) -> Result<()> {
-    broker.post(&topic(leader.job, METHOD), leader.node, &serde_json::to_vec(entry)?)
+    broker.post(&topic(leader.job, OUTPUT), leader.node, &serde_json::to_vec(entry)?)
 }
 
 /// At the leader, which writes output as that of its own `rank`.

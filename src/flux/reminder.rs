@@ -6,7 +6,7 @@ use anyhow::Result;
 use flux_pmix_libpmix::locate;
 use serde::Deserialize;
 
-use super::shell::Shell;
+use super::api::shell::Shell;
 use super::{describe, output};
 use crate::job::{IdSet, Level, Variables, activation};
 

@@ -3,7 +3,8 @@
 use anyhow::{Context, Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{IdSet, Rank};
+use super::idset::IdSet;
+use super::names::Rank;
 
 /// `repeat` times over, `nodes` nodes from `first_node` on get `per_node` ranks each.
 #[derive(Clone, Debug, PartialEq)]
@@ -86,7 +87,9 @@ impl Layout {
         let mut nodes = IdSet::default();
         for range in ranks.ranges() {
             let mut rank = *range.start();
-            while let Some((node, run)) = self.locate(rank).filter(|_| rank <= *range.end()) {
+            while rank <= *range.end()
+                && let Some((node, run)) = self.locate(rank)
+            {
                 nodes.insert(node);
                 rank += run;
             }

@@ -11,12 +11,26 @@ pub type Rank = u32;
 /// The host's number for a job. Under Flux, the job id.
 pub type JobId = u64;
 
+/// A node's number in the whole instance: its broker's rank, or a pretend node's number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct BrokerRank(pub u32);
+
+/// A node's number within its job, from 0: its shell's rank, and its `PMIX_NODEID`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct NodeIndex(pub u32);
+
 /// One node of one job: enough for a host to deliver a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Address {
     pub job: JobId,
-    /// The host's number for the node. Under Flux, the broker's rank.
+    /// The broker's rank.
     pub node: u32,
+}
+
+impl Address {
+    pub(crate) fn broker(self) -> BrokerRank {
+        BrokerRank(self.node)
+    }
 }
 
 /// A job's PMIx namespace, `flux-JOB-NODE@INDEX`.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
-use super::IdSet;
+use super::idset::IdSet;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {

@@ -1,11 +1,11 @@
-//! Published names, and what a query can learn of a job.
+//! The names of `PMIx_Publish` and `PMIx_Lookup`.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Ending, Proc, Rank};
+use super::names::{Proc, Rank};
 
 /// Who may see a name, or whose names a lookup considers. Narrowest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -56,17 +56,6 @@ pub struct Lookup {
     /// How many of the keys to wait for. With 0, the answer is what there is now.
     pub wait_for: usize,
     pub timeout: Option<Duration>,
-}
-
-/// A row of the process table.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Process {
-    pub proc: Proc,
-    pub host: String,
-    pub program: String,
-    pub pid: i32,
-    pub connected: bool,
-    pub ending: Option<Ending>,
 }
 
 impl NameRequest {

@@ -2,16 +2,25 @@
 //!
 //! Flux binds a task after forking it and tells no plugin, so its choice is worked out again here.
 
+use std::fs;
+
 use anyhow::{Context, Result, ensure};
 
-use super::IdSet;
+pub use crate::job::Binding;
+use crate::job::IdSet;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Binding {
-    /// The CPUs that the node's ranks inherit.
-    pub cpus: IdSet,
-    /// The shell option `cpu-affinity`.
-    pub option: String,
+/// The CPUs that this process may run on, and its children will.
+pub fn own_cpus() -> Result<IdSet> {
+    // Unlike `sched_getaffinity` with its fixed set, this has no limit on the number of CPUs.
+    let status =
+        fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
+    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+    let mut cpus: IdSet = list.context("the kernel names no allowed CPUs")?.trim().parse()?;
+    // That list includes CPUs that could be plugged in.
+    if let Ok(online) = fs::read_to_string("/sys/devices/system/cpu/online") {
+        cpus = cpus.intersection(&online.trim().parse()?);
+    }
+    Ok(cpus)
 }
 
 impl Binding {
@@ -64,9 +73,10 @@ fn deal_out(cores: &[IdSet], ranks: usize) -> Vec<IdSet> {
     for core in cores {
         dealt += core.len() as usize;
         let due = (dealt * ranks).div_ceil(total);
-        match sets.len() == due {
-            true => sets.last_mut().into_iter().for_each(|set| set.insert_all(core)),
-            false => sets.resize(due, core.clone()),
+        if sets.len() < due {
+            sets.resize(due, core.clone());
+        } else if let Some(last) = sets.last_mut() {
+            last.insert_all(core);
         }
     }
     sets

@@ -3,7 +3,7 @@
 use flux_pmix_libpmix::is_outer_contact;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{Job, Rank};
+use crate::job::{Job, Rank};
 
 /// Lists the per-job settings that were made for a rank.
 const SET_BY_US: &str = "FLUX_PMIX_DEFAULTS";
@@ -157,11 +157,11 @@ fn per_job_defaults(job: &Job) -> Vec<(&'static str, String)> {
         ("OMPI_MCA_osc_ucx_backing_directory", shm_dir),
         ("OMPI_MCA_orte_precondition_transports", transport_key(job)),
     ];
-    // Open MPI's treematch asks for the node of every rank, and hangs when ranks disagree on that.
+    // See `Quirk::TreematchNeedsEveryNode`.
     if !job.has_remote_keys() {
         defaults.push((TOPO_COMPONENTS, "^treematch".into()));
     }
-    // After a death, the survivors crash in han's collectives, which only several nodes use.
+    // See `Quirk::HanCrashesAfterDeath`. Open MPI uses han only on several nodes.
     let named_han =
         |list: &String| list.split(',').any(|name| name == "han") && !list.starts_with('^');
     if job.map.fault_tolerant

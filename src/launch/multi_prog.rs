@@ -3,7 +3,7 @@
 use std::iter;
 use std::path::Path;
 
-use super::{App, IdSet};
+use crate::job::{App, IdSet};
 
 /// `None` for any other command, or for a file that `flux multi-prog` will complain of itself.
 pub fn apps(whole: &App) -> Option<Vec<App>> {

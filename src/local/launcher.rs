@@ -18,10 +18,10 @@ use super::link::{self, Plan, ToLauncher, ToNode};
 use super::{process, settings};
 use crate::job::spawn::Origin;
 use crate::job::{
-    Address, App, Ending, Failure, IdSet, JobId, JobMap, Layout, Namespace, Options, Stream,
-    hostlist,
+    Address, App, BrokerRank, Ending, Failure, IdSet, JobId, JobMap, Layout, Namespace, NodeIndex,
+    Options, Stream, hostlist,
 };
-use crate::node::ScratchDir;
+use crate::launch::scratch::ScratchDir;
 use crate::protocol::ChildEvent;
 
 /// How long ranks get between the signal that ends a job and SIGKILL.
@@ -56,8 +56,8 @@ struct Launcher {
 }
 
 struct Running {
-    /// Each node's process and link.
-    nodes: BTreeMap<u32, (Child, UnixStream)>,
+    /// Each node's process and link. A pretend node's index is its broker rank too.
+    nodes: BTreeMap<BrokerRank, (Child, UnixStream)>,
     spawner: Option<Address>,
     watchers: BTreeSet<Address>,
     /// The highest exit status of any rank.
@@ -95,7 +95,7 @@ pub fn launch(launch: Launch) -> Result<u8> {
     let plan = Plan {
         apps: vec![App { ranks: map.all_ranks(), argv, cwd, ..App::default() }],
         map,
-        index: 0,
+        node: NodeIndex(0),
         command: launch.command,
         parent: None,
         options: launch.options,
@@ -122,8 +122,8 @@ impl Launcher {
             failure: None,
             kill_at: None,
         };
-        let started: Result<()> = plan.map.nodes.iter().try_for_each(|index| {
-            job.nodes.insert(index, self.start_node(Plan { index, ..plan.clone() })?);
+        let started: Result<()> = plan.map.node_indexes().try_for_each(|node| {
+            job.nodes.insert(BrokerRank(node.0), self.start_node(Plan { node, ..plan.clone() })?);
             Ok(())
         });
         self.jobs.insert(id, job);
@@ -136,7 +136,7 @@ impl Launcher {
     fn start_node(&self, plan: Plan) -> Result<(Child, UnixStream)> {
         let (ours, theirs) = UnixStream::pair().context("cannot connect to a node")?;
         let mut command = Command::new(env::current_exe()?);
-        let has_input = plan.index == 0 && plan.parent.is_none();
+        let has_input = plan.node == NodeIndex(0) && plan.parent.is_none();
         command.arg("node").stdin(if has_input { Stdio::piped() } else { Stdio::null() });
         process::prepare_node(&mut command, &theirs, self.mask);
         let mut child = command.spawn().context("cannot start a node")?;
@@ -148,7 +148,7 @@ impl Launcher {
                 io::copy(&mut io::stdin(), &mut pipe)
             })?;
         }
-        let address = plan.map.address(plan.index);
+        let address = plan.map.address_at(BrokerRank(plan.node.0));
         link::listen(&ours, self.events.clone(), move |frame| Event::Node(address, frame))?;
         link::write(&ours, &ToNode::Start(Box::new(plan)))?;
         Ok((child, ours))
@@ -234,7 +234,8 @@ impl Launcher {
         self.jobs.entry(id).and_modify(|job| job.worst = job.worst.max(status));
     }
 
-    fn node_ended(&mut self, Address { job: id, node }: Address) {
+    fn node_ended(&mut self, address: Address) {
+        let (id, node) = (address.job, address.broker());
         let Some((mut child, _)) = self.jobs.get_mut(&id).and_then(|job| job.nodes.remove(&node))
         else {
             return;
@@ -245,7 +246,7 @@ impl Launcher {
         self.note_status(id, ending.status());
         match (ending.status(), node) {
             (0, _) => {}
-            (status, 0) => self.fail(
+            (status, BrokerRank(0)) => self.fail(
                 id,
                 Failure { status, note: format!("the first node {ending}") },
                 Signal::SIGTERM,
@@ -293,7 +294,8 @@ impl Launcher {
 
     /// If the node is gone, its link's reader is about to say so.
     fn tell(&self, to: Address, frame: &ToNode) {
-        if let Some((_, link)) = self.jobs.get(&to.job).and_then(|job| job.nodes.get(&to.node)) {
+        if let Some((_, link)) = self.jobs.get(&to.job).and_then(|job| job.nodes.get(&to.broker()))
+        {
             let _ = link::write(link, frame);
         }
     }

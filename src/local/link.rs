@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::job::spawn::Origin;
-use crate::job::{Address, App, Failure, JobId, JobMap, Namespace, Proc};
+use crate::job::{Address, App, BrokerRank, Failure, JobId, JobMap, Namespace, NodeIndex, Proc};
 use crate::protocol::ChildEvent;
 
 #[derive(Serialize, Deserialize)]
@@ -22,8 +22,8 @@ pub enum ToNode {
     Message(Bytes),
     /// For all of the node's ranks.
     Signal(i32),
-    /// For a leader: the node of this number has died.
-    Lost(u32),
+    /// For a leader: this node has died.
+    Lost(BrokerRank),
     Child(Namespace, ChildEvent),
     JobEnded(JobId, Option<Failure>),
 }
@@ -44,7 +44,7 @@ pub enum ToLauncher {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Plan {
     pub map: JobMap,
-    pub index: u32,
+    pub node: NodeIndex,
     pub apps: Vec<App>,
     /// The user's command exactly as given, which need not be UTF-8. Empty for a spawned job.
     pub command: Vec<OsString>,

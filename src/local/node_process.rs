@@ -21,9 +21,9 @@ use serde_json::Value;
 use super::host::LocalHost;
 use super::link::{self, Plan, ToLauncher, ToNode};
 use super::{process, settings};
-use crate::job::binding::Binding;
-use crate::job::{Job, Options, Rank, Stream};
-use crate::node::{Host, Node, own_cpus};
+use crate::job::{Binding, Job, Options, Rank, Stream};
+use crate::launch::binding::own_cpus;
+use crate::node::{Host, Node};
 use crate::protocol::{Input, Overlay};
 
 enum Event {
@@ -51,7 +51,7 @@ pub fn serve(descriptor: RawFd) -> Result<()> {
     let mut host =
         LocalHost { link, verbose, label_io: plan.label_io, released: false, listing: false };
     let dirs = [&plan.tmpdir, &plan.shm_dir]
-        .map(|root| root.join(format!("{}-{}", plan.map.id, plan.index)));
+        .map(|root| root.join(format!("{}-{}", plan.map.id, plan.node.0)));
     if let Err(error) = run(&plan, &options, &dirs, &mut host) {
         host.fail(1, &format!("cannot start PMIx: {error:#}"));
     }
@@ -106,7 +106,7 @@ fn describe(plan: &Plan, options: &Value, [tmpdir, shm_dir]: &[PathBuf; 2]) -> R
     let (cpus, settings) = (own_cpus()?, Options::parse(&options["pmix"])?);
     Ok(Job {
         map: Arc::new(plan.map.clone()),
-        index: plan.index,
+        index: plan.node.0,
         label: plan.map.id.to_string(),
         apps: plan.apps.clone(),
         parent: plan.parent,
@@ -151,7 +151,7 @@ impl Ranks {
         let changes = node.environment(rank)?;
         changes.unset.iter().for_each(|name| _ = command.env_remove(name));
         command.envs(changes.set);
-        process::prepare_rank(&mut command, node.cpus(rank).filter(|_| bind), mask)?;
+        process::prepare_rank(&mut command, if bind { node.cpus(rank) } else { None }, mask)?;
 
         let failure = || {
             format!("rank {rank} on {} cannot run {}", plan.map.host_of(rank), program.display())
@@ -190,7 +190,7 @@ impl Ranks {
                     node.handle(Input::Received(bytes), host)
                 }
                 Ok(Event::Launcher(Some(ToNode::Lost(lost)))) => {
-                    node.handle(Input::NodeLost(lost), host)
+                    node.handle(Input::NodeLost(lost.0), host)
                 }
                 Ok(Event::Launcher(Some(ToNode::Child(name, event)))) => {
                     node.handle(Input::Child(name, event), host)

@@ -2,9 +2,8 @@
 #![forbid(unsafe_code)]
 
 mod event_log;
+mod host;
 mod library;
-#[path = "../launch/scratch.rs"]
-mod scratch;
 
 use std::collections::{HashMap, VecDeque};
 use std::fs;
@@ -13,41 +12,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use flux_pmix_libpmix::version_text;
 
-use crate::job::environment::{self, Changes};
-use crate::job::spawn::Origin;
-use crate::job::{
-    Address, Failure, IdSet, Job, JobId, Level, Namespace, Rank, Refusal, Reply, Request, Stream,
-};
+use crate::job::{Failure, IdSet, Job, Level, Rank, Refusal, Reply, Request, Stream};
+pub use crate::launch::binding::own_cpus;
+use crate::launch::environment::{self, Changes};
+use crate::launch::scratch;
+pub use crate::launch::scratch::ScratchDir;
 use crate::pmix::{Completion, Library, Server, Upcall, Waker};
 use crate::protocol::{ABORT_HOLD, ChildEvent, Config, Effect, Input, Overlay, Protocol, Ticket};
 use event_log::EventLog;
-pub use scratch::ScratchDir;
-
-/// What a node needs from whatever launched it.
-pub trait Host {
-    /// Messages to one address must arrive in order.
-    fn send(&mut self, to: Address, message: &[u8]) -> Result<()>;
-    fn log(&mut self, level: Level, text: &str);
-    /// Adds whole lines to a local rank's output.
-    fn output(&mut self, rank: Rank, stream: Stream, text: &str);
-    /// Ends the whole job with an exit status.
-    fn fail(&mut self, status: u8, note: &str);
-    /// The node may now be stopped. Until then, other nodes may need it even if it has no ranks.
-    fn release(&mut self);
-    /// Starts a job like `parent`, on some of `hosts` if any are named, and passes its output on.
-    /// Unless this fails, it leads to [`Input::Child`].
-    fn spawn(&mut self, parent: &Job, origin: Origin, hosts: &[String]) -> Result<()>;
-    fn cancel(&mut self, child: Namespace) -> Result<()>;
-    /// Leads to [`Input::JobEnded`].
-    fn watch(&mut self, job: JobId) -> Result<()>;
-    /// Leads to [`Input::JobsListed`].
-    fn list_jobs(&mut self) -> Result<()>;
-    /// May lead to [`Input::Probed`].
-    #[doc(hidden)]
-    fn probe(&mut self, _node: Address) -> Result<()> {
-        Ok(())
-    }
-}
+pub use host::Host;
 
 /// The host calls [`Node::handle`] with each input, and with [`Input::Tick`] when woken or when
 /// [`Node::deadline`] comes. It ends with [`Node::stop`].
@@ -74,7 +47,7 @@ impl Node {
             &format!("serving with OpenPMIx {version} from {path} ({})", choice.reason),
         );
         if let Some(hazard) = environment::hazard(&job)
-            && job.index == 0
+            && job.is_leader()
         {
             host.log(Level::Warning, &hazard);
         }
@@ -212,7 +185,7 @@ impl Node {
                 return Some(Input::Request(self.keep(done), request));
             }
             Upcall::Incomplete(_, done) => {
-                // The ranks get no answer, as Open MPI would carry on after an error.
+                // The ranks get no answer, and the job ends; see `Quirk::IgnoresFenceErrors`.
                 self.keep(done);
                 return Some(Input::MemberLost);
             }
@@ -277,20 +250,6 @@ impl Node {
         }
         Ok(())
     }
-}
-
-/// The CPUs that this process may run on, and its children will.
-pub fn own_cpus() -> Result<IdSet> {
-    // Unlike `sched_getaffinity` with its fixed set, this has no limit on the number of CPUs.
-    let status =
-        fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
-    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
-    let mut cpus: IdSet = list.context("the kernel names no allowed CPUs")?.trim().parse()?;
-    // That list includes CPUs that could be plugged in.
-    if let Ok(online) = fs::read_to_string("/sys/devices/system/cpu/online") {
-        cpus = cpus.intersection(&online.trim().parse()?);
-    }
-    Ok(cpus)
 }
 
 fn as_lines(text: String) -> String {

@@ -6,12 +6,12 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
+use flux_pmix_libpmix::sys::*;
 
-use super::Library;
-use super::infos::Infos;
-use super::sys::*;
+use super::guard::catch_panic;
+use super::library::Library;
+use super::values::infos::Infos;
 use crate::job::{Answer, Refusal, Reply};
-use crate::panic_fence;
 
 const LARGE_EXCHANGE: usize = 256 << 10;
 
@@ -28,7 +28,9 @@ impl Completion {
     }
 
     fn give(&mut self, answer: Answer) {
-        if let Some(give) = self.0.take().filter(|_| CALLBACKS_VALID.load(Ordering::Acquire)) {
+        if let Some(give) = self.0.take()
+            && CALLBACKS_VALID.load(Ordering::Acquire)
+        {
             give(answer);
         }
     }
@@ -91,7 +93,7 @@ impl Completion {
         })))
     }
 
-    /// Before 6.1, several callbacks touch a client's send queue from whichever thread calls them.
+    /// Answers on libpmix's thread; see `Quirk::CallbacksNeedItsThread`.
     pub(super) fn shifted<C: Send + 'static>(
         callback: Option<C>,
         data: *mut c_void,
@@ -150,8 +152,10 @@ fn keep_freed_memory() {
 /// Keeps `value` until libpmix calls the function with the pointer.
 fn lend<T: Send>(value: T) -> (pmix_release_cbfunc_t, *mut c_void) {
     unsafe extern "C" fn release<T>(loan: *mut c_void) {
-        // SAFETY: `lend` made this pointer from a box of T, and libpmix releases it once.
-        drop(unsafe { Box::from_raw(loan.cast::<T>()) });
+        catch_panic((), || {
+            // SAFETY: `lend` made this pointer from a box of T, and libpmix releases it once.
+            drop(unsafe { Box::from_raw(loan.cast::<T>()) });
+        })
     }
     (Some(release::<T>), Box::into_raw(Box::new(value)).cast())
 }
@@ -159,11 +163,13 @@ fn lend<T: Send>(value: T) -> (pmix_release_cbfunc_t, *mut c_void) {
 /// Runs `work` on libpmix's thread, after all that has been asked of the library so far.
 pub fn on_progress_thread<F: FnOnce() + Send + 'static>(work: F) {
     unsafe extern "C" fn run<F: FnOnce()>(_: pmix_status_t, work: *mut c_void) {
-        // SAFETY: the pointer was made below from a box of F, and is called back once.
-        let work = unsafe { Box::from_raw(work.cast::<F>()) };
-        if CALLBACKS_VALID.load(Ordering::Acquire) {
-            let _ = panic_fence(work);
-        }
+        catch_panic((), || {
+            // SAFETY: the pointer was made below from a box of F, and is called back once.
+            let work = unsafe { Box::from_raw(work.cast::<F>()) };
+            if CALLBACKS_VALID.load(Ordering::Acquire) {
+                work();
+            }
+        })
     }
     let Some(library) = Library::loaded() else { return };
     let work = Box::into_raw(Box::new(work)).cast();

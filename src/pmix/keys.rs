@@ -3,22 +3,20 @@
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 
-use flux_pmix_libpmix::Version;
+use flux_pmix_libpmix::sys::*;
 use nix::unistd::{SysconfVar, sysconf};
 
-use super::Library;
-use super::infos::Infos;
-use super::sys::*;
+use super::library::Library;
+use super::quirks::Quirk;
 use super::topology::Topology;
-use crate::job::{IdSet, Job, Proc, Rank, environment};
+use super::values::infos::Infos;
+use crate::job::{IdSet, Job, NodeIndex, Proc, Rank};
+use crate::launch::environment;
 
-/// From this version on, libpmix asks its host in `PMIx_Resolve_peers`.
-const ASKS_HOST_TO_RESOLVE: Version = (5, 0, 7);
-
-/// The most nodes that are described to an older libpmix, whose time for that is quadratic.
+/// The most nodes that are described to a libpmix that resolves by itself. Its time for that is quadratic.
 const MAX_DESCRIBED_NODES: u32 = 1024;
 
-pub fn keys(
+pub fn of_job(
     library: &Library,
     job: &Job,
     topology: Option<&Topology>,
@@ -29,7 +27,9 @@ pub fn keys(
     if let Some(topology) = topology {
         infos.string(PMIX_HWLOC_XML_V2, &topology.xml);
     }
-    job.host_keys.iter().for_each(|(key, value)| _ = infos.string(key, value));
+    for (key, value) in &job.host_keys {
+        infos.string(key, value);
+    }
     add_apps(&mut infos, job);
     add_this_node(&mut infos, job);
     add_local_ranks(&mut infos, library, job, topology, cpus);
@@ -38,7 +38,9 @@ pub fn keys(
         add_remote_ranks(&mut infos, job);
     } else {
         add_outline(&mut infos, job);
-        if library.version < ASKS_HOST_TO_RESOLVE && job.map.nodes.len() <= MAX_DESCRIBED_NODES {
+        if Quirk::ResolvesWithoutHost.affects(library.version)
+            && job.map.nodes.len() <= MAX_DESCRIBED_NODES
+        {
             add_other_nodes(&mut infos, job);
         }
     }
@@ -53,8 +55,8 @@ fn listed(ranks: &IdSet) -> String {
 fn add_job(infos: &mut Infos, job: &Job) {
     let (app_sizes, first_ranks) = environment::app_lists(job);
     // Open MPI's file I/O places its aggregators by this.
-    let round_robin = job.map.layout.node_of(1).is_some_and(|node| node != 0)
-        && job.map.layout.ranks_on(0).len() > 1;
+    let round_robin = job.map.node_of(1).is_some_and(|node| node != NodeIndex(0))
+        && job.map.ranks_of(NodeIndex(0)).len() > 1;
     infos
         .string(PMIX_JOBID, &job.label)
         .u32(PMIX_JOB_SIZE, job.map.size())
@@ -88,7 +90,7 @@ fn add_parent(infos: &mut Infos, job: &Job) {
     }
 }
 
-/// It must differ from the job's own.
+/// The server's namespace must differ from the job's.
 pub fn server_namespace(job: &Job) -> String {
     format!("{}.servers", job.map.name)
 }
@@ -114,7 +116,7 @@ fn add_this_node(infos: &mut Infos, job: &Job) {
     let ranks = job.local_ranks();
     let procs = ranks.iter().map(|rank| Proc { job: job.map.name, rank }.into());
     infos.nested(PMIX_NODE_INFO_ARRAY, |infos| {
-        add_node(infos, job, job.index);
+        add_node(infos, job, job.node());
         infos.procs(PMIX_LOCAL_PROCS, procs.collect());
         if let Some(bytes) = physical_memory() {
             infos.u64(PMIX_AVAIL_PHYS_MEMORY, bytes);
@@ -132,17 +134,17 @@ fn physical_memory() -> Option<u64> {
 }
 
 fn add_other_nodes(infos: &mut Infos, job: &Job) {
-    for node in (0..job.map.nodes.len()).filter(|&node| node != job.index) {
+    for node in job.map.node_indexes().filter(|&node| node != job.node()) {
         infos.nested(PMIX_NODE_INFO_ARRAY, |infos| add_node(infos, job, node));
     }
 }
 
-fn add_node(infos: &mut Infos, job: &Job, node: u32) {
-    let ranks = job.map.layout.ranks_on(node);
+fn add_node(infos: &mut Infos, job: &Job, node: NodeIndex) {
+    let ranks = job.map.ranks_of(node);
     infos
-        .string(PMIX_HOSTNAME, job.map.host(node))
-        .string(PMIX_HOSTNAME_ALIASES, job.map.host(node))
-        .u32(PMIX_NODEID, node)
+        .string(PMIX_HOSTNAME, job.map.host_name(node))
+        .string(PMIX_HOSTNAME_ALIASES, job.map.host_name(node))
+        .u32(PMIX_NODEID, node.0)
         .string(PMIX_LOCAL_PEERS, listed(&ranks))
         .u32(PMIX_LOCAL_SIZE, ranks.len())
         .u32(PMIX_NODE_SIZE, ranks.len())
@@ -161,7 +163,7 @@ fn add_local_ranks(
     for (local_rank, (&rank, cpus)) in (0..=u16::MAX).zip(cpus) {
         let locality = localities.entry(cpus).or_insert_with(|| topology?.locality(library, cpus));
         infos.nested(PMIX_PROC_DATA, |infos| {
-            add_place(infos, job, rank, job.index, local_rank);
+            add_place(infos, job, rank, job.node(), local_rank);
             infos
                 .string(PMIX_PROCDIR, job.rank_dir(rank).as_os_str().as_bytes())
                 .string(PMIX_CPUSET, cpus.to_string());
@@ -187,10 +189,13 @@ fn confining_levels(locality: &str) -> Option<String> {
 
 fn add_remote_ranks(infos: &mut Infos, job: &Job) {
     let mut lists = Vec::new();
-    for node in 0..job.map.nodes.len() {
-        let ranks = job.map.layout.ranks_on(node);
+    for node in job.map.node_indexes() {
+        let ranks = job.map.ranks_of(node);
         lists.push(listed(&ranks));
-        for (local_rank, rank) in (0..=u16::MAX).zip(ranks.iter()).filter(|_| node != job.index) {
+        if node == job.node() {
+            continue;
+        }
+        for (local_rank, rank) in (0..=u16::MAX).zip(ranks.iter()) {
             infos.nested(PMIX_PROC_DATA, |infos| add_place(infos, job, rank, node, local_rank));
         }
     }
@@ -200,25 +205,24 @@ fn add_remote_ranks(infos: &mut Infos, job: &Job) {
 /// What stands in for the other nodes in a large job.
 fn add_outline(infos: &mut Infos, job: &Job) {
     infos.string(PMIX_NODE_LIST, job.map.hosts.join(","));
-    // A rank's PMIx_Init fails if the job's last rank has no keys. MPICH and Intel MPI ask for a
-    // key of rank 0's node, and libpmix's `get_data` (through 6.1) crashes without its host name.
+    // See `Quirk::CrashesOnRankWithoutHost` and `Quirk::NeedsKeysOfLastRank`.
     for rank in [0, job.map.size() - 1] {
-        if let Some(node) = job.map.layout.node_of(rank)
-            && node != job.index
+        if let Some(node) = job.map.node_of(rank)
+            && node != job.node()
         {
-            let local_rank = job.map.layout.ranks_on(node).position(rank).unwrap_or(0) as u16;
+            let local_rank = job.map.ranks_of(node).position(rank).unwrap_or(0) as u16;
             infos.nested(PMIX_PROC_DATA, |infos| add_place(infos, job, rank, node, local_rank));
         }
     }
 }
 
 /// libpmix wants the rank first.
-fn add_place(infos: &mut Infos, job: &Job, rank: Rank, node: u32, local_rank: u16) {
+fn add_place(infos: &mut Infos, job: &Job, rank: Rank, node: NodeIndex, local_rank: u16) {
     infos
         .rank(PMIX_RANK, rank)
         .rank(PMIX_GLOBAL_RANK, rank)
-        .u32(PMIX_NODEID, node)
-        .string(PMIX_HOSTNAME, job.map.host(node))
+        .u32(PMIX_NODEID, node.0)
+        .string(PMIX_HOSTNAME, job.map.host_name(node))
         .u16(PMIX_LOCAL_RANK, local_rank)
         .u16(PMIX_NODE_RANK, local_rank)
         .u32(PMIX_REINCARNATION, 0);

@@ -6,9 +6,8 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow};
 use flux_pmix_libpmix::locate::Choice;
+use flux_pmix_libpmix::sys::*;
 use flux_pmix_libpmix::{Loaded, functions};
-
-use super::sys::*;
 
 static LIBRARY: OnceLock<Library> = OnceLock::new();
 

@@ -1,29 +1,31 @@
 //! The embedded server's life: start, the job's registration, and a stop that cannot deadlock.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ffi::{CString, OsString, c_char, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{CString, c_char, c_void};
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, fs, ptr, thread};
+use std::{ptr, thread};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use flux_pmix_libpmix::{is_outer_contact, without_signals};
-use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::unistd::{getegid, geteuid, gethostname};
+use flux_pmix_libpmix::sys::*;
+use flux_pmix_libpmix::without_signals;
+use nix::unistd::{getegid, geteuid};
 
 use super::completion::{end_callbacks, ignore, on_progress_thread};
 use super::components::Components;
-use super::infos::Infos;
-use super::sys::*;
+use super::descriptors::check_descriptors;
+use super::guard::{Waker, catch_panic};
+use super::inbox::{self, Upcall};
+use super::init::init;
+use super::library::Library;
 use super::topology::Topology;
-use super::upcalls::{self, Upcall, Waker};
-use super::view::{self, Unpacked};
-use super::{Library, registration, sockets};
+use super::values::infos::Infos;
+use super::values::view::{self, Unpacked};
+use super::{keys, quirks, sockets, upcalls};
 use crate::job::{Address, Committed, Event, IdSet, Job, Level, Namespace, Proc, Rank, Wait};
 
-/// libpmix 4.2.2 sometimes never returns from finalize after a cancelled job.
+/// See `Quirk::FinalizeHangs`.
 const STOP_DEADLINE: Duration = Duration::from_millis(1500);
 
 /// The running server. It owns its event handler and namespaces, so only [`Server::stop`] can end
@@ -43,22 +45,26 @@ impl Server {
     /// Starts the server and registers the job. No other thread may be using the environment.
     pub fn start(library: &'static Library, job: &Job, wake: Waker) -> Result<Self> {
         check_descriptors()?;
-        upcalls::open(wake);
+        inbox::open(wake);
+        for line in quirks::workarounds_for(library.version) {
+            inbox::log(Level::Debug, line);
+        }
         let guarded = sockets::install(library, job.map.fault_tolerant);
         let topology = Topology::load(library, job.topology.as_deref())
-            .map_err(|error| format!("ranks get no topology: {error:#}"))
-            .map_err(|text| upcalls::post(Upcall::Log(Level::Warning, text)))
+            .inspect_err(|error| {
+                inbox::log(Level::Warning, format!("ranks get no topology: {error:#}"))
+            })
             .ok();
         let (ranks, xml) = (job.local_ranks(), topology.as_ref().map(|known| known.xml.as_str()));
         let cpus = ranks.iter().zip(job.binding.per_rank(xml, ranks.len() as usize)?).collect();
         init(library, job, topology.as_ref(), guarded)?;
         let corrections = Components::new(guarded).corrections(&job.variables);
-        if job.index == 0 {
+        if job.is_leader() {
             for (name, value) in &corrections {
                 let text = format!(
                     "{name} rules out all that the PMIx server offers, so ranks get {name}={value}"
                 );
-                upcalls::post(Upcall::Log(Level::Warning, text));
+                inbox::log(Level::Warning, text);
             }
         }
         let mut server = Self {
@@ -95,7 +101,7 @@ impl Server {
         self.register_namespace(
             self.job,
             ranks.len(),
-            registration::keys(self.library, job, topology, &self.cpus),
+            keys::of_job(self.library, job, topology, &self.cpus),
         )?;
         let (uid, gid, none) = (geteuid().as_raw(), getegid().as_raw(), ptr::null_mut());
         for rank in ranks.iter() {
@@ -182,7 +188,7 @@ impl Server {
     }
 
     pub fn upcalls(&self) -> VecDeque<Upcall> {
-        upcalls::collect()
+        inbox::collect()
     }
 
     /// What the local ranks wait for. After this has found nothing, the next wait is announced.
@@ -203,13 +209,13 @@ impl Server {
             length: usize,
             tag: *mut c_void,
         ) {
-            // SAFETY: libpmix lends the bytes for this call.
-            let bytes = unsafe { view::slice(bytes.cast::<u8>(), length) };
-            upcalls::fenced(|| {
+            catch_panic((), || {
+                // SAFETY: libpmix lends the bytes for this call.
+                let bytes = unsafe { view::slice(bytes.cast::<u8>(), length) };
                 let data = (status == SUCCESS && length > 0).then(|| Bytes::copy_from_slice(bytes));
                 let (rank, last) = ((tag.addr() >> 1) as Rank, tag.addr() & 1 == 1);
-                upcalls::post(Upcall::Committed(rank, Committed { data, last }));
-            });
+                inbox::post(Upcall::Committed(rank, Committed { data, last }));
+            })
         }
         // A read may never be answered, so its tag must not own memory.
         let tag = ptr::without_provenance_mut((rank as usize) << 1 | usize::from(ended));
@@ -220,7 +226,7 @@ impl Server {
         if ended {
             // This comes second, so it counts only if the rank never committed.
             let nothing = Committed { data: None, last: true };
-            on_progress_thread(move || upcalls::post(Upcall::Committed(rank, nothing)));
+            on_progress_thread(move || inbox::post(Upcall::Committed(rank, nothing)));
         }
         self.library.check("PMIx_server_dmodex_request", status)
     }
@@ -256,14 +262,18 @@ impl Server {
     /// The caller answers or drops its completions first.
     pub fn stop(self) -> Result<()> {
         let (sender, receiver) = mpsc::channel();
-        without_signals(|| thread::Builder::new().spawn(move || sender.send(self.wind_down())))??;
+        without_signals(|| {
+            thread::Builder::new().spawn(move || {
+                sender.send(flux_pmix_libpmix::catch_panic(|| self.wind_down()).flatten())
+            })
+        })??;
         let late = || format!("libpmix did not stop within {STOP_DEADLINE:?}; going on without it");
         receiver.recv_timeout(STOP_DEADLINE).ok().with_context(late)?
     }
 
     /// Handlers, then namespaces, then the server: finalize stops the thread that the others need.
     fn wind_down(self) -> Result<()> {
-        upcalls::close();
+        inbox::close();
         end_callbacks();
         let names = self.namespaces.iter().flat_map(|(&home, indexes)| {
             indexes.iter().map(move |index| Namespace { home, index: index as u16 })
@@ -283,72 +293,5 @@ impl Server {
             (api.PMIx_server_finalize)()
         };
         self.library.check("PMIx_server_finalize", status)
-    }
-}
-
-/// libpmix and libevent may exit or crash when they run out of descriptors while starting.
-fn check_descriptors() -> Result<()> {
-    const NEEDED: usize = 16;
-    let spare: nix::Result<Vec<_>> =
-        (0..NEEDED).map(|_| EventFd::from_flags(EfdFlags::EFD_CLOEXEC)).collect();
-    spare.map(drop).map_err(|error| anyhow!(super::shortage(error)))
-}
-
-fn init(library: &Library, job: &Job, topology: Option<&Topology>, guarded: bool) -> Result<()> {
-    let tmpdir = job.tmpdir.as_os_str().as_bytes();
-    let mut infos = Infos::default();
-    infos
-        .string(PMIX_SERVER_NSPACE, registration::server_namespace(job))
-        .rank(PMIX_SERVER_RANK, job.index)
-        .string(PMIX_HOSTNAME, job.host())
-        .string(PMIX_SERVER_TMPDIR, tmpdir)
-        .string(PMIX_SYSTEM_TMPDIR, tmpdir)
-        .flag(PMIX_SERVER_TOOL_SUPPORT, guarded);
-    if let Some(topology) = topology {
-        infos.topology(PMIX_TOPOLOGY2, topology.handle);
-    }
-    let mut module = upcalls::module(guarded);
-    let start = library.api.PMIx_server_init;
-    // SAFETY: the module has room for any version's slots, and libpmix copies it and the attributes.
-    let start = || unsafe { start((&raw mut module).cast(), infos.as_mut_ptr(), infos.len()) };
-    // libpmix opens the directory to everyone when it writes the files by which tools find it.
-    let permissions = fs::metadata(&job.tmpdir)?.permissions();
-    library.check("PMIx_server_init", with_server_settings(library, guarded, start)?)?;
-    fs::set_permissions(&job.tmpdir, permissions)?;
-    alias_for_tools(job);
-    Ok(())
-}
-
-/// A tool looks for a file that bears the machine's name, which may not be the name of this node.
-/// Without the alias, a tool has to be given the file.
-fn alias_for_tools(job: &Job) {
-    let prefix = |host: &str| format!("pmix.{}.tool", host.split('.').next().unwrap_or(host));
-    let (ours, theirs) =
-        (prefix(job.host()), prefix(&gethostname().unwrap_or_default().to_string_lossy()));
-    for file in fs::read_dir(&job.tmpdir).into_iter().flatten().flatten().filter(|_| ours != theirs)
-    {
-        if let Some(rest) = file.file_name().to_string_lossy().strip_prefix(&ours) {
-            let _ = fs::hard_link(file.path(), job.tmpdir.join(format!("{theirs}{rest}")));
-        }
-    }
-}
-
-/// libpmix takes these settings only from the environment, where it also obeys an outer launcher.
-fn with_server_settings<T>(
-    library: &Library,
-    guarded: bool,
-    start: impl FnOnce() -> T,
-) -> Result<T> {
-    let names = env::vars_os().map(|(name, _)| name);
-    let outer = names.filter(|name| name.to_str().is_some_and(is_outer_contact));
-    // libpmix would complete a fence within the node by itself, even without a rank that it has lost.
-    let local_fences = ("PMIX_MCA_pmix_server_fence_localonly_opt".into(), Some("0".into()));
-    let ours = Components::new(guarded)
-        .of_server()
-        .map(|(name, value)| (OsString::from(name), Some(OsString::from(value))));
-    // SAFETY: the host has no other thread that reads the environment, and libpmix's new threads
-    // only wait until a rank connects, which comes later.
-    unsafe {
-        library.start_with(outer.map(|name| (name, None)).chain(ours).chain([local_fences]), start)
     }
 }

@@ -5,10 +5,10 @@ use std::ptr;
 
 use anyhow::{Result, ensure};
 use flux_pmix_libpmix::functions;
+use flux_pmix_libpmix::sys::*;
 
-use super::Library;
-use super::sys::*;
-use super::view;
+use super::library::Library;
+use super::values::view;
 use crate::job::IdSet;
 
 functions!(Hwloc {

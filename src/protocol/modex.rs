@@ -1,106 +1,129 @@
-//! Direct modex: fetching one rank's committed data from its node when someone asks for it.
+//! `PMIx_Get` of what a rank on another node has committed: the "direct modex", by which Open MPI
+//! finds a rank's network addresses when no fence has collected them.
+//!
+//! The asker's node sends `Get` to the rank's node. That reads the rank's data from its libpmix,
+//! and answers `Data` once the key is there, or else `NotFound`.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use bytes::Bytes;
-
-use super::context::Context;
-use super::message::{Fetch, Message};
-use super::ranks::LocalRanks;
-use super::timers::Timer;
-use super::{Effect, Ticket, Time};
-use crate::job::{Address, Committed, Proc, Rank, Refusal, Reply};
+use super::engine::context::Context;
+use super::engine::deadlines::Deadlines;
+use super::engine::io::{Effect, Ticket, Time};
+use super::engine::wire::messages;
+use super::health::LocalRanks;
+use crate::job::{Address, Answer, Committed, Proc, Rank, Refusal, Reply};
 
 /// How long a rank that has committed gets to add a missing key, unless the asker says. Asking
 /// for a key that never comes is legal, and libpmix waits as long for a rank on the same node.
 const KEY_PATIENCE: Duration = Duration::from_secs(2);
 
-/// libpmix tells its host only of a rank's first commit, so later ones have to be looked for.
+/// How often a rank's data is read again for a missing key; see `Quirk::ReportsFirstCommitOnly`.
 const REREAD_INTERVAL: Duration = Duration::from_millis(50);
+
+messages! {
+    ModexMessage of Modex {
+        1 => Get { ticket: Ticket, rank: Rank, key: Option<String>, timeout: Option<Duration> },
+        2 => Data { ticket: Ticket } + data,
+        3 => NotFound { ticket: Ticket },
+    }
+}
 
 #[derive(Default)]
 pub struct Modex {
-    /// This node's own fetches.
-    asked: HashMap<Ticket, Proc>,
-    /// Other nodes' fetches, by the local rank that they are about.
-    wanted: HashMap<Rank, Vec<Wish>>,
-    /// Local ranks for which a read is under way or planned.
-    reading: HashSet<Rank>,
+    /// The gets of this node's ranks.
+    own_gets: BTreeMap<Ticket, Proc>,
+    /// The gets of other nodes, by the local rank whose data they want.
+    remote_gets: BTreeMap<Rank, Vec<RemoteGet>>,
+    /// The local ranks whose data libpmix is reading, or will be asked for again.
+    reading: BTreeSet<Rank>,
+    rereads: Deadlines<Rank>,
 }
 
-struct Wish {
+struct RemoteGet {
     from: Address,
     ticket: Ticket,
     key: Option<String>,
     patient_until: Time,
     /// Whether the asker stops waiting then by itself.
-    timed: bool,
+    has_timeout: bool,
 }
 
 impl Modex {
-    pub fn fetch(
+    pub fn get(
         &mut self,
         cx: &mut Context,
         ticket: Ticket,
         target: Proc,
         key: Option<String>,
-        timeout: Option<Duration>,
     ) -> Result<(), Refusal> {
+        cx.check_series(target.job)?;
         let node = node_of(cx, target)?;
-        self.asked.insert(ticket, target);
-        if let Some(timeout) = timeout {
-            cx.after(timeout, Timer::Fetch(ticket));
-        }
-        cx.send(node, Message::Fetch(Fetch { ticket, rank: target.rank, key, timeout }));
+        self.own_gets.insert(ticket, target);
+        let timeout = cx.requests.time_of(ticket).map(|deadline| deadline.saturating_sub(cx.now));
+        cx.send(node, ModexMessage::Get { ticket, rank: target.rank, key, timeout });
         Ok(())
     }
 
-    pub fn fetched(&mut self, cx: &mut Context, ticket: Ticket, result: Result<Bytes, Refusal>) {
-        if self.asked.remove(&ticket).is_some() {
-            cx.answer(ticket, result.map(Reply::Data));
+    pub fn on_message(
+        &mut self,
+        cx: &mut Context,
+        ranks: &LocalRanks,
+        from: Address,
+        message: ModexMessage,
+    ) {
+        match message {
+            ModexMessage::Data { ticket, data } => self.answer(cx, ticket, Ok(Reply::Data(data))),
+            ModexMessage::NotFound { ticket } => self.answer(cx, ticket, Err(Refusal::NotFound)),
+            ModexMessage::Get { ticket, rank, .. } if !ranks.contains(rank) => {
+                cx.send(from, ModexMessage::NotFound { ticket })
+            }
+            ModexMessage::Get { ticket, rank, key, timeout } => {
+                let gets = self.remote_gets.entry(rank).or_default();
+                // Until the rank's first commit, nothing else clears away gets that have timed out.
+                gets.retain(|get| !get.has_timeout || cx.now < get.patient_until);
+                let patient_until = cx.after(timeout.unwrap_or(KEY_PATIENCE));
+                gets.push(RemoteGet {
+                    from,
+                    ticket,
+                    key,
+                    patient_until,
+                    has_timeout: timeout.is_some(),
+                });
+                if self.reading.insert(rank) {
+                    read(cx, ranks, rank);
+                }
+            }
         }
     }
 
-    /// Fails the fetches from jobs that have ended and from nodes that may have been lost.
-    pub fn abandon_the_dead(&mut self, cx: &mut Context) {
-        for (ticket, _) in
-            self.asked.extract_if(|_, target| node_of(cx, *target).is_err()).collect::<Vec<_>>()
-        {
+    fn answer(&mut self, cx: &mut Context, ticket: Ticket, answer: Answer) {
+        if self.own_gets.remove(&ticket).is_some() {
+            cx.answer(ticket, answer);
+        }
+    }
+
+    pub fn time_out(&mut self, cx: &mut Context, ticket: Ticket) {
+        self.answer(cx, ticket, Err(Refusal::Timeout));
+    }
+
+    /// Fails the gets from jobs that have ended, and from nodes that may have been lost.
+    pub fn refuse_gets_from_the_dead(&mut self, cx: &mut Context) {
+        let hopeless: Vec<_> =
+            self.own_gets.extract_if(.., |_, target| node_of(cx, *target).is_err()).collect();
+        for (ticket, _) in hopeless {
             cx.answer(ticket, Err(Refusal::Unreachable));
         }
     }
 
-    pub fn serve(&mut self, cx: &mut Context, ranks: &LocalRanks, from: Address, fetch: Fetch) {
-        let Fetch { ticket, rank, key, timeout } = fetch;
-        if !ranks.contains(rank) {
-            return cx.send(from, Message::Fetched(ticket, Err(Refusal::NotFound)));
-        }
-        let patient_until = cx.now.saturating_add(timeout.unwrap_or(KEY_PATIENCE));
-        let wishes = self.wanted.entry(rank).or_default();
-        // Until the rank's first commit, nothing else clears those away.
-        wishes.retain(|wish| !wish.timed || cx.now < wish.patient_until);
-        wishes.push(Wish { from, ticket, key, patient_until, timed: timeout.is_some() });
-        if !self.reading.contains(&rank) {
-            self.read(cx, ranks, rank);
-        }
-    }
-
-    pub fn read(&mut self, cx: &mut Context, ranks: &LocalRanks, rank: Rank) {
-        if self.wanted.contains_key(&rank) {
-            self.reading.insert(rank);
-            cx.emit(Effect::ReadCommitted { rank, ended: ranks.fate(rank).is_some() });
-        }
-    }
-
     /// A read that waits for the rank's first commit would now wait for ever.
-    pub fn rank_ended(&mut self, cx: &mut Context, rank: Rank) {
-        if self.wanted.contains_key(&rank) {
+    pub fn rank_exited(&mut self, cx: &mut Context, rank: Rank) {
+        if self.remote_gets.contains_key(&rank) {
             cx.emit(Effect::ReadCommitted { rank, ended: true });
         }
     }
 
-    pub fn committed(
+    pub fn on_committed(
         &mut self,
         cx: &mut Context,
         ranks: &mut LocalRanks,
@@ -108,34 +131,51 @@ impl Modex {
         read: Committed,
     ) {
         self.reading.remove(&rank);
-        let Some(mut wishes) = self.wanted.remove(&rank) else { return };
-        wishes.retain(|wish| {
-            let met = read.data.as_ref().is_some_and(|data| holds(data, wish.key.as_deref()));
-            let over = met || read.last || cx.now >= wish.patient_until;
-            let failed = read.last && ranks.fate(rank).is_some_and(|fate| !fate.is_clean());
-            if !met && failed && wish.from.job == cx.me.job && !cx.job.fault_tolerant {
-                // The cause is worth more to the user than what the asker would make of an error.
-                ranks.blame(cx, rank);
+        self.rereads.cancel(rank);
+        let Some(mut gets) = self.remote_gets.remove(&rank) else { return };
+        let rank_failed = read.last && ranks.exit_of(rank).is_some_and(|exit| !exit.is_clean());
+        gets.retain(|&RemoteGet { from, ticket, ref key, patient_until, .. }| {
+            let met = read.data.as_ref().is_some_and(|data| holds(data, key.as_deref()));
+            let over = met || read.last || cx.now >= patient_until;
+            if !met && rank_failed && from.job == cx.me.job && !cx.job.fault_tolerant {
+                // Ending the job names the failed rank, where an error would have the asker abort.
+                ranks.report_needed(cx, rank);
             } else if over {
-                let result = read.data.clone().ok_or(Refusal::NotFound);
-                cx.send(wish.from, Message::Fetched(wish.ticket, result));
+                let data = read.data.clone();
+                cx.send(
+                    from,
+                    data.map_or(ModexMessage::NotFound { ticket }, |data| ModexMessage::Data {
+                        ticket,
+                        data,
+                    }),
+                );
             }
             !over
         });
-        if !wishes.is_empty() {
-            self.wanted.insert(rank, wishes);
+        if !gets.is_empty() {
+            self.remote_gets.insert(rank, gets);
             self.reading.insert(rank);
-            cx.after(REREAD_INTERVAL, Timer::Reread(rank));
+            self.rereads.set(rank, cx.after(REREAD_INTERVAL));
         }
     }
 
-    pub fn awaits(&self, ticket: Ticket) -> bool {
-        self.asked.contains_key(&ticket)
+    pub fn on_timers(&mut self, cx: &mut Context, ranks: &LocalRanks) {
+        while let Some(rank) = self.rereads.pop_due(cx.now) {
+            read(cx, ranks, rank);
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.rereads.next()
     }
 
     pub fn is_idle(&self) -> bool {
-        self.asked.is_empty() && self.wanted.is_empty()
+        self.own_gets.is_empty() && self.remote_gets.is_empty()
     }
+}
+
+fn read(cx: &mut Context, ranks: &LocalRanks, rank: Rank) {
+    cx.emit(Effect::ReadCommitted { rank, ended: ranks.exit_of(rank).is_some() });
 }
 
 fn node_of(cx: &Context, target: Proc) -> Result<Address, Refusal> {

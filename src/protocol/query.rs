@@ -1,86 +1,143 @@
-//! The process table, gathered from the nodes when someone asks for it.
+//! `PMIx_Query_info`, from tools and from `MPI_Session_get_num_psets`, and `PMIx_Resolve_peers` and
+//! `PMIx_Resolve_nodes`, from MPICH's `MPI_Init`.
+//!
+//! A node knows all but the process table by itself. It gathers that from the job's nodes with
+//! `AskProcTable`, which each branch answers with `ProcTable`.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::Ticket;
-use super::context::Context;
-use super::message::Message;
-use super::timers::Timer;
-use crate::job::directory::Process;
-use crate::job::{IdSet, Namespace, Refusal, Reply, Table};
+use super::engine::context::Context;
+use super::engine::gather::{Ask, Gather, Gatherable, Gathered, Partial};
+use super::engine::io::{Ticket, Time};
+use super::engine::wire::{Message, messages};
+use super::health::LocalRanks;
+use super::jobs::Jobs;
+use crate::job::query::{ProcInfo, ProcTableQuery, Query, QueryResults};
+use crate::job::{Address, App, IdSet, Namespace, Refusal, Reply};
 
 /// A node may have been lost or stopped, which is when tools ask.
-const LIMIT: Duration = Duration::from_secs(10);
+pub const TIME_LIMIT: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
-pub struct Censuses(HashMap<Ticket, Census>);
-
-struct Census {
-    jobs: Vec<Namespace>,
-    processes: Vec<Process>,
-    unanswered: IdSet,
+messages! {
+    QueryMessage of Query {
+        1 => AskProcTable { ask: Ask },
+        2 => ProcTable { partial: Partial<Vec<ProcInfo>> },
+    }
 }
 
-impl Censuses {
-    /// `jobs` are the namespaces that this node knows to be running.
+impl Gatherable for Vec<ProcInfo> {
+    fn merge(&mut self, other: Self) {
+        self.extend(other);
+    }
+
+    fn ask(ask: Ask) -> impl Message {
+        QueryMessage::AskProcTable { ask }
+    }
+
+    fn partial(partial: Partial<Self>) -> impl Message {
+        QueryMessage::ProcTable { partial }
+    }
+}
+
+pub struct Queries {
+    apps: Vec<App>,
+    proc_tables: Gather<Vec<ProcInfo>>,
+    /// The rest of the results of the queries whose table is being gathered.
+    pending: BTreeMap<Ticket, QueryResults>,
+}
+
+impl Queries {
+    pub fn new(apps: Vec<App>) -> Self {
+        Self { apps, proc_tables: Gather::default(), pending: BTreeMap::new() }
+    }
+
     pub fn begin(
         &mut self,
         cx: &mut Context,
+        jobs: &Jobs,
         ticket: Ticket,
-        jobs: Vec<Namespace>,
-        table: Option<Table>,
+        query: Query,
     ) -> Result<(), Refusal> {
-        let mut census = Census { jobs, processes: Vec::new(), unanswered: IdSet::default() };
-        if let Some(Table { job, this_node_only }) = table {
-            let map = cx.map_of(job.unwrap_or(cx.job.name))?.clone();
-            census.unanswered = cx.nodes_with_survivors(&map, &map.all_ranks());
-            if this_node_only {
-                census.unanswered = map.nodes.intersection(&IdSet::one(cx.me.node));
+        let mut results = QueryResults { namespaces: namespaces(cx, jobs), ..Default::default() };
+        match query {
+            Query::Namespaces => {}
+            Query::JobMaps(Some(job)) => results.job_maps.push(cx.map_of(job)?.clone()),
+            Query::JobMaps(None) => {
+                results.job_maps.extend([&cx.job].into_iter().chain(jobs.connected(cx)).cloned())
             }
-            let nodes = census.unanswered.iter().map(|node| map.address(node)).collect();
-            cx.send_to_all(nodes, Message::Count(ticket));
-            cx.after(LIMIT, Timer::Census(ticket));
+            Query::ProcTable(ProcTableQuery { job, this_node_only }) => {
+                let map = cx.map_of(job.unwrap_or(cx.job.name))?;
+                let brokers = if this_node_only {
+                    map.nodes.intersection(&IdSet::one(cx.me.node))
+                } else {
+                    cx.brokers_with_survivors(map, &map.all_ranks())
+                };
+                self.pending.insert(ticket, results);
+                self.proc_tables.begin(cx, ticket, map.id, brokers, TIME_LIMIT);
+                self.answer_gathered(cx);
+                return Ok(());
+            }
         }
-        self.0.insert(ticket, census);
-        self.answer_if_complete(cx, ticket);
+        cx.answer(ticket, Ok(Reply::Query(results)));
         Ok(())
     }
 
-    pub fn counted(
+    pub fn on_message(
         &mut self,
         cx: &mut Context,
-        ticket: Ticket,
-        node: u32,
-        processes: Vec<Process>,
+        ranks: &LocalRanks,
+        from: Address,
+        message: QueryMessage,
     ) {
-        if let Some(census) = self.0.get_mut(&ticket) {
-            census.unanswered.remove(node);
-            census.processes.extend(processes);
-            self.answer_if_complete(cx, ticket);
+        match message {
+            QueryMessage::AskProcTable { ask } => {
+                let rows = ranks.proc_table(cx, &self.apps);
+                self.proc_tables.on_ask(cx, from, ask, rows);
+            }
+            QueryMessage::ProcTable { partial } => self.proc_tables.on_partial(cx, from, partial),
+        }
+        self.answer_gathered(cx);
+    }
+
+    pub fn on_timers(&mut self, cx: &mut Context) {
+        self.proc_tables.on_timers(cx);
+        self.answer_gathered(cx);
+    }
+
+    /// A table that lacks a node's rows would be a wrong one.
+    fn answer_gathered(&mut self, cx: &mut Context) {
+        while let Some(Gathered { number: ticket, answer: mut proc_table, silent }) =
+            self.proc_tables.next_result()
+        {
+            let Some(results) = self.pending.remove(&ticket) else { continue };
+            proc_table.sort_by_key(|row| row.proc);
+            let reply = Reply::Query(QueryResults { proc_table, ..results });
+            cx.answer(ticket, if silent.is_empty() { Ok(reply) } else { Err(Refusal::Timeout) });
         }
     }
 
-    pub fn awaits(&self, ticket: Ticket) -> bool {
-        self.0.contains_key(&ticket)
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.0.is_empty()
-    }
-
     pub fn time_out(&mut self, cx: &mut Context, ticket: Ticket) {
-        if self.0.remove(&ticket).is_some() {
+        if self.pending.remove(&ticket).is_some() {
+            self.proc_tables.abandon(ticket);
             cx.answer(ticket, Err(Refusal::Timeout));
         }
     }
 
-    fn answer_if_complete(&mut self, cx: &mut Context, ticket: Ticket) {
-        if self.0.get(&ticket).is_some_and(|census| census.unanswered.is_empty())
-            && let Some(Census { jobs, mut processes, .. }) = self.0.remove(&ticket)
-        {
-            processes.sort_by_key(|process| process.proc);
-            cx.answer(ticket, Ok(Reply::Survey { jobs, processes }));
-        }
+    pub fn deadline(&self) -> Option<Time> {
+        self.proc_tables.deadline()
     }
+
+    pub fn is_idle(&self) -> bool {
+        self.pending.is_empty() && self.proc_tables.is_idle()
+    }
+}
+
+/// This job first, then the running ones that local ranks have spawned or connected to.
+fn namespaces(cx: &Context, jobs: &Jobs) -> Vec<Namespace> {
+    let mut others: Vec<_> =
+        jobs.children().chain(jobs.connected(cx).map(|job| job.name)).collect();
+    others.sort();
+    others.dedup();
+    [cx.job.name].into_iter().chain(others).collect()
 }

@@ -11,10 +11,12 @@
 #include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/signalfd.h>
+#include <sys/timerfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -22,10 +24,11 @@
 
 #define MAX 16
 
-struct flux_watcher { int fd; flux_watcher_f callback; };
+/* A timer is a watcher of a timerfd. */
+struct flux_watcher { int fd; flux_watcher_f callback; void *arg; bool is_timer; };
 struct shell_task { int rank, status; pid_t pid; };
 
-static struct { const char *topic; flux_plugin_f callback; } handlers[MAX];
+static struct { const char *topic; flux_plugin_f callback; void *arg; } handlers[MAX];
 static struct flux_watcher watchers[MAX];
 static struct shell_task tasks[MAX], *current;
 static int handler_count, watcher_count, task_count, references;
@@ -79,14 +82,32 @@ int flux_cmd_setenvf (flux_cmd_t *cmd, int overwrite, const char *name, const ch
 int flux_plugin_add_handler (flux_plugin_t *p, const char *topic, flux_plugin_f callback, void *a)
 {
     handlers[handler_count].topic = strdup (topic);
+    handlers[handler_count].arg = a;
     handlers[handler_count++].callback = callback;
     return 0;
 }
 
 flux_watcher_t *flux_fd_watcher_create (flux_reactor_t *r, int fd, int e, flux_watcher_f f, void *a)
 {
-    watchers[watcher_count] = (struct flux_watcher){ fd, f };
+    watchers[watcher_count] = (struct flux_watcher){ fd, f, a };
     return &watchers[watcher_count++];
+}
+
+flux_watcher_t *flux_timer_watcher_create (flux_reactor_t *r, double after, double repeat, flux_watcher_f f, void *a)
+{
+    watchers[watcher_count] = (struct flux_watcher){ timerfd_create (CLOCK_MONOTONIC, TFD_CLOEXEC), f, a, true };
+    return &watchers[watcher_count++];
+}
+
+void flux_timer_watcher_reset (flux_watcher_t *w, double after, double repeat)
+{
+    struct itimerspec once = { .it_value = { after, (long)((after - (long)after) * 1e9) | 1 } };
+    timerfd_settime (w->fd, 0, &once, NULL);
+}
+
+void flux_watcher_stop (flux_watcher_t *w)
+{
+    timerfd_settime (w->fd, 0, &(struct itimerspec){ 0 }, NULL);
 }
 
 int flux_shell_getopt (flux_shell_t *s, const char *name, char **out)
@@ -147,7 +168,7 @@ static void call (const char *topic, struct shell_task *task)
 {
     current = task;
     for (int i = 0; i < handler_count; i++)
-        if (!strcmp (handlers[i].topic, topic) && handlers[i].callback (opaque, topic, NULL, NULL) < 0)
+        if (!strcmp (handlers[i].topic, topic) && handlers[i].callback (opaque, topic, NULL, handlers[i].arg) < 0)
             errx (1, "%s failed", topic);
     current = NULL;
 }
@@ -188,9 +209,12 @@ static int run_reactor (int children)
             fds[i + 1] = (struct pollfd){ watchers[i].fd, POLLIN };
         if (poll (fds, watcher_count + 1, 60000) <= 0)
             errx (1, "nothing happens");
-        for (int i = 0; i < watcher_count; i++)
+        for (int i = 0; i < watcher_count; i++) {
+            if (fds[i + 1].revents && watchers[i].is_timer)
+                flux_watcher_stop (&watchers[i]);
             if (fds[i + 1].revents)
-                watchers[i].callback (opaque, &watchers[i], ABI_POLLIN, NULL);
+                watchers[i].callback (opaque, &watchers[i], ABI_POLLIN, watchers[i].arg);
+        }
         if (fds[0].revents && read (children, &signal, sizeof (signal)) > 0) {
             int code = reap_tasks ();
             worst = code > worst ? code : worst;

@@ -12,7 +12,7 @@ use std::{env, ptr};
 
 use anyhow::{Context, Result, bail, ensure};
 use flux_pmix_libpmix::client::{Client, has_server};
-use flux_pmix_libpmix::{Loaded, is_outer_contact, locate, panic_fence};
+use flux_pmix_libpmix::{Loaded, catch_panic, is_outer_contact, locate};
 use serde_json::{Value, json};
 
 struct State {
@@ -27,16 +27,15 @@ static STATE: Mutex<State> = Mutex::new(State { library: None, client: None });
 /// `plugin` must be a plugin that Flux is loading.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn flux_plugin_init(plugin: *mut flux::flux_plugin_t) -> c_int {
-    // SAFETY: the caller's promise. The strings are static, and the handler takes no data of ours.
-    unsafe {
-        let named = flux::flux_plugin_set_name(plugin, c"pmix".as_ptr());
-        named.min(flux::flux_plugin_add_handler(
-            plugin,
-            c"upmi.*".as_ptr(),
-            Some(dispatch),
-            ptr::null_mut(),
-        ))
-    }
+    catch_panic(|| {
+        // SAFETY: the caller's promise. The strings are static, and the handler takes no data of ours.
+        unsafe {
+            let named = flux::flux_plugin_set_name(plugin, c"pmix".as_ptr());
+            let (topics, no_data) = (c"upmi.*".as_ptr(), ptr::null_mut());
+            named.min(flux::flux_plugin_add_handler(plugin, topics, Some(dispatch), no_data))
+        }
+    })
+    .unwrap_or(-1)
 }
 
 unsafe extern "C" fn dispatch(
@@ -45,23 +44,31 @@ unsafe extern "C" fn dispatch(
     arguments: *mut flux::flux_plugin_arg_t,
     _: *mut c_void,
 ) -> c_int {
+    // SAFETY: Flux passes a C string and its arguments, both valid for this call.
+    catch_panic(|| unsafe { serve(CStr::from_ptr(topic), arguments) }).unwrap_or(-1)
+}
+
+/// # Safety
+/// `arguments` are those of the callback that is running.
+unsafe fn serve(topic: &CStr, arguments: *mut flux::flux_plugin_arg_t) -> c_int {
     let mut text = ptr::null_mut();
-    // SAFETY: Flux passes a C string and its arguments, whose JSON is from malloc and ours.
-    let (topic, request) = unsafe {
+    // SAFETY: the caller's promise. The JSON is from malloc and ours.
+    let request = unsafe {
         flux::flux_plugin_arg_get(arguments, flux::ABI_PLUGIN_ARG_IN as c_int, &mut text);
         let request =
             (!text.is_null()).then(|| serde_json::from_slice(CStr::from_ptr(text).to_bytes()));
         libc::free(text.cast());
-        (CStr::from_ptr(topic), request.and_then(Result::ok).unwrap_or_default())
+        request.and_then(Result::ok).unwrap_or_default()
     };
     let state = &mut STATE.lock().unwrap_or_else(PoisonError::into_inner);
-    let (status, reply) = match panic_fence(|| state.answer(topic.to_bytes(), &request)).flatten() {
+    // Caught here too, so that Flux can show the panic's message.
+    let (status, reply) = match catch_panic(|| state.answer(topic.to_bytes(), &request)).flatten() {
         Ok(reply) => (0, reply),
         Err(error) => (-1, json!({ "errmsg": format!("{error:#}") })),
     };
     // JSON has no NUL.
     let reply = CString::new(reply.to_string()).unwrap_or_default();
-    // SAFETY: the arguments are valid for this call, and the text is copied.
+    // SAFETY: the caller's promise, and the text is copied.
     status.min(unsafe {
         flux::flux_plugin_arg_set(arguments, flux::ABI_PLUGIN_ARG_OUT as c_int, reply.as_ptr())
     })

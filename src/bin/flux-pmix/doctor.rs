@@ -57,19 +57,22 @@ pub fn examine(json: bool, program: Option<&str>) -> Result<u8> {
     let ok = findings.iter().all(|finding| finding.ok);
     if json {
         println!("{:#}", serde_json::json!({ "ok": ok, "findings": findings }));
-    }
-    for Finding { check, ok, detail, cure } in findings.iter().filter(|_| !json) {
-        let mark = if !ok {
-            "PROBLEM"
-        } else if cure.is_some() {
-            "note"
-        } else {
-            "ok"
-        };
-        println!("{mark:<8}{check:<10}{detail}");
-        cure.iter().for_each(|cure| println!("{:18}{cure}", ""));
+    } else {
+        findings.iter().for_each(print);
     }
     Ok(u8::from(!ok))
+}
+
+fn print(Finding { check, ok, detail, cure }: &Finding) {
+    let mark = match (ok, cure) {
+        (false, _) => "PROBLEM",
+        (true, Some(_)) => "note",
+        (true, None) => "ok",
+    };
+    println!("{mark:<8}{check:<10}{detail}");
+    if let Some(cure) = cure {
+        println!("{:18}{cure}", "");
+    }
 }
 
 /// Runs a command for a minute at most.

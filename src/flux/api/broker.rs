@@ -1,19 +1,17 @@
-//! The shell's connection to its broker, and its reactor, made safe.
+//! The shell's connection to its broker: requests, their answers, and jobs.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 use std::{io, ptr};
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::output::log;
-use super::shell::{c_text, check, non_null};
+use super::call::{c_text, check, non_null};
+use super::log::catch_panic;
 use super::sys::*;
-use crate::job::{JobId, Level};
-use crate::panic_fence;
-use crate::protocol::wire;
+
+type JobId = flux_jobid_t;
 
 pub const ANY_BROKER: u32 = ABI_NODEID_ANY;
 
@@ -23,8 +21,8 @@ pub struct Broker(*mut flux_t);
 /// The answer, or stream of answers, to a request.
 pub struct Future(*mut flux_future_t);
 
-/// Calls back while a descriptor is readable, until dropped.
-pub struct Watcher(*mut flux_watcher_t);
+/// A request to one of our methods.
+pub struct Request<'a>(Broker, &'a flux_msg_t);
 
 impl Broker {
     /// # Safety
@@ -33,6 +31,12 @@ impl Broker {
         Self(handle)
     }
 
+    pub(super) fn reactor(self) -> *mut flux_reactor_t {
+        // SAFETY: the handle is valid.
+        unsafe { flux_get_reactor(self.0) }
+    }
+
+    /// It may wait for the broker, so it is for the time before tasks run.
     pub fn attribute(self, name: &CStr) -> Option<String> {
         // SAFETY: the handle is valid, and lends a C string or returns null.
         unsafe {
@@ -42,42 +46,41 @@ impl Broker {
     }
 
     /// Sends bytes and expects no answer.
-    pub fn post(self, topic: &CStr, broker: u32, bytes: &[u8]) -> Result<()> {
+    pub fn post(self, topic: &str, broker: u32, bytes: &[u8]) -> Result<()> {
         let (start, flags) = (bytes.as_ptr().cast(), ABI_RPC_NORESPONSE as c_int);
         // SAFETY: the handle is valid, and the topic and bytes are copied.
-        let future =
-            unsafe { flux_rpc_raw(self.0, topic.as_ptr(), start, bytes.len(), broker, flags) };
+        let future = unsafe {
+            flux_rpc_raw(self.0, c_text(topic).as_ptr(), start, bytes.len(), broker, flags)
+        };
         non_null("flux_rpc_raw", future).map(Future).map(drop)
     }
 
-    pub fn call(self, topic: &CStr, broker: u32, request: &Value) -> Result<Future> {
+    pub fn call(self, topic: &str, broker: u32, request: &Value) -> Result<Future> {
         let request = c_text(&request.to_string());
         // SAFETY: the handle is valid, and the C strings are copied.
         non_null("flux_rpc", unsafe {
-            flux_rpc(self.0, topic.as_ptr(), request.as_ptr(), broker, 0)
+            flux_rpc(self.0, c_text(topic).as_ptr(), request.as_ptr(), broker, 0)
         })
         .map(Future)
     }
 
-    /// Submits a job, signed as the user's own commands would. Blocks until Flux has taken it.
-    pub fn submit(self, jobspec: &Value) -> Result<JobId> {
-        let (jobspec, mut id) = (c_text(&jobspec.to_string()), 0);
-        // SAFETY: the handle is valid and the jobspec is copied. The future is then valid too.
-        unsafe {
-            let future =
-                flux_job_submit(self.0, jobspec.as_ptr(), ABI_JOB_URGENCY_DEFAULT as c_int, 0);
-            let future = Future(non_null("flux_job_submit", future)?);
-            if flux_job_submit_get_id(future.0, &mut id) < 0 { Err(future.error()) } else { Ok(id) }
-        }
+    /// Submits a job, signed as the user's own commands would. It leads to [`Future::job_id`].
+    pub fn submit(self, jobspec: &Value) -> Result<Future> {
+        let (jobspec, urgency) = (c_text(&jobspec.to_string()), ABI_JOB_URGENCY_DEFAULT as c_int);
+        // SAFETY: the handle is valid, and the jobspec is copied.
+        non_null("flux_job_submit", unsafe {
+            flux_job_submit(self.0, jobspec.as_ptr(), urgency, 0)
+        })
+        .map(Future)
     }
 
-    /// Posts a fatal exception, and waits for that. Flux before 0.84 ignores the exit status.
-    pub fn raise(self, job: JobId, kind: &str, note: &str, status: Option<u8>) -> Result<()> {
+    /// Posts a fatal exception. Flux before 0.84 ignores the exit status.
+    pub fn raise(self, job: JobId, kind: &str, note: &str, status: Option<u8>) -> Result<Future> {
         let mut exception = json!({ "id": job, "type": kind, "severity": 0, "note": note });
-        status
-            .into_iter()
-            .for_each(|status| exception["wait_status"] = (i32::from(status) << 8).into());
-        self.call(c"job-manager.raise", ANY_BROKER, &exception)?.get().map(drop)
+        if let Some(status) = status {
+            exception["wait_status"] = (i32::from(status) << 8).into();
+        }
+        self.call("job-manager.raise", ANY_BROKER, &exception)
     }
 
     /// Streams the entries of one of a job's eventlogs, which may be `yet_to_be_made`.
@@ -91,18 +94,6 @@ impl Broker {
         // SAFETY: the handle is valid, and the path is copied.
         let future = unsafe { flux_job_event_watch(self.0, job, eventlog.as_ptr(), flags) };
         non_null("flux_job_event_watch", future).map(Future)
-    }
-
-    pub fn watch(self, descriptor: &impl AsFd, callback: flux_watcher_f) -> Result<Watcher> {
-        let (descriptor, events) = (descriptor.as_fd().as_raw_fd(), ABI_POLLIN as c_int);
-        // SAFETY: the handle and its reactor are valid. The callback takes no argument of ours.
-        unsafe {
-            let reactor = flux_get_reactor(self.0);
-            let watcher =
-                flux_fd_watcher_create(reactor, descriptor, events, callback, ptr::null_mut());
-            flux_watcher_start(non_null("flux_fd_watcher_create", watcher)?);
-            Ok(Watcher(watcher))
-        }
     }
 }
 
@@ -123,6 +114,17 @@ impl Future {
         }
     }
 
+    /// For the answer to [`Broker::submit`].
+    pub fn job_id(&self) -> Result<JobId> {
+        let mut id = 0;
+        // SAFETY: the future is valid, and the call only writes the id.
+        if unsafe { flux_job_submit_get_id(self.0, &mut id) } < 0 {
+            Err(self.error())
+        } else {
+            Ok(id)
+        }
+    }
+
     /// Why the call that was just made on this future failed.
     fn error(&self) -> anyhow::Error {
         let cause = anyhow::Error::from(io::Error::last_os_error());
@@ -138,24 +140,39 @@ impl Future {
         }
     }
 
+    /// Calls `on_answer` from the reactor when the answer is there, or after `timeout`.
+    pub fn then(
+        self,
+        timeout: Option<Duration>,
+        on_answer: impl FnOnce(&Self) + 'static,
+    ) -> Result<()> {
+        let mut on_answer = Some(on_answer);
+        self.for_each(timeout, move |future| {
+            if let Some(on_answer) = on_answer.take() {
+                on_answer(future);
+            }
+            false
+        })
+    }
+
     /// Calls `on_answer` from the reactor for each answer, for as long as it returns true.
-    pub fn then<F: FnMut(Result<Value>) -> bool + 'static>(
+    pub fn for_each<F: FnMut(&Self) -> bool + 'static>(
         self,
         timeout: Option<Duration>,
         on_answer: F,
     ) -> Result<()> {
-        unsafe extern "C" fn resume<F: FnMut(Result<Value>) -> bool>(
+        unsafe extern "C" fn resume<F: FnMut(&Future) -> bool>(
             _: *mut flux_future_t,
             state: *mut c_void,
         ) {
-            // SAFETY: the pointer was made below from this box, and is ours until we give it back.
-            let mut state = unsafe { Box::from_raw(state.cast::<(Future, F)>()) };
-            match panic_fence(|| (state.1)(state.0.get())) {
-                // SAFETY: the future is valid. Flux calls back with the same pointer.
-                Ok(true) => unsafe { flux_future_reset(Box::leak(state).0.0) },
-                Ok(false) => {}
-                Err(panic) => log(Level::Error, &panic.to_string()),
-            }
+            catch_panic((), || {
+                // SAFETY: the pointer was made below from this box, and is ours until we give it back.
+                let mut state = unsafe { Box::from_raw(state.cast::<(Future, F)>()) };
+                if (state.1)(&state.0) {
+                    // SAFETY: the future is valid. Flux calls back with the same pointer.
+                    unsafe { flux_future_reset(Box::leak(state).0.0) };
+                }
+            })
         }
         let (future, seconds) = (self.0, timeout.map_or(-1.0, |timeout| timeout.as_secs_f64()));
         let state = Box::into_raw(Box::new((self, on_answer))).cast();
@@ -174,13 +191,6 @@ impl Drop for Future {
     }
 }
 
-impl Drop for Watcher {
-    fn drop(&mut self) {
-        // SAFETY: we own the watcher, and drop it before the shell destroys its reactor.
-        unsafe { flux_watcher_destroy(self.0) }
-    }
-}
-
 /// The error number with which Flux refused a request.
 pub fn errno_of(error: &anyhow::Error) -> Option<c_int> {
     error.downcast_ref::<io::Error>()?.raw_os_error()
@@ -196,26 +206,26 @@ pub fn job_name(job: JobId) -> String {
     CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// # Safety
-/// `request` is a message that the shell has passed to one of our handlers, and outlives `'a`.
-pub unsafe fn payload<'a>(request: *const flux_msg_t) -> Result<&'a [u8]> {
-    let (mut start, mut length) = (ptr::null(), 0);
-    // SAFETY: the caller's promise. The message lends its payload.
-    unsafe {
-        let status = flux_request_decode_raw(request, ptr::null_mut(), &mut start, &mut length);
-        check("flux_request_decode_raw", status)?;
-        Ok(if start.is_null() { &[] } else { std::slice::from_raw_parts(start.cast(), length) })
+impl<'a> Request<'a> {
+    /// # Safety
+    /// The message came through this handle, which stays open.
+    pub(super) unsafe fn new(handle: *mut flux_t, message: &'a flux_msg_t) -> Self {
+        Self(Broker(handle), message)
     }
-}
 
-/// Answers any request with our message format, which shows that the plugin is running here.
-pub unsafe extern "C" fn acknowledge(
-    handle: *mut flux_t,
-    _: *mut flux_msg_handler_t,
-    request: *const flux_msg_t,
-    _: *mut c_void,
-) {
-    let answer = c_text(&json!({ "format": wire::VERSION }).to_string());
-    // SAFETY: the shell passes its handle and a request, and the answer is copied.
-    unsafe { flux_respond(handle, request, answer.as_ptr()) };
+    pub fn payload(&self) -> Result<&'a [u8]> {
+        let (mut start, mut length) = (ptr::null(), 0);
+        // SAFETY: the message is valid, and lends its payload for as long as it is.
+        unsafe {
+            let status = flux_request_decode_raw(self.1, ptr::null_mut(), &mut start, &mut length);
+            check("flux_request_decode_raw", status)?;
+            Ok(if start.is_null() { &[] } else { std::slice::from_raw_parts(start.cast(), length) })
+        }
+    }
+
+    pub fn respond(&self, answer: &Value) -> Result<()> {
+        let answer = c_text(&answer.to_string());
+        // SAFETY: the handle and the message are valid, and the answer is copied.
+        check("flux_respond", unsafe { flux_respond(self.0.0, self.1, answer.as_ptr()) }).map(drop)
+    }
 }

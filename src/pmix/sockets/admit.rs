@@ -1,12 +1,13 @@
 //! Which connections libpmix gets to see, and when.
 //!
-//! libpmix serves nobody else while it waits for a new client's greeting
-//! (`pmix_ptl_base_connection_handler`, through 6.1), so it gets a connection only once that is there.
+//! Only the job's owner may connect. libpmix serves nobody else while it waits for a new client's
+//! first message, its greeting (`Quirk::BlocksOnGreeting`), so it gets the client once that is there.
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use nix::errno::Errno;
@@ -16,9 +17,9 @@ use nix::unistd::geteuid;
 
 use super::owner::Owners;
 use super::requests::{self, HEADER_BYTES};
-use super::with_hook;
 use crate::job::Level;
-use crate::pmix::upcalls::{Upcall, post};
+use crate::pmix::guard::catch_panic;
+use crate::pmix::inbox::{Upcall, post};
 
 /// Most greetings follow their connection within this many milliseconds, and need no thread.
 const PROMPT_MILLISECONDS: u8 = 1;
@@ -26,20 +27,32 @@ const PROMPT_MILLISECONDS: u8 = 1;
 /// A socket's buffer surely holds this much of a greeting. A rank's has under 400 bytes.
 const MAX_AWAITED_BYTES: usize = 16 << 10;
 
-pub struct Door {
+struct Admission {
     owners: Owners,
     warned_of_stranger: bool,
     /// Connections whose greeting came late, and has come.
     greeted: VecDeque<TcpStream>,
 }
 
-impl Door {
-    pub fn open() -> anyhow::Result<Self> {
-        Ok(Self { owners: Owners::open()?, warned_of_stranger: false, greeted: VecDeque::new() })
-    }
+static ADMISSION: Mutex<Option<Admission>> = Mutex::new(None);
 
-    /// The connection that libpmix is to get now that `client` has been accepted, if any.
-    pub fn admit(&mut self, client: TcpStream) -> Option<TcpStream> {
+fn admission() -> MutexGuard<'static, Option<Admission>> {
+    ADMISSION.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn open() -> anyhow::Result<()> {
+    let owners = Owners::open()?;
+    *admission() = Some(Admission { owners, warned_of_stranger: false, greeted: VecDeque::new() });
+    Ok(())
+}
+
+/// The connection that libpmix is to get now that `client` has been accepted, if any.
+pub fn admit(client: TcpStream) -> Option<TcpStream> {
+    admission().as_mut()?.admit(client)
+}
+
+impl Admission {
+    fn admit(&mut self, client: TcpStream) -> Option<TcpStream> {
         if self.is_owners(&client) {
             // An event just before a reply would otherwise hold that back for the client's ACK.
             let _ = client.set_nodelay(true);
@@ -49,7 +62,7 @@ impl Door {
                 return Some(client);
             }
             let waiter = thread::Builder::new().stack_size(128 << 10);
-            if let Err(error) = waiter.spawn(move || await_greeting(client)) {
+            if let Err(error) = waiter.spawn(move || catch_panic((), || await_greeting(client))) {
                 post(Upcall::Broken(format!("cannot wait for a rank's greeting: {error}")));
             }
         }
@@ -79,7 +92,9 @@ fn await_greeting(client: TcpStream) {
     else {
         return;
     };
-    with_hook(|hook| hook.door.greeted.push_back(client));
+    if let Some(admission) = admission().as_mut() {
+        admission.greeted.push_back(client);
+    }
     // An empty connection makes libpmix call accept, which then gives it the client instead.
     if let Err(error) = TcpStream::connect(listener) {
         post(Upcall::Broken(format!("cannot hand a rank's connection to libpmix: {error}")));

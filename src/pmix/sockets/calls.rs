@@ -1,6 +1,6 @@
-//! What libpmix calls in place of libc's functions on sockets.
+//! What libpmix calls in place of libc's and libevent's functions on sockets.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_short, c_void};
 use std::net::TcpStream;
 use std::os::fd::{FromRawFd, IntoRawFd, RawFd};
 use std::time::Duration;
@@ -9,13 +9,25 @@ use anyhow::Result;
 use libc::{iovec, sockaddr, socklen_t};
 use nix::errno::Errno;
 
+use super::admit;
 use super::got::{self, Redirect};
+use super::hook::{self, with_observer};
+use super::libevent::{EV_READ, Event, Libevent};
 use super::requests::HEADER_BYTES;
-use super::with_hook;
-use crate::pmix::upcalls::{Upcall, fenced, post};
-use crate::pmix::{Library, shortage, view};
+use crate::pmix::descriptors::shortage;
+use crate::pmix::guard::catch_panic;
+use crate::pmix::inbox::{Upcall, post};
+use crate::pmix::library::Library;
+use crate::pmix::values::view;
 
-pub fn redirect(library: &Library) -> Result<()> {
+pub fn redirect_libevent(library: &Library) -> Result<()> {
+    let original = Libevent::of(library)?.event_assign as _;
+    let redirect = Redirect { name: c"event_assign", original, replacement: event_assign as _ };
+    // SAFETY: the library stays loaded and has no thread yet. The signature is libevent's.
+    unsafe { got::redirect(library.api.PMIx_server_setup_fork as _, &[redirect]) }
+}
+
+pub fn redirect_libc(library: &Library) -> Result<()> {
     let replacements = [
         (c"accept", accept as *const c_void),
         (c"recv", recv as _),
@@ -39,7 +51,7 @@ fn fail<T: From<i8>>(error: Errno) -> T {
 }
 
 fn is_client(descriptor: RawFd) -> bool {
-    with_hook(|hook| hook.observer.knows(descriptor))
+    with_observer(|observer| observer.knows(descriptor))
 }
 
 /// Any error but EAGAIN makes libpmix stop listening for good.
@@ -48,28 +60,30 @@ unsafe extern "C" fn accept(
     address: *mut sockaddr,
     length: *mut socklen_t,
 ) -> c_int {
-    // SAFETY: these are the arguments that libpmix meant for accept.
-    match Errno::result(unsafe { libc::accept4(listener, address, length, libc::SOCK_CLOEXEC) }) {
-        Ok(descriptor) => {
-            // SAFETY: the descriptor is new, and nothing else owns it.
-            let client = unsafe { TcpStream::from_raw_fd(descriptor) };
-            let admitted = with_hook(|hook| {
-                let descriptor = hook.door.admit(client)?.into_raw_fd();
-                hook.observer.accepted(descriptor);
-                Some(descriptor)
-            });
-            admitted.unwrap_or_else(|| fail(Errno::EAGAIN))
+    catch_panic(-1, || {
+        // SAFETY: these are the arguments that libpmix meant for accept.
+        match Errno::result(unsafe { libc::accept4(listener, address, length, libc::SOCK_CLOEXEC) })
+        {
+            Ok(descriptor) => {
+                // SAFETY: the descriptor is new, and nothing else owns it.
+                let client = unsafe { TcpStream::from_raw_fd(descriptor) };
+                let Some(descriptor) = admit::admit(client).map(TcpStream::into_raw_fd) else {
+                    return fail(Errno::EAGAIN);
+                };
+                with_observer(|observer| observer.accepted(descriptor));
+                descriptor
+            }
+            Err(error @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS | Errno::ENOMEM)) => {
+                let cause = format!("cannot accept a rank's connection: {}", shortage(error));
+                post(Upcall::Broken(cause));
+                // The listener stays readable until the job has been ended.
+                std::thread::sleep(Duration::from_millis(20));
+                fail(Errno::EAGAIN)
+            }
+            Err(Errno::ECONNABORTED) => fail(Errno::EAGAIN),
+            Err(error) => fail(error),
         }
-        Err(error @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS | Errno::ENOMEM)) => {
-            let cause = || format!("cannot accept a rank's connection: {}", shortage(error));
-            fenced(|| post(Upcall::Broken(cause())));
-            // The listener stays readable until the job has been ended.
-            std::thread::sleep(Duration::from_millis(20));
-            fail(Errno::EAGAIN)
-        }
-        Err(Errno::ECONNABORTED) => fail(Errno::EAGAIN),
-        Err(error) => fail(error),
-    }
+    })
 }
 
 /// libpmix uses this for greetings alone: once for the header, and once for the body.
@@ -79,43 +93,50 @@ unsafe extern "C" fn recv(
     size: usize,
     flags: c_int,
 ) -> isize {
-    // SAFETY: these are the arguments that libpmix meant for recv.
-    let received = Errno::result(unsafe { libc::recv(descriptor, buffer, size, flags) });
-    if received == Ok(size as isize) && size > HEADER_BYTES {
-        // SAFETY: the kernel has just filled the buffer, which libpmix lends for this call.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.cast(), size) };
-        with_hook(|hook| hook.observer.greeted(descriptor, bytes));
-    }
-    received.unwrap_or_else(fail)
+    catch_panic(-1, || {
+        // SAFETY: these are the arguments that libpmix meant for recv.
+        let received = Errno::result(unsafe { libc::recv(descriptor, buffer, size, flags) });
+        if received == Ok(size as isize) && size > HEADER_BYTES {
+            // SAFETY: the kernel has just filled the buffer, which libpmix lends for this call.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.cast(), size) };
+            with_observer(|observer| observer.greeted(descriptor, bytes));
+        }
+        received.unwrap_or_else(fail)
+    })
 }
 
-/// libpmix corrupts its heap when it cannot answer a greeting, so a rank that has just been killed
-/// seems to take the answer. The next read finds that it is gone.
+/// A rank that has just been killed seems to take the answer to its greeting, and the next read finds
+/// that it is gone; see `Quirk::FailsOnUnansweredGreeting`.
 unsafe extern "C" fn send(
     descriptor: c_int,
     buffer: *const c_void,
     size: usize,
     flags: c_int,
 ) -> isize {
-    // SAFETY: these are the arguments that libpmix meant for send.
-    let sent = unsafe { libc::send(descriptor, buffer, size, flags | libc::MSG_NOSIGNAL) };
-    ignore_departure(descriptor, Errno::result(sent), size)
+    catch_panic(-1, || {
+        // SAFETY: these are the arguments that libpmix meant for send.
+        let sent = unsafe { libc::send(descriptor, buffer, size, flags | libc::MSG_NOSIGNAL) };
+        ignore_departure(descriptor, Errno::result(sent), size)
+    })
 }
 
 unsafe extern "C" fn writev(descriptor: c_int, parts: *const iovec, count: c_int) -> isize {
-    // SAFETY: libpmix lends the parts and their bytes for this call.
-    let (size, first) = unsafe {
-        let parts = view::slice(parts, count as usize);
-        let first = parts.first().map(|part| view::slice(part.iov_base.cast::<u8>(), part.iov_len));
-        (parts.iter().map(|part| part.iov_len).sum(), first.unwrap_or_default())
-    };
-    // A reply starts with its header as a part of its own.
-    if first.len() == HEADER_BYTES {
-        with_hook(|hook| hook.observer.answered(descriptor, first));
-    }
-    // SAFETY: these are the arguments that libpmix meant for writev.
-    let written = unsafe { libc::writev(descriptor, parts, count) };
-    ignore_departure(descriptor, Errno::result(written), size)
+    catch_panic(-1, || {
+        // SAFETY: libpmix lends the parts and their bytes for this call.
+        let (size, first) = unsafe {
+            let parts = view::slice(parts, count as usize);
+            let first =
+                parts.first().map(|part| view::slice(part.iov_base.cast::<u8>(), part.iov_len));
+            (parts.iter().map(|part| part.iov_len).sum(), first.unwrap_or_default())
+        };
+        // A reply starts with its header as a part of its own.
+        if first.len() == HEADER_BYTES {
+            with_observer(|observer| observer.answered(descriptor, first));
+        }
+        // SAFETY: these are the arguments that libpmix meant for writev.
+        let written = unsafe { libc::writev(descriptor, parts, count) };
+        ignore_departure(descriptor, Errno::result(written), size)
+    })
 }
 
 fn ignore_departure(descriptor: RawFd, written: nix::Result<isize>, size: usize) -> isize {
@@ -126,27 +147,29 @@ fn ignore_departure(descriptor: RawFd, written: nix::Result<isize>, size: usize)
 }
 
 unsafe extern "C" fn read(descriptor: c_int, buffer: *mut c_void, size: usize) -> isize {
-    // SAFETY: these are the arguments that libpmix meant for read.
-    let result = Errno::result(unsafe { libc::read(descriptor, buffer, size) });
-    match result {
-        Ok(count @ 1..) => {
-            // SAFETY: the kernel has just filled this much of the buffer.
-            let bytes = unsafe { view::slice(buffer.cast::<u8>(), count as usize) };
-            if with_hook(|hook| hook.observer.received(descriptor, bytes)) {
-                acknowledge_now(descriptor);
+    catch_panic(-1, || {
+        // SAFETY: these are the arguments that libpmix meant for read.
+        let result = Errno::result(unsafe { libc::read(descriptor, buffer, size) });
+        match result {
+            Ok(count @ 1..) => {
+                // SAFETY: the kernel has just filled this much of the buffer.
+                let bytes = unsafe { view::slice(buffer.cast::<u8>(), count as usize) };
+                if with_observer(|observer| observer.received(descriptor, bytes)) {
+                    acknowledge_now(descriptor);
+                }
             }
+            Err(Errno::EINTR | Errno::EAGAIN) => {}
+            _ if with_observer(|observer| observer.closed_by_client(descriptor)) => {
+                return fail(Errno::EAGAIN);
+            }
+            _ => {}
         }
-        Err(Errno::EINTR | Errno::EAGAIN) => {}
-        _ if with_hook(|hook| hook.observer.closed_by_client(descriptor)) => {
-            return fail(Errno::EAGAIN);
-        }
-        _ => {}
-    }
-    result.unwrap_or_else(fail)
+        result.unwrap_or_else(fail)
+    })
 }
 
 /// Some requests get no answer that could carry the ACK, and the client holds its next one back
-/// until that comes, 40 ms later.
+/// until that comes, 40 ms later; see `Quirk::DelaysAcknowledgement`.
 fn acknowledge_now(descriptor: RawFd) {
     let on: c_int = 1;
     let (option, size) = ((&raw const on).cast(), size_of_val(&on) as socklen_t);
@@ -155,7 +178,29 @@ fn acknowledge_now(descriptor: RawFd) {
 }
 
 unsafe extern "C" fn close(descriptor: c_int) -> c_int {
-    with_hook(|hook| hook.observer.closing(descriptor));
-    // SAFETY: this is the descriptor that libpmix meant to close.
-    unsafe { libc::close(descriptor) }
+    catch_panic(-1, || {
+        hook::note_close(descriptor);
+        // SAFETY: this is the descriptor that libpmix meant to close.
+        unsafe { libc::close(descriptor) }
+    })
+}
+
+unsafe extern "C" fn event_assign(
+    event: *mut c_void,
+    base: *mut c_void,
+    descriptor: c_int,
+    kinds: c_short,
+    callback: *mut c_void,
+    argument: *mut c_void,
+) -> c_int {
+    catch_panic(-1, || {
+        let Some(libevent) = Libevent::found() else { return -1 };
+        // Most events only move work to libpmix's thread, and have no descriptor.
+        if descriptor >= 0 {
+            // SAFETY: the hook keeps the event only for a client's descriptor, and until its close.
+            hook::note_event(descriptor, unsafe { Event::new(event) }, kinds & EV_READ != 0);
+        }
+        // SAFETY: these are the arguments that libpmix meant for event_assign.
+        unsafe { (libevent.event_assign)(event, base, descriptor, kinds, callback, argument) }
+    })
 }

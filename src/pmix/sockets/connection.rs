@@ -1,16 +1,14 @@
 //! What is known of one client's connection, from the bytes that pass over it.
 #![forbid(unsafe_code)]
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use flux_pmix_libpmix::Version;
 use nix::unistd::{getegid, geteuid};
 
-use super::libevent::Event;
 use super::requests::{self, Blocking, Command, Fence, Format, HEADER_BYTES};
 use crate::job::{Awaited, Kind, Proc, Stage};
-use crate::pmix::upcalls::{Upcall, post};
 
 /// Open MPI 5 makes up to this many fences in `MPI_Init`.
 const START_UP_FENCES: u32 = 4;
@@ -23,10 +21,9 @@ pub struct Connection {
     pub state: State,
     /// Whether libpmix has reported the connection too.
     pub confirmed: bool,
-    pub read_event: Option<Event>,
-    pub write_event: Option<Event>,
+    pub can_park: bool,
     /// The unanswered requests by their tags. `None` for one that names what we do not know.
-    pub waits: HashMap<u32, (Instant, Option<Awaited>)>,
+    pub waits: BTreeMap<u32, (Instant, Option<Awaited>)>,
     format: Format,
     /// The header and what matters of the body of the request that is coming in.
     partial: Vec<u8>,
@@ -56,7 +53,7 @@ pub enum Received {
 
 impl Connection {
     /// Notes who has connected. The kernel has vouched for the user, so the rank's own claim is
-    /// replaced: in a user namespace it would be wrong, and libpmix deadlocks when it refuses one.
+    /// replaced: in a user namespace it would be wrong (`Quirk::BelievesClaimedUser`).
     pub fn greeted(&mut self, bytes: &mut [u8]) {
         let Some(greeting) = requests::greeting(bytes) else { return };
         (self.proc, self.version, self.format) =
@@ -121,15 +118,7 @@ impl Connection {
         }
     }
 
-    pub fn end(&mut self) {
-        if let (Some(proc), State::Open) = (self.proc, self.state) {
-            self.state = State::Dropped;
-            post(Upcall::Dropped(proc.rank, self.collective().cloned()));
-        }
-        self.waits.clear();
-    }
-
-    fn collective(&self) -> Option<&Kind> {
+    pub fn collective(&self) -> Option<&Kind> {
         self.waits.values().find_map(|(_, awaited)| Some(&awaited.as_ref()?.collective()?.kind))
     }
 

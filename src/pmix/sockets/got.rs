@@ -58,11 +58,10 @@ pub unsafe fn redirect(inside: *const c_void, redirects: &[Redirect]) -> Result<
     // The loader makes the whole pages of this segment read-only.
     let bounds = relro.map_or([0, 0], |relro| [relro.p_vaddr, relro.p_vaddr + relro.p_memsz]);
     let [start, end] = bounds.map(|offset| offset as usize / page * page);
-    let protect = |flags| match NonNull::new(base.wrapping_byte_add(start)).filter(|_| end > start)
-    {
+    let protect = |flags| match NonNull::new(base.wrapping_byte_add(start)) {
         // SAFETY: these pages are the library's own data, and stay readable.
-        Some(pages) => unsafe { mprotect(pages, end - start, flags) },
-        None => Ok(()),
+        Some(pages) if end > start => unsafe { mprotect(pages, end - start, flags) },
+        _ => Ok(()),
     };
     protect(ProtFlags::PROT_READ | ProtFlags::PROT_WRITE).context("mprotect")?;
     for (slot, replacement) in patches {
@@ -91,8 +90,10 @@ fn slots(
         let symbol = symbols.get(symbol as usize)?;
         if symbol.is_undefined() {
             let name = names.get_raw(symbol.st_name as usize)?;
-            let wanted = redirects.iter().position(|wanted| wanted.name.to_bytes() == name);
-            wanted.into_iter().for_each(|place| slots[place].push(offset as usize));
+            if let Some(place) = redirects.iter().position(|wanted| wanted.name.to_bytes() == name)
+            {
+                slots[place].push(offset as usize);
+            }
         }
     }
     Ok(slots)

@@ -6,10 +6,9 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use flux_pmix_libpmix::functions;
 
-use super::{got, with_hook};
-use crate::pmix::Library;
+use crate::pmix::library::Library;
 
-const EV_READ: c_short = 0x02;
+pub const EV_READ: c_short = 0x02;
 
 functions!(pub Libevent {
     fn event_assign(*mut c_void, *mut c_void, c_int, c_short, *mut c_void, *mut c_void) -> c_int;
@@ -20,14 +19,14 @@ functions!(pub Libevent {
 static LIBEVENT: OnceLock<Libevent> = OnceLock::new();
 
 impl Libevent {
-    /// Must come before the server starts.
-    pub fn hook(library: &Library) -> Result<()> {
+    /// The libevent that libpmix links.
+    pub fn of(library: &Library) -> Result<&'static Self> {
         let found = Self::find(&library.handle)?;
-        let original = LIBEVENT.get_or_init(|| found).event_assign as _;
-        let redirect =
-            got::Redirect { name: c"event_assign", original, replacement: event_assign as _ };
-        // SAFETY: the library stays loaded and has no thread yet. The signature is libevent's.
-        unsafe { got::redirect(library.api.PMIx_server_setup_fork as _, &[redirect]) }
+        Ok(LIBEVENT.get_or_init(|| found))
+    }
+
+    pub fn found() -> Option<&'static Self> {
+        LIBEVENT.get()
     }
 }
 
@@ -39,6 +38,12 @@ pub struct Event(*mut c_void);
 unsafe impl Send for Event {}
 
 impl Event {
+    /// # Safety
+    /// `event` is being assigned to a client's descriptor, and is not used after that is closed.
+    pub unsafe fn new(event: *mut c_void) -> Self {
+        Self(event)
+    }
+
     /// Keeps libpmix from being called for the socket.
     pub fn suspend(&self) {
         if let Some(libevent) = LIBEVENT.get() {
@@ -54,21 +59,4 @@ impl Event {
             unsafe { (libevent.event_active)(self.0, EV_READ.into(), 1) };
         }
     }
-}
-
-unsafe extern "C" fn event_assign(
-    event: *mut c_void,
-    base: *mut c_void,
-    descriptor: c_int,
-    kinds: c_short,
-    callback: *mut c_void,
-    argument: *mut c_void,
-) -> c_int {
-    let Some(libevent) = LIBEVENT.get() else { return -1 };
-    // Most events only move work to libpmix's thread, and have no descriptor.
-    if descriptor >= 0 {
-        with_hook(|hook| hook.observer.watched(descriptor, Event(event), kinds & EV_READ != 0));
-    }
-    // SAFETY: these are the arguments that libpmix meant for event_assign.
-    unsafe { (libevent.event_assign)(event, base, descriptor, kinds, callback, argument) }
 }

@@ -1,22 +1,45 @@
-//! What the clients ask, and when libpmix may learn that one has left.
+//! What the clients ask, and when libpmix may learn that one has left. This only decides: it makes
+//! no call, and leaves [`Action`]s for the hook to carry out.
 //!
-//! libpmix's `lost_connection` (through 6.1) takes a rank out of every collective under way, and
-//! drops the gets that wait for it, even if the rank has finalized and will connect again. So the
-//! end of a connection is "parked": for good if the rank failed, and else until nobody waits for it.
+//! When a connection ends, libpmix takes its rank out of every collective under way and drops the
+//! gets that wait for it, even if the rank has finalized and will connect again
+//! (`Quirk::CompletesWithoutLostRank`). So libpmix is kept from reading the end, which "parks" the
+//! connection: for good if the rank has failed, and else until nobody waits for it.
+#![forbid(unsafe_code)]
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
-use std::ptr;
 
 use flux_pmix_libpmix::Version;
 
 use super::connection::{Connection, Received, State};
-use super::libevent::Event;
-use super::{Reported, requests, warn_unobserved};
-use crate::job::{Proc, Rank, Wait};
-use crate::pmix::Library;
-use crate::pmix::completion::ignore;
-use crate::pmix::upcalls::{Upcall, post};
+use super::requests;
+use crate::job::{Kind, Proc, Rank, Wait};
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// Some rank has begun to wait.
+    ReportWaiting,
+    /// A connection has ended without finalizing, during this collective if any.
+    ReportDropped(Rank, Option<Kind>),
+    Park(RawFd),
+    /// Have libpmix read the end of the connection again.
+    Unpark(RawFd),
+    /// A fault-tolerant job goes on without this rank.
+    Deregister(Proc),
+    WarnOfMismatch(&'static str),
+}
+
+/// What an upcall says has happened, and so must have been observed.
+#[derive(Clone, Copy, Debug)]
+pub enum Reported {
+    Connect(Proc),
+    Fence,
+    Finalize(Proc),
+}
 
 #[derive(Default)]
 pub struct Observer {
@@ -29,6 +52,7 @@ pub struct Observer {
     to_release: Vec<(RawFd, Proc)>,
     /// The ranks' requests for fences, less libpmix's upcalls for them.
     unreported_fences: u64,
+    actions: Vec<Action>,
 }
 
 impl Observer {
@@ -58,12 +82,15 @@ impl Observer {
         }
     }
 
-    pub fn watched(&mut self, descriptor: RawFd, event: Event, for_reading: bool) {
-        match self.connections.get_mut(&descriptor) {
-            Some(connection) if for_reading => connection.read_event = Some(event),
-            Some(connection) => connection.write_event = Some(event),
-            None => {}
+    /// The event through which libpmix reads the connection is known now.
+    pub fn can_park(&mut self, descriptor: RawFd) {
+        if let Some(connection) = self.connections.get_mut(&descriptor) {
+            connection.can_park = true;
         }
+    }
+
+    pub fn take_actions(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.actions)
     }
 
     /// Returns whether the bytes should be acknowledged at once, as no answer may follow.
@@ -72,7 +99,7 @@ impl Observer {
         let Some(request) = connection.received(bytes) else { return false };
         self.unreported_fences += u64::from(request == Received::Fence);
         if request != Received::NoWait && !std::mem::replace(&mut self.announced, true) {
-            post(Upcall::Waiting);
+            self.actions.push(Action::ReportWaiting);
         }
         request == Received::NoWait
     }
@@ -88,55 +115,46 @@ impl Observer {
 
     /// Returns whether libpmix is not to learn of that now.
     pub fn closed_by_client(&mut self, descriptor: RawFd) -> bool {
-        let Some(connection) = self.observed(descriptor) else { return false };
-        connection.end();
-        let (Some(proc), dropped) = (connection.proc, connection.state == State::Dropped) else {
-            return false;
-        };
-        if dropped && self.fault_tolerant {
-            forget(proc);
-            return false;
-        }
-        if !dropped && !is_awaited(&self.connections, proc) {
-            return false;
-        }
-        let Some(Connection { read_event: Some(event), .. }) = self.connections.get(&descriptor)
+        let (Some(connection), true) = (self.connections.get_mut(&descriptor), self.observing)
         else {
             return false;
         };
-        event.suspend();
+        self.actions.extend(end(connection));
+        let (Some(proc), dropped, can_park) =
+            (connection.proc, connection.state == State::Dropped, connection.can_park)
+        else {
+            return false;
+        };
+        if dropped && self.fault_tolerant {
+            self.actions.push(Action::Deregister(proc));
+            return false;
+        }
+        if !can_park || !dropped && !is_awaited(&self.connections, proc) {
+            return false;
+        }
+        self.actions.push(Action::Park(descriptor));
         if !dropped {
             self.to_release.push((descriptor, proc));
         }
         true
     }
 
-    /// libpmix then reads the end of each again, which [`Self::closed_by_client`] decides anew.
+    /// [`Self::closed_by_client`] then decides about each anew.
     fn release_unawaited(&mut self) {
-        let connections = &self.connections;
-        for (descriptor, _) in
-            self.to_release.extract_if(.., |(_, proc)| !is_awaited(connections, *proc))
-        {
-            if let Some(Connection { read_event: Some(event), .. }) = connections.get(&descriptor) {
-                event.trigger_read();
-            }
-        }
+        let unawaited =
+            self.to_release.extract_if(.., |(_, proc)| !is_awaited(&self.connections, *proc));
+        self.actions.extend(unawaited.map(|(descriptor, _)| Action::Unpark(descriptor)));
     }
 
-    /// libpmix's `remove_client` (through 6.1) closes a socket before it deletes its events, and
-    /// libevent then complains of a bad file descriptor.
     pub fn closing(&mut self, descriptor: RawFd) {
-        let Some(connection) = self.connections.remove(&descriptor) else { return };
+        self.connections.remove(&descriptor);
         self.to_release.retain(|&(parked, _)| parked != descriptor);
-        for event in [connection.read_event, connection.write_event].into_iter().flatten() {
-            event.suspend();
-        }
     }
 
     pub fn rank_ended(&mut self, rank: Rank) {
         for connection in self.connections.values_mut() {
             if self.observing && connection.proc.is_some_and(|proc| proc.rank == rank) {
-                connection.end();
+                self.actions.extend(end(connection));
             }
         }
     }
@@ -165,11 +183,11 @@ impl Observer {
             self.observing = false;
             self.connections.values_mut().for_each(|connection| connection.waits.clear());
             self.release_unawaited();
-            warn_unobserved(match reported {
+            self.actions.push(Action::WarnOfMismatch(match reported {
                 Reported::Connect(_) => "a connection went unseen",
                 Reported::Fence => "a fence went unseen",
                 Reported::Finalize(_) => "a PMIx_Finalize went unseen",
-            });
+            }));
         }
     }
 
@@ -193,17 +211,14 @@ impl Observer {
     }
 }
 
-fn is_awaited(connections: &BTreeMap<RawFd, Connection>, proc: Proc) -> bool {
-    connections.values().any(|connection| connection.may_await(proc))
+fn end(connection: &mut Connection) -> Option<Action> {
+    let during = connection.collective().cloned();
+    connection.waits.clear();
+    let (Some(proc), State::Open) = (connection.proc, connection.state) else { return None };
+    connection.state = State::Dropped;
+    Some(Action::ReportDropped(proc.rank, during))
 }
 
-/// Has later collectives that list a dead rank go on without it. This runs just after libpmix has
-/// seen the connection end, as it must, or collectives of the whole job would wait for the rank.
-fn forget(proc: Proc) {
-    if let Some(library) = Library::loaded() {
-        // SAFETY: libpmix copies the process, and with a callback the call does not block.
-        unsafe {
-            (library.api.PMIx_server_deregister_client)(&proc.into(), Some(ignore), ptr::null_mut())
-        };
-    }
+fn is_awaited(connections: &BTreeMap<RawFd, Connection>, proc: Proc) -> bool {
+    connections.values().any(|connection| connection.may_await(proc))
 }

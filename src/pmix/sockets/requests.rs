@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::job::{Awaited, Collective, Kind, Members, Proc};
-use crate::pmix::sys::RANK_WILDCARD;
+use flux_pmix_libpmix::sys::RANK_WILDCARD;
 use flux_pmix_libpmix::{Version, parse_version};
 
 /// Three 32-bit numbers, padded to a multiple of the word size.

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::sys::socket::{SockaddrIn, getpeername, getsockname};
 
-use super::Reported;
+use super::observe::Reported;
 
 /// The connections that libpmix has reported, and whose ranks have not finalized.
 static CONNECTED: AtomicUsize = AtomicUsize::new(0);

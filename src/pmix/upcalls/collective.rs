@@ -1,41 +1,24 @@
-//! Collectives and direct modex.
+//! `PMIx_Fence`, `PMIx_Connect`, `PMIx_Disconnect` and `PMIx_Group_construct`.
 
-use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::{Mutex, PoisonError};
 
 use bytes::Bytes;
+use flux_pmix_libpmix::sys::*;
+use flux_pmix_libpmix::{serves_groups, version_text};
 
 use super::directives::check_required;
-use super::{Upcall, caller, fenced, post, submit};
+use super::request::submit;
 use crate::job::{Collective, Kind, Level, Refusal, Reply, Request};
 use crate::pmix::completion::Completion;
-use crate::pmix::infos::Infos;
-use crate::pmix::sockets::Reported;
-use crate::pmix::sys::*;
-use crate::pmix::view::{self, View};
-use crate::pmix::{Library, sockets};
-use flux_pmix_libpmix::{serves_groups, version_text};
+use crate::pmix::guard::catch_panic;
+use crate::pmix::inbox::{Upcall, post};
+use crate::pmix::library::Library;
+use crate::pmix::sockets::{self, Reported};
+use crate::pmix::values::infos::Infos;
+use crate::pmix::values::view::{self, View};
 
 const COLLECTIVE_DIRECTIVES: [&CStr; 4] =
     [PMIX_TIMEOUT, PMIX_COLLECT_DATA, PMIX_EMBED_BARRIER, PMIX_GROUP_ASSIGN_CONTEXT_ID];
-
-/// libpmix meets all but the first two, and passes them on nonetheless.
-const GET_DIRECTIVES: [&CStr; 13] = [
-    PMIX_TIMEOUT,
-    PMIX_REQUIRED_KEY,
-    PMIX_OPTIONAL,
-    PMIX_IMMEDIATE,
-    PMIX_DATA_SCOPE,
-    PMIX_GET_REFRESH_CACHE,
-    PMIX_GET_STATIC_VALUES,
-    PMIX_GET_POINTER_VALUES,
-    PMIX_JOB_INFO,
-    PMIX_APP_INFO,
-    PMIX_NODE_INFO,
-    PMIX_HOSTNAME,
-    PMIX_NODEID,
-];
 
 pub unsafe extern "C" fn fence(
     procs: *const pmix_proc_t,
@@ -47,21 +30,23 @@ pub unsafe extern "C" fn fence(
     callback: pmix_modex_cbfunc_t,
     callback_data: *mut c_void,
 ) -> pmix_status_t {
-    // SAFETY: these are libpmix's arguments, valid for this call, and we return success. The bytes
-    // come from malloc and are the host's to free.
-    let (procs, infos, data, done) = unsafe {
-        let data = Bytes::copy_from_slice(view::slice(bytes.cast::<u8>(), length));
-        libc::free(bytes.cast());
-        let done = Completion::modex(callback, callback_data);
-        (view::slice(procs, proc_count), View::new(infos, info_count), data, done)
-    };
-    sockets::check(Reported::Fence);
-    submit_collective(done, infos, || {
-        check_required("PMIx_Fence", infos, &COLLECTIVE_DIRECTIVES)?;
-        let what = Collective { kind: Kind::Fence, members: view::members(procs)? };
-        // Before 6.0, libpmix would file the data of several jobs under the wrong ranks.
-        let data = if what.members.jobs().count() == 1 { data } else { Bytes::new() };
-        Ok(Request::Collective { what, data, timeout: infos.timeout() })
+    catch_panic(SUCCESS, || {
+        // SAFETY: these are libpmix's arguments, valid for this call, and we return success. The bytes
+        // come from malloc and are the host's to free.
+        let (procs, infos, data, done) = unsafe {
+            let data = Bytes::copy_from_slice(view::slice(bytes.cast::<u8>(), length));
+            libc::free(bytes.cast());
+            let done = Completion::modex(callback, callback_data);
+            (view::slice(procs, proc_count), View::new(infos, info_count), data, done)
+        };
+        sockets::check(Reported::Fence);
+        submit_collective(done, infos, || {
+            check_required("PMIx_Fence", infos, &COLLECTIVE_DIRECTIVES)?;
+            let what = Collective { kind: Kind::Fence, members: view::members(procs)? };
+            // Direct modex brings the data of several jobs instead; see `Quirk::MisfilesDataOfSeveralJobs`.
+            let data = if what.members.jobs().count() == 1 { data } else { Bytes::new() };
+            Ok(Request::Collective { what, data, timeout: infos.timeout() })
+        })
     })
 }
 
@@ -75,54 +60,15 @@ fn submit_collective(
     if sockets::is_observing() || !(partial || sockets::some_rank_is_lost()) {
         return submit(done, read);
     }
-    fenced(|| match read() {
+    match read() {
         Ok(request) => post(Upcall::Incomplete(request, done)),
         Err(refusal) => done.answer(Err(refusal)),
-    });
+    };
     SUCCESS
 }
 
-/// The callback data of the fetches that await their answer. libpmix repeats such an upcall when
-/// the target's namespace gets registered, and two answers would free its tracker twice.
-static FETCHING: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
-
-pub unsafe extern "C" fn direct_modex(
-    proc: *const pmix_proc_t,
-    infos: *const pmix_info_t,
-    info_count: usize,
-    callback: pmix_modex_cbfunc_t,
-    data: *mut c_void,
-) -> pmix_status_t {
-    // SAFETY: these are libpmix's arguments, valid for this call.
-    let (target, infos) = unsafe { (caller(proc), View::new(infos, info_count)) };
-    // Refusing through the callback would make libpmix record a namespace that never registers.
-    let Ok(target) = target else { return PMIX_ERR_NOT_FOUND };
-    let (fetching, tracker) =
-        (|| FETCHING.lock().unwrap_or_else(PoisonError::into_inner), data.addr());
-    if !fetching().insert(tracker) {
-        return SUCCESS;
-    }
-    // SAFETY: the callback is this upcall's, and we return success.
-    let done =
-        unsafe { Completion::modex(callback, data) }.after(move || _ = fetching().remove(&tracker));
-    submit(done, || {
-        check_required("PMIx_Get", infos, &GET_DIRECTIVES)?;
-        Ok(match target.rank {
-            RANK_WILDCARD => match infos.timeout() {
-                Some(timeout) => Request::IntroduceWithin(target.job, timeout),
-                None => Request::Introduce(target.job),
-            },
-            _ => Request::Fetch {
-                target,
-                key: infos.string(PMIX_REQUIRED_KEY),
-                timeout: infos.timeout(),
-            },
-        })
-    })
-}
-
-/// Connect, or else disconnect. Both are barriers here, and direct modex brings the endpoints.
-pub unsafe extern "C" fn link<const CONNECT: bool>(
+/// Connects, or else disconnects. Both are barriers here, and direct modex brings the addresses.
+pub unsafe extern "C" fn connect<const CONNECT: bool>(
     procs: *const pmix_proc_t,
     proc_count: usize,
     infos: *const pmix_info_t,
@@ -130,16 +76,18 @@ pub unsafe extern "C" fn link<const CONNECT: bool>(
     callback: pmix_op_cbfunc_t,
     data: *mut c_void,
 ) -> pmix_status_t {
-    // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
-    let (procs, infos, done) = unsafe {
-        (
-            view::slice(procs, proc_count),
-            View::new(infos, info_count),
-            Completion::status(callback, data),
-        )
-    };
-    submit_collective(done, infos, || {
-        barrier(if CONNECT { Kind::Connect } else { Kind::Disconnect }, procs, infos)
+    catch_panic(SUCCESS, || {
+        // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
+        let (procs, infos, done) = unsafe {
+            (
+                view::slice(procs, proc_count),
+                View::new(infos, info_count),
+                Completion::status(callback, data),
+            )
+        };
+        submit_collective(done, infos, || {
+            barrier(if CONNECT { Kind::Connect } else { Kind::Disconnect }, procs, infos)
+        })
     })
 }
 
@@ -159,31 +107,34 @@ pub unsafe extern "C" fn group(
     callback: pmix_info_cbfunc_t,
     data: *mut c_void,
 ) -> pmix_status_t {
-    // We keep nothing of a group. Answered through its callback, a destruct can be upcalled twice.
-    if operation != PMIX_GROUP_CONSTRUCT {
-        return PMIX_OPERATION_SUCCEEDED;
-    }
-    // SAFETY: these are libpmix's arguments, valid for this call.
-    let (name, procs, infos) = unsafe {
-        (view::string(name), view::slice(procs, proc_count), View::new(infos, info_count))
-    };
-    let mut members = procs.to_vec();
-    members.sort_by_key(|member| (member.nspace, member.rank));
-    let describe = move |reply, results: &mut Infos| {
-        if let Reply::Gathered { context, .. } = reply {
-            results
-                .size(PMIX_GROUP_CONTEXT_ID, context as usize)
-                .procs(PMIX_GROUP_MEMBERSHIP, members);
+    catch_panic(SUCCESS, || {
+        // We keep nothing of a group, and answer at once; see `Quirk::RepeatsGroupDestruct`.
+        if operation != PMIX_GROUP_CONSTRUCT {
+            return PMIX_OPERATION_SUCCEEDED;
         }
-    };
-    // SAFETY: the callback is this upcall's, and we return success.
-    submit_collective(unsafe { Completion::infos(callback, data, describe) }, infos, || {
-        check_group_format()?;
-        barrier(Kind::Group(name.unwrap_or_default()), procs, infos)
+        // SAFETY: these are libpmix's arguments, valid for this call.
+        let (name, procs, infos) = unsafe {
+            (view::string(name), view::slice(procs, proc_count), View::new(infos, info_count))
+        };
+        let mut members = procs.to_vec();
+        members.sort_by_key(|member| (member.nspace, member.rank));
+        let describe = move |reply, results: &mut Infos| {
+            if let Reply::Gathered { context, .. } = reply {
+                results
+                    .size(PMIX_GROUP_CONTEXT_ID, context as usize)
+                    .procs(PMIX_GROUP_MEMBERSHIP, members);
+            }
+        };
+        // SAFETY: the callback is this upcall's, and we return success.
+        submit_collective(unsafe { Completion::infos(callback, data, describe) }, infos, || {
+            check_group_format()?;
+            barrier(Kind::Group(name.unwrap_or_default()), procs, infos)
+        })
     })
 }
 
-/// A client that misreads the answer would hang, or give all its communicators one id.
+/// A client that misreads the answer would hang, or give all its communicators one id; see
+/// `Quirk::GroupMessagesChanged`.
 fn check_group_format() -> Result<(), Refusal> {
     let server = Library::loaded().ok_or(Refusal::NotSupported)?.version;
     // Without the hook on the sockets, clients are taken to be those of Open MPI 5.

@@ -2,9 +2,9 @@
 
 use std::ffi::CStr;
 
-use super::{Upcall, post};
 use crate::job::{Level, Refusal};
-use crate::pmix::view::View;
+use crate::pmix::inbox::{Upcall, post};
+use crate::pmix::values::view::View;
 
 /// `met` are the directives that we or libpmix carry out for this `call`.
 pub fn check_required(call: &str, directives: View, met: &[&CStr]) -> Result<(), Refusal> {

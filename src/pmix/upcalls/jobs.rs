@@ -1,19 +1,21 @@
-//! Spawn.
+//! `PMIx_Spawn`.
 
 use std::env;
 use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result};
+use flux_pmix_libpmix::fixed;
+use flux_pmix_libpmix::sys::*;
 
 use super::directives::check_required;
-use super::{Upcall, caller, post, submit};
+use super::request::{Process, submit};
 use crate::job::spawn::Spawn;
 use crate::job::{App, IdSet, Level, Refusal, Reply, Request, Variables, hostlist};
 use crate::pmix::completion::{Completion, status_of};
-use crate::pmix::sys::*;
-use crate::pmix::view::{self, View};
-use flux_pmix_libpmix::fixed;
+use crate::pmix::guard::catch_panic;
+use crate::pmix::inbox::{Upcall, post};
+use crate::pmix::values::view::{self, View};
 
 const DIRECTIVES: [&CStr; 3] = [PMIX_HOST, PMIX_WDIR, PMIX_SET_ENVAR];
 
@@ -26,33 +28,40 @@ pub unsafe extern "C" fn spawn(
     callback: pmix_spawn_cbfunc_t,
     data: *mut c_void,
 ) -> pmix_status_t {
-    // SAFETY: these are libpmix's arguments, valid for this call.
-    let (parent, of_job, apps) =
-        unsafe { (caller(proc), View::new(infos, info_count), view::slice(apps, app_count)) };
-    let done = Completion::shifted(callback, data, |callback, data, answer| {
-        let name =
-            if let Ok(Reply::Spawned(name)) = &answer { name.to_string() } else { String::new() };
-        let mut name: [c_char; size_of::<pmix_nspace_t>()] = fixed(name.as_bytes());
-        // SAFETY: the callback is this upcall's, which returns success. It copies the name.
-        unsafe { callback(status_of(&answer), name.as_mut_ptr(), data) }
-    });
-    submit(done, || {
-        // A tool is no rank, and has no job for a child to belong to.
-        let parent = parent.map_err(|_| Refusal::NotSupported)?;
-        check_required("PMIx_Spawn", of_job, &DIRECTIVES)?;
-        for app in apps {
+    catch_panic(SUCCESS, || {
+        // SAFETY: these are libpmix's arguments, valid for this call.
+        let (parent, of_job, apps) = unsafe {
+            (Process::of(proc), View::new(infos, info_count), view::slice(apps, app_count))
+        };
+        let done = Completion::shifted(callback, data, |callback, data, answer| {
+            let name = if let Ok(Reply::Spawned(name)) = &answer {
+                name.to_string()
+            } else {
+                String::new()
+            };
+            let mut name: [c_char; size_of::<pmix_nspace_t>()] = fixed(name.as_bytes());
+            // SAFETY: the callback is this upcall's, which returns success. It copies the name.
+            unsafe { callback(status_of(&answer), name.as_mut_ptr(), data) }
+        });
+        submit(done, || {
+            // A tool has no job for a child to belong to.
+            let parent = parent.rank()?;
+            check_required("PMIx_Spawn", of_job, &DIRECTIVES)?;
+            for app in apps {
+                // SAFETY: each app is libpmix's own, valid for this call.
+                let of_app = unsafe { View::new(app.info, app.ninfo) };
+                check_required("PMIx_Spawn", of_app, &DIRECTIVES)?;
+            }
+            let mut spawn = Spawn { parent, apps: Vec::new(), hosts: Vec::new() };
             // SAFETY: each app is libpmix's own, valid for this call.
-            check_required("PMIx_Spawn", unsafe { View::new(app.info, app.ninfo) }, &DIRECTIVES)?;
-        }
-        let mut spawn = Spawn { parent, apps: Vec::new(), hosts: Vec::new() };
-        // SAFETY: each app is libpmix's own, valid for this call.
-        let read = apps.iter().try_for_each(|app| unsafe { add_app(&mut spawn, app, of_job) });
-        read.map(|()| Request::Spawn(spawn)).map_err(|error| {
-            post(Upcall::Log(
-                Level::Error,
-                format!("cannot start what rank {} spawned: {error:#}", parent.rank),
-            ));
-            Refusal::BadParameter
+            let read = apps.iter().try_for_each(|app| unsafe { add_app(&mut spawn, app, of_job) });
+            read.map(|()| Request::Spawn(spawn)).map_err(|error| {
+                post(Upcall::Log(
+                    Level::Error,
+                    format!("cannot start what rank {} spawned: {error:#}", parent.rank),
+                ));
+                Refusal::BadParameter
+            })
         })
     })
 }

@@ -1,15 +1,18 @@
-//! Publish, lookup and unpublish.
+//! `PMIx_Publish`, `PMIx_Lookup` and `PMIx_Unpublish`.
 
 use std::ffi::{CStr, c_char, c_void};
 
+use flux_pmix_libpmix::sys::*;
+
 use super::directives::check_required;
-use super::{Upcall, caller, post, submit};
-use crate::job::directory::{Lookup, NameRequest, Persistence, Published, Scope};
+use super::request::{Process, submit};
+use crate::job::publish::{Lookup, NameRequest, Persistence, Published, Scope};
 use crate::job::{Answer, Level, Refusal, Reply, Request};
-use crate::pmix::Library;
 use crate::pmix::completion::{Completion, status_of};
-use crate::pmix::sys::*;
-use crate::pmix::view::{self, Unpacked, View};
+use crate::pmix::guard::catch_panic;
+use crate::pmix::inbox::{Upcall, post};
+use crate::pmix::library::Library;
+use crate::pmix::values::view::{self, Unpacked, View};
 
 const DIRECTIVES: [&CStr; 6] =
     [PMIX_RANGE, PMIX_PERSISTENCE, PMIX_USERID, PMIX_GRPID, PMIX_TIMEOUT, PMIX_WAIT];
@@ -31,34 +34,37 @@ pub unsafe extern "C" fn publish(
     callback: pmix_op_cbfunc_t,
     data: *mut c_void,
 ) -> pmix_status_t {
-    // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
-    let (publisher, infos, done) =
-        unsafe { (caller(proc), View::new(infos, info_count), Completion::status(callback, data)) };
-    submit(done, || {
-        let (publisher, scope) = (publisher?, scope(infos)?);
-        let persistence = match infos.number(PMIX_PERSISTENCE).map(|persistence| persistence as u32)
-        {
-            Some(PMIX_PERSIST_FIRST_READ) => Persistence::FirstRead,
-            Some(PMIX_PERSIST_PROC) => Persistence::Process,
-            _ => Persistence::Job,
+    catch_panic(SUCCESS, || {
+        // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
+        let (publisher, infos, done) = unsafe {
+            (Process::of(proc), View::new(infos, info_count), Completion::status(callback, data))
         };
-        // The names are mixed with the directives, whose keys PMIx reserves.
-        for (_, directive) in infos.each().filter(|(key, _)| key.starts_with("pmix.")) {
-            check_required("PMIx_Publish", directive, &DIRECTIVES)?;
-        }
-        let is_directive =
-            |key: &str| DIRECTIVES.iter().any(|known| known.to_bytes() == key.as_bytes());
-        let names = infos.each().filter(|(key, _)| !key.is_empty() && !is_directive(key));
-        let names = names.map(|(key, name)| {
-            let packed = name.pack().map_err(|_| Refusal::BadParameter)?;
-            Ok(Published { key, packed, text: name.text(), publisher, scope, persistence })
-        });
-        let names: Vec<_> = names.collect::<Result<_, _>>()?;
-        if names.is_empty() {
-            Err(Refusal::BadParameter)
-        } else {
-            Ok(Request::Names(NameRequest::Publish(names)))
-        }
+        submit(done, || {
+            let (publisher, scope) = (publisher.rank()?, scope(infos)?);
+            let persistence =
+                match infos.number(PMIX_PERSISTENCE).map(|persistence| persistence as u32) {
+                    Some(PMIX_PERSIST_FIRST_READ) => Persistence::FirstRead,
+                    Some(PMIX_PERSIST_PROC) => Persistence::Process,
+                    _ => Persistence::Job,
+                };
+            // The names are mixed with the directives, whose keys PMIx reserves.
+            for (_, directive) in infos.each().filter(|(key, _)| key.starts_with("pmix.")) {
+                check_required("PMIx_Publish", directive, &DIRECTIVES)?;
+            }
+            let is_directive =
+                |key: &str| DIRECTIVES.iter().any(|known| known.to_bytes() == key.as_bytes());
+            let names = infos.each().filter(|(key, _)| !key.is_empty() && !is_directive(key));
+            let names = names.map(|(key, name)| {
+                let packed = name.pack().map_err(|_| Refusal::BadParameter)?;
+                Ok(Published { key, packed, text: name.text(), publisher, scope, persistence })
+            });
+            let names: Vec<_> = names.collect::<Result<_, _>>()?;
+            if names.is_empty() {
+                Err(Refusal::BadParameter)
+            } else {
+                Ok(Request::Names(NameRequest::Publish(names)))
+            }
+        })
     })
 }
 
@@ -70,46 +76,51 @@ pub unsafe extern "C" fn lookup(
     callback: pmix_lookup_cbfunc_t,
     data: *mut c_void,
 ) -> pmix_status_t {
-    // SAFETY: these are libpmix's arguments, valid for this call.
-    let (asker, mut keys, infos) =
-        unsafe { (caller(proc), view::strings(keys), View::new(infos, info_count)) };
-    let done = Completion::shifted(callback, data, |callback, data, answer| {
-        let (status, values) = match unpack(&answer) {
-            Ok(values) => (status_of(&answer), values),
-            Err(error) => {
-                post(Upcall::Log(Level::Error, format!("cannot read a published name: {error:#}")));
-                (PMIX_ERR_UNPACK_FAILURE, Vec::new())
-            }
-        };
-        let rows = values.iter().flat_map(|(proc_, value)| {
-            value.items().iter().map(|&pmix_info_t { key, value, .. }| pmix_pdata_t {
-                proc_: *proc_,
-                key,
-                value,
-            })
+    catch_panic(SUCCESS, || {
+        // SAFETY: these are libpmix's arguments, valid for this call.
+        let (asker, mut keys, infos) =
+            unsafe { (Process::of(proc), view::strings(keys), View::new(infos, info_count)) };
+        let done = Completion::shifted(callback, data, |callback, data, answer| {
+            let (status, values) = match unpack(&answer) {
+                Ok(values) => (status_of(&answer), values),
+                Err(error) => {
+                    post(Upcall::Log(
+                        Level::Error,
+                        format!("cannot read a published name: {error:#}"),
+                    ));
+                    (PMIX_ERR_UNPACK_FAILURE, Vec::new())
+                }
+            };
+            let rows = values.iter().flat_map(|(proc_, value)| {
+                value.items().iter().map(|&pmix_info_t { key, value, .. }| pmix_pdata_t {
+                    proc_: *proc_,
+                    key,
+                    value,
+                })
+            });
+            let mut rows: Vec<_> = rows.collect();
+            // SAFETY: the callback is this upcall's, which returns success. It copies the rows.
+            unsafe { callback(status, rows.as_mut_ptr(), rows.len(), data) }
         });
-        let mut rows: Vec<_> = rows.collect();
-        // SAFETY: the callback is this upcall's, which returns success. It copies the rows.
-        unsafe { callback(status, rows.as_mut_ptr(), rows.len(), data) }
-    });
-    submit(done, || {
-        check_required("PMIx_Lookup", infos, &DIRECTIVES)?;
-        keys.sort();
-        keys.dedup();
-        // As a number it says how many, with 0 for all. Open MPI passes true.
-        let wait_for = match (infos.flag(PMIX_WAIT), infos.number(PMIX_WAIT)) {
-            (Some(false), _) | (None, None) => 0,
-            (None, Some(count @ 1..)) => keys.len().min(count as usize),
-            _ => keys.len(),
-        };
-        let lookup = Lookup {
-            asker: asker?,
-            keys,
-            scope: scope(infos)?,
-            wait_for,
-            timeout: infos.timeout(),
-        };
-        Ok(Request::Names(NameRequest::Lookup(lookup)))
+        submit(done, || {
+            check_required("PMIx_Lookup", infos, &DIRECTIVES)?;
+            keys.sort();
+            keys.dedup();
+            // As a number it says how many, with 0 for all. Open MPI passes true.
+            let wait_for = match (infos.flag(PMIX_WAIT), infos.number(PMIX_WAIT)) {
+                (Some(false), _) | (None, None) => 0,
+                (None, Some(count @ 1..)) => keys.len().min(count as usize),
+                _ => keys.len(),
+            };
+            let lookup = Lookup {
+                asker: asker.rank()?,
+                keys,
+                scope: scope(infos)?,
+                wait_for,
+                timeout: infos.timeout(),
+            };
+            Ok(Request::Names(NameRequest::Lookup(lookup)))
+        })
     })
 }
 
@@ -131,17 +142,19 @@ pub unsafe extern "C" fn unpublish(
     callback: pmix_op_cbfunc_t,
     data: *mut c_void,
 ) -> pmix_status_t {
-    // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
-    let (publisher, keys, infos, done) = unsafe {
-        (
-            caller(proc),
-            view::strings(keys),
-            View::new(infos, info_count),
-            Completion::status(callback, data),
-        )
-    };
-    submit(done, || {
-        check_required("PMIx_Unpublish", infos, &DIRECTIVES)?;
-        Ok(Request::Names(NameRequest::Unpublish { publisher: publisher?, keys }))
+    catch_panic(SUCCESS, || {
+        // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
+        let (publisher, keys, infos, done) = unsafe {
+            (
+                Process::of(proc),
+                view::strings(keys),
+                View::new(infos, info_count),
+                Completion::status(callback, data),
+            )
+        };
+        submit(done, || {
+            check_required("PMIx_Unpublish", infos, &DIRECTIVES)?;
+            Ok(Request::Names(NameRequest::Unpublish { publisher: publisher.rank()?, keys }))
+        })
     })
 }

@@ -1,27 +1,94 @@
-//! Queries, from ranks and from tools, and the admission of tools.
+//! `PMIx_Query_info`, from ranks and tools, and the admission of tools. `PMIx_Resolve_nodes` and
+//! `PMIx_Resolve_peers` arrive as queries too.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::directives::check_required;
-use super::resolve::Resolve;
-use super::submit;
-use crate::job::{Namespace, Refusal, Reply, Request, Table};
-use crate::pmix::completion::Completion;
-use crate::pmix::infos::Infos;
-use crate::pmix::sys::*;
-use crate::pmix::view::{self, View};
 use flux_pmix_libpmix::fixed;
+use flux_pmix_libpmix::sys::*;
 
-const KEYS: [&CStr; 5] = [
-    PMIX_QUERY_NAMESPACES,
-    PMIX_QUERY_PROC_TABLE,
-    PMIX_QUERY_LOCAL_PROC_TABLE,
-    PMIX_QUERY_NUM_PSETS,
-    PMIX_QUERY_PSET_NAMES,
-];
+use super::directives::check_required;
+use super::request::submit;
+use crate::job::query::{ProcInfo, ProcTableQuery, Query, QueryResults};
+use crate::job::{Ending, JobMap, Namespace, Proc, Refusal, Reply, Request};
+use crate::pmix::completion::Completion;
+use crate::pmix::guard::catch_panic;
+use crate::pmix::values::infos::Infos;
+use crate::pmix::values::view::{self, View};
 
-const QUALIFIERS: [&CStr; 2] = [PMIX_NSPACE, PMIX_QUERY_REFRESH_CACHE];
+/// The headers of 4.2 lack these two.
+const RESOLVE_NODES: &CStr = c"pmix.qry.node";
+const RESOLVE_PEERS: &CStr = c"pmix.qry.peers";
+
+const QUALIFIERS: [&CStr; 3] = [PMIX_NSPACE, PMIX_HOSTNAME, PMIX_QUERY_REFRESH_CACHE];
+
+/// A key that we answer.
+enum Key {
+    Namespaces,
+    ProcTable,
+    LocalProcTable,
+    NumPsets,
+    PsetNames,
+    Nodes,
+    PeersOn(String),
+}
+
+impl Key {
+    fn read(key: &CStr, qualifiers: View) -> Option<Self> {
+        let keys = [
+            (PMIX_QUERY_NAMESPACES, Self::Namespaces),
+            (PMIX_QUERY_PROC_TABLE, Self::ProcTable),
+            (PMIX_QUERY_LOCAL_PROC_TABLE, Self::LocalProcTable),
+            (PMIX_QUERY_NUM_PSETS, Self::NumPsets),
+            (PMIX_QUERY_PSET_NAMES, Self::PsetNames),
+            (RESOLVE_NODES, Self::Nodes),
+            (RESOLVE_PEERS, Self::PeersOn(qualifiers.string(PMIX_HOSTNAME).unwrap_or_default())),
+        ];
+        keys.into_iter().find(|(known, _)| *known == key).map(|(_, key)| key)
+    }
+
+    fn query(&self, qualifiers: View) -> Result<Query, Refusal> {
+        let name = qualifiers.string(PMIX_NSPACE).filter(|name| !name.is_empty());
+        let job = name.map(|name| name.parse()).transpose().map_err(|_| Refusal::NotFound);
+        Ok(match self {
+            Self::Namespaces | Self::NumPsets | Self::PsetNames => Query::Namespaces,
+            Self::ProcTable => {
+                Query::ProcTable(ProcTableQuery { job: job?, this_node_only: false })
+            }
+            Self::LocalProcTable => {
+                Query::ProcTable(ProcTableQuery { job: job?, this_node_only: true })
+            }
+            Self::Nodes | Self::PeersOn(_) => Query::JobMaps(job?),
+        })
+    }
+
+    fn describe(&self, results: &QueryResults, infos: &mut Infos) {
+        let QueryResults { namespaces, proc_table, job_maps } = results;
+        match self {
+            Self::Namespaces => {
+                let names: Vec<_> = namespaces.iter().map(Namespace::to_string).collect();
+                infos.string(PMIX_QUERY_NAMESPACES, names.join(","))
+            }
+            Self::ProcTable => add_proc_table(infos, PMIX_QUERY_PROC_TABLE, proc_table),
+            Self::LocalProcTable => add_proc_table(infos, PMIX_QUERY_LOCAL_PROC_TABLE, proc_table),
+            // As under mpirun, there are only the process sets that MPI itself defines.
+            Self::NumPsets => infos.size(PMIX_QUERY_NUM_PSETS, 0),
+            Self::PsetNames => infos.string(PMIX_QUERY_PSET_NAMES, ""),
+            Self::Nodes => {
+                let (hosts, mut seen) =
+                    (job_maps.iter().flat_map(|job| &job.hosts), HashSet::new());
+                let hosts: Vec<_> =
+                    hosts.map(String::as_str).filter(|&host| seen.insert(host)).collect();
+                infos.string(RESOLVE_NODES, hosts.join(","))
+            }
+            Self::PeersOn(host) => infos.procs(
+                RESOLVE_PEERS,
+                job_maps.iter().flat_map(|job| peers_on(job, host)).collect(),
+            ),
+        };
+    }
+}
 
 /// Answers the keys that it knows, with one process table at most. Unless connections are
 /// `GUARDED`, it tells only where ranks are.
@@ -32,61 +99,75 @@ pub unsafe extern "C" fn query<const GUARDED: bool>(
     callback: pmix_info_cbfunc_t,
     data: *mut c_void,
 ) -> pmix_status_t {
-    let (mut asked, mut table, mut directives) = (Vec::new(), None, Ok(()));
-    // SAFETY: these are libpmix's arguments, valid for this call.
-    for query in unsafe { view::slice(queries, count) } {
-        // SAFETY: as above.
-        let (keys, qualifiers) =
-            unsafe { (view::strings(query.keys), View::new(query.qualifiers, query.nqual)) };
-        if let Some(resolve) = Resolve::asked_by(&keys, qualifiers) {
-            let describe = |reply, results: &mut Infos| resolve.describe(reply, results);
-            // SAFETY: the callback is this upcall's, and we return success.
-            let done = unsafe { Completion::infos(callback, data, describe) };
-            return submit(done, || Resolve::request(qualifiers));
-        }
-        directives = directives.and(check_required("PMIx_Query_info", qualifiers, &QUALIFIERS));
-        for key in KEYS
-            .into_iter()
-            .filter(|known| keys.iter().any(|key| known.to_bytes() == key.as_bytes()))
-        {
-            let this_node_only = key == PMIX_QUERY_LOCAL_PROC_TABLE;
-            if this_node_only || key == PMIX_QUERY_PROC_TABLE {
-                let job = qualifiers.string(PMIX_NSPACE).map(|name| name.parse()).transpose();
-                if table.is_some() {
-                    continue;
-                }
-                table = Some(
-                    job.map(|job| Table { job, this_node_only }).map_err(|_| Refusal::NotFound),
-                );
+    catch_panic(SUCCESS, || {
+        // SAFETY: these are libpmix's arguments, valid for this call.
+        let (query, keys) = match unsafe { read(view::slice(queries, count)) } {
+            Ok((query, keys)) if GUARDED || matches!(query, Query::JobMaps(_)) => (Ok(query), keys),
+            Ok(_) => (Err(Refusal::NotSupported), Vec::new()),
+            Err(refusal) => (Err(refusal), Vec::new()),
+        };
+        let describe = move |reply, infos: &mut Infos| {
+            if let Reply::Query(results) = reply {
+                keys.iter().for_each(|key| key.describe(&results, infos));
             }
-            asked.push(key);
+        };
+        // SAFETY: the callback is this upcall's, and we return success.
+        submit(unsafe { Completion::infos(callback, data, describe) }, || query.map(Request::Query))
+    })
+}
+
+/// One query of ours, and the keys that its results can answer.
+///
+/// # Safety
+/// libpmix made `queries`.
+unsafe fn read(queries: &[pmix_query_t]) -> Result<(Query, Vec<Key>), Refusal> {
+    let (mut chosen, mut keys) = (Query::Namespaces, Vec::new());
+    for query in queries {
+        // SAFETY: the caller's promise.
+        let (names, qualifiers) =
+            unsafe { (view::c_strings(query.keys), View::new(query.qualifiers, query.nqual)) };
+        check_required("PMIx_Query_info", qualifiers, &QUALIFIERS)?;
+        for key in names.into_iter().filter_map(|name| Key::read(name, qualifiers)) {
+            let needed = key.query(qualifiers)?;
+            if chosen == Query::Namespaces {
+                chosen = needed;
+            }
+            if needed == chosen || needed == Query::Namespaces {
+                keys.push(key);
+            }
         }
     }
-    let request = if asked.is_empty() || !GUARDED {
-        Err(Refusal::NotSupported)
-    } else {
-        directives.and(table.transpose())
-    };
-    let describe = move |reply, results: &mut Infos| {
-        let Reply::Survey { jobs, processes } = reply else { return };
-        for key in asked {
-            if key == PMIX_QUERY_NAMESPACES {
-                results.string(
-                    key,
-                    jobs.iter().map(Namespace::to_string).collect::<Vec<_>>().join(","),
-                );
-            } else if key == PMIX_QUERY_NUM_PSETS {
-                // As under mpirun, there are only the sets that MPI itself defines.
-                results.size(key, 0);
-            } else if key == PMIX_QUERY_PSET_NAMES {
-                results.string(key, "");
-            } else {
-                results.process_table(key, &processes);
-            }
-        }
-    };
-    // SAFETY: the callback is this upcall's, and we return success.
-    submit(unsafe { Completion::infos(callback, data, describe) }, || request.map(Request::Survey))
+    if keys.is_empty() { Err(Refusal::NotSupported) } else { Ok((chosen, keys)) }
+}
+
+fn add_proc_table<'a>(infos: &'a mut Infos, key: &CStr, table: &[ProcInfo]) -> &'a mut Infos {
+    let rows = table.iter().map(|row| pmix_proc_info_t {
+        proc_: row.proc.into(),
+        hostname: infos.keep_string(row.host.as_bytes()),
+        executable_name: infos.keep_string(row.program.as_bytes()),
+        pid: row.pid,
+        exit_code: row.ending.map_or(0, |ending| ending.status().into()),
+        state: match row.ending {
+            None if row.connected => PMIX_PROC_STATE_CONNECTED,
+            None => PMIX_PROC_STATE_RUNNING,
+            Some(Ending::Code(0)) => PMIX_PROC_STATE_TERMINATED,
+            Some(Ending::Code(_)) => PMIX_PROC_STATE_TERM_NON_ZERO,
+            Some(Ending::Signal(_)) => PMIX_PROC_STATE_ABORTED_BY_SIG,
+        } as u8,
+    });
+    let rows = rows.collect();
+    infos.array(key, PMIX_PROC_INFO, rows)
+}
+
+/// libpmix drops a host's domain, so its ranks may ask with it or without.
+fn peers_on(job: &JobMap, host: &str) -> Vec<pmix_proc_t> {
+    let is_short_for =
+        |long: &str, short: &str| long.split_once('.').is_some_and(|(label, _)| label == short);
+    let node = job.node_named(|known| {
+        known == host || is_short_for(known, host) || is_short_for(host, known)
+    });
+    let ranks = node.map(|node| job.ranks_of(node)).unwrap_or_default();
+    ranks.iter().map(|rank| Proc { job: job.name, rank }.into()).collect()
 }
 
 /// The hook on the sockets has checked that the tool is the owner's.
@@ -96,18 +177,21 @@ pub unsafe extern "C" fn tool_connected(
     callback: pmix_tool_connection_cbfunc_t,
     data: *mut c_void,
 ) {
-    static TOOLS: AtomicU32 = AtomicU32::new(0);
-    // SAFETY: these are libpmix's arguments, valid for this call.
-    let infos = unsafe { View::new(infos, count) };
-    let made_up =
-        || format!("flux-tool-{}-{}", std::process::id(), TOOLS.fetch_add(1, Ordering::Relaxed));
-    let name = infos.string(PMIX_NSPACE).unwrap_or_else(made_up);
-    let mut tool = pmix_proc_t {
-        nspace: fixed(name.as_bytes()),
-        rank: infos.number(PMIX_RANK).unwrap_or(0) as u32,
-    };
-    if let Some(callback) = callback {
-        // SAFETY: the callback is this upcall's. It copies the name, and changes thread itself.
-        unsafe { callback(SUCCESS, &mut tool, data) };
-    }
+    catch_panic((), || {
+        static TOOLS: AtomicU32 = AtomicU32::new(0);
+        // SAFETY: these are libpmix's arguments, valid for this call.
+        let infos = unsafe { View::new(infos, count) };
+        let made_up = || {
+            format!("flux-tool-{}-{}", std::process::id(), TOOLS.fetch_add(1, Ordering::Relaxed))
+        };
+        let name = infos.string(PMIX_NSPACE).unwrap_or_else(made_up);
+        let mut tool = pmix_proc_t {
+            nspace: fixed(name.as_bytes()),
+            rank: infos.number(PMIX_RANK).unwrap_or(0) as u32,
+        };
+        if let Some(callback) = callback {
+            // SAFETY: the callback is this upcall's. It copies the name, and changes thread itself.
+            unsafe { callback(SUCCESS, &mut tool, data) };
+        }
+    })
 }

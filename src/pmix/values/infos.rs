@@ -4,11 +4,10 @@ use std::any::Any;
 use std::ffi::{CStr, c_char};
 
 use flux_pmix_libpmix::fixed;
+use flux_pmix_libpmix::sys::*;
 
-use super::sys::*;
 use super::view::Unpacked;
-use crate::job::directory::Process;
-use crate::job::{Ending, Proc, Rank};
+use crate::job::{Proc, Rank};
 
 type Data = pmix_value__bindgen_ty_1;
 
@@ -61,25 +60,6 @@ impl Infos {
         self.array(key, PMIX_PROC, procs)
     }
 
-    pub fn process_table(&mut self, key: &CStr, processes: &[Process]) -> &mut Self {
-        let rows = processes.iter().map(|process| pmix_proc_info_t {
-            proc_: process.proc.into(),
-            hostname: self.keep_string(process.host.as_bytes()),
-            executable_name: self.keep_string(process.program.as_bytes()),
-            pid: process.pid,
-            exit_code: process.ending.map_or(0, |ending| ending.status().into()),
-            state: match process.ending {
-                None if process.connected => PMIX_PROC_STATE_CONNECTED,
-                None => PMIX_PROC_STATE_RUNNING,
-                Some(Ending::Code(0)) => PMIX_PROC_STATE_TERMINATED,
-                Some(Ending::Code(_)) => PMIX_PROC_STATE_TERM_NON_ZERO,
-                Some(Ending::Signal(_)) => PMIX_PROC_STATE_ABORTED_BY_SIG,
-            } as u8,
-        });
-        let rows: Vec<_> = rows.collect();
-        self.array(key, PMIX_PROC_INFO, rows)
-    }
-
     pub fn rank(&mut self, key: &CStr, rank: Rank) -> &mut Self {
         self.push(key, PMIX_PROC_RANK, Data { rank })
     }
@@ -103,13 +83,15 @@ impl Infos {
         self.array(key, PMIX_INFO, inner.items)
     }
 
-    fn array<T: 'static>(&mut self, key: &CStr, kind: u32, items: Vec<T>) -> &mut Self {
+    /// `kind` is the `pmix_data_type_t` of `T`, whose pointers come from [`Self::keep_string`].
+    pub fn array<T: 'static>(&mut self, key: &CStr, kind: u32, items: Vec<T>) -> &mut Self {
         let (size, array) = (items.len(), self.keep(items).cast());
         let darray = self.keep(vec![pmix_data_array_t { type_: kind as u16, size, array }]);
         self.push(key, PMIX_DATA_ARRAY, Data { darray })
     }
 
-    fn keep_string(&mut self, text: &[u8]) -> *mut c_char {
+    /// A C string that lives as long as these attributes.
+    pub fn keep_string(&mut self, text: &[u8]) -> *mut c_char {
         self.keep([text, b"\0"].concat()).cast()
     }
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use flux_pmix_libpmix::sys::*;
 
-use super::Library;
-use super::sys::*;
 use crate::job::{Members, Proc, Refusal};
+use crate::pmix::library::Library;
 
 /// # Safety
 /// `items` is null or points to `count` initialized values that outlive `'a`.
@@ -131,8 +131,11 @@ impl<'a> View<'a> {
     }
 
     pub fn flag(self, key: &CStr) -> Option<bool> {
-        let is_flag = self.get(key).is_some_and(|value| u32::from(value.type_) == PMIX_BOOL);
-        self.number(key).filter(|_| is_flag).map(|number| number != 0)
+        if u32::from(self.get(key)?.type_) == PMIX_BOOL {
+            Some(self.number(key)? != 0)
+        } else {
+            None
+        }
     }
 
     /// The value of the only attribute, if it is a string.

@@ -1,8 +1,8 @@
 //! Where this node stands in the tree of a collective.
 
-use super::context::Context;
-use super::wire;
 use crate::job::{Address, Collective, IdSet, Refusal};
+use crate::protocol::engine::context::{Context, Neighbours};
+use crate::protocol::engine::wire;
 
 #[derive(Clone, Default)]
 pub struct Place {
@@ -25,19 +25,17 @@ impl Place {
                 return Err(Refusal::BadParameter);
             }
             place.changeable |= map.fault_tolerant;
-            jobs.push((map.id, cx.nodes_with_survivors(map, &ranks)));
+            jobs.push((map.id, cx.brokers_with_survivors(map, &ranks)));
         }
         place.view = wire::digest(&jobs) as u64;
 
-        let here = |(job, nodes): &&(_, IdSet)| *job == cx.me.job && nodes.contains(cx.me.node);
-        let (_, nodes) = jobs.iter().find(here).ok_or(Refusal::BadParameter)?;
-        let links = cx.overlay.links(nodes, cx.me.node);
-        place.parent = links.parent.map(|node| cx.job.address(node));
-        place.children = links.children.iter().map(|&node| cx.job.address(node)).collect();
+        let here = |(job, brokers): &&(_, IdSet)| *job == cx.me.job && brokers.contains(cx.me.node);
+        let (_, brokers) = jobs.iter().find(here).ok_or(Refusal::BadParameter)?;
+        Neighbours { parent: place.parent, children: place.children } = cx.neighbours(brokers);
         if place.parent.is_none() && jobs.len() > 1 {
             let mut roots = jobs
                 .iter()
-                .filter_map(|(job, nodes)| Some(Address { job: *job, node: nodes.first()? }));
+                .filter_map(|(job, brokers)| Some(Address { job: *job, node: brokers.first()? }));
             match roots.next() {
                 Some(first) if first != cx.me => place.parent = Some(first),
                 _ => place.children.extend(roots),

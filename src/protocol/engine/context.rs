@@ -1,14 +1,62 @@
-//! What all parts of the protocol share: the job, the time, and the way out for effects.
+//! What every feature is given with each call: the jobs that this node knows, the time, and the
+//! outbox for messages and other effects.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::message::{Message, Notice};
-use super::peers::Peer;
-use super::timers::{Timer, Timers};
-use super::{Config, Effect, Overlay, Ticket, Time, wire};
-use crate::job::{Address, Answer, Failure, IdSet, JobMap, Level, Namespace, Options, Refusal};
+use anyhow::Result;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::deadlines::Deadlines;
+use super::io::{Config, Effect, Ticket, Time};
+use super::overlay::Overlay;
+use super::wire::{Envelope, Header, Message};
+use crate::job::{
+    Address, Answer, BrokerRank, Failure, IdSet, JobMap, Level, Namespace, Options, Rank, Refusal,
+};
+
+/// A job as it describes itself to others.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobState {
+    pub map: Arc<JobMap>,
+    /// The major version of its libpmix.
+    pub series: u8,
+    /// The ranks that a fault-tolerant job goes on without.
+    pub dead: IdSet,
+    /// Whether all of its ranks have ended.
+    pub over: bool,
+    pub failure: Option<Failure>,
+}
+
+impl JobState {
+    /// A job's state only moves on, and its reports may come by two ways and so out of order.
+    pub fn follows(&self, earlier: &Self) -> bool {
+        let stage = |state: &Self| (state.over, state.failure.is_some(), state.dead.len());
+        stage(self) > stage(earlier)
+    }
+}
+
+/// What one feature has found out and others must act on. The router tells them.
+#[derive(Debug)]
+pub enum Change {
+    /// Ranks have died, or a remote job has been learnt of or is gone.
+    Membership,
+    /// This job's [`JobState`] is another now.
+    OwnState,
+    /// A collective cannot complete without this rank, which is gone.
+    Stranded(Rank),
+    /// At the leader: all ranks have ended, and so have all the jobs that they spawned.
+    AllEnded,
+}
+
+/// This node's neighbours in a tree.
+#[derive(Clone, Default)]
+pub struct Neighbours {
+    pub parent: Option<Address>,
+    pub children: Vec<Address>,
+}
 
 pub struct Context {
     pub job: Arc<JobMap>,
@@ -16,22 +64,24 @@ pub struct Context {
     pub overlay: Overlay,
     pub now: Time,
     pub options: Options,
-    /// The major version of the libpmix here.
+    /// The major version of this node's libpmix.
     pub series: u8,
-    /// Whether nodes may be missing from the tree, so that notices have to go to each directly.
+    /// Whether nodes may be missing from the tree, so that announcements go to each directly.
     pub tree_broken: bool,
     /// The ranks that a fault-tolerant job goes on without.
     pub dead: IdSet,
-    /// At the leader, whether all ranks are gone, and if one of them failed.
+    /// At the leader: whether all ranks have ended, and why the job has failed, if it has.
     pub over: bool,
     pub failure: Option<Failure>,
-    /// Other jobs that have been asked about. `None` for a name that no running job has.
-    pub peers: BTreeMap<Namespace, Option<Peer>>,
-    /// Those of them from which nothing more will come.
+    /// The other jobs that have been asked about. `None` for a name that no running job has.
+    pub remote_jobs: BTreeMap<Namespace, Option<JobState>>,
+    /// The remote jobs from which no more messages will come.
     pub unreachable: BTreeSet<Namespace>,
+    /// The deadlines of the requests that have not been answered.
+    pub requests: Deadlines<Ticket>,
     effects: VecDeque<Effect>,
-    to_self: VecDeque<Message>,
-    pub timers: Timers,
+    to_self: VecDeque<Bytes>,
+    changes: VecDeque<Change>,
 }
 
 impl Context {
@@ -47,64 +97,94 @@ impl Context {
             dead: IdSet::default(),
             over: false,
             failure: None,
-            peers: BTreeMap::new(),
+            remote_jobs: BTreeMap::new(),
             unreachable: BTreeSet::new(),
+            requests: Deadlines::default(),
             effects: VecDeque::new(),
             to_self: VecDeque::new(),
-            timers: Timers::default(),
+            changes: VecDeque::new(),
         }
     }
 
-    fn peer(&self, name: Namespace) -> Option<&Peer> {
-        self.peers.get(&name)?.as_ref()
+    pub fn is_leader(&self) -> bool {
+        self.me == self.job.leader()
+    }
+
+    /// The node that keeps this job's published names, and names the jobs that it spawns.
+    pub fn home(&self) -> Address {
+        self.job.name.home
+    }
+
+    pub fn after(&self, delay: Duration) -> Time {
+        self.now.saturating_add(delay)
+    }
+
+    pub fn remote_job(&self, name: Namespace) -> Option<&JobState> {
+        self.remote_jobs.get(&name)?.as_ref()
     }
 
     pub fn map_of(&self, name: Namespace) -> Result<&Arc<JobMap>, Refusal> {
-        let peer =
-            self.peer(name).filter(|_| !self.unreachable.contains(&name)).map(|peer| &peer.map);
-        (name == self.job.name).then_some(&self.job).or(peer).ok_or(Refusal::Unreachable)
+        match self.remote_job(name) {
+            _ if name == self.job.name => Ok(&self.job),
+            Some(remote) if !self.unreachable.contains(&name) => Ok(&remote.map),
+            _ => Err(Refusal::Unreachable),
+        }
     }
 
     pub fn dead_of(&self, name: Namespace) -> Option<&IdSet> {
-        (name == self.job.name).then_some(&self.dead).or(self.peer(name).map(|peer| &peer.dead))
+        if name == self.job.name { Some(&self.dead) } else { Some(&self.remote_job(name)?.dead) }
     }
 
-    /// The nodes on which one of `ranks` is still alive.
-    pub fn nodes_with_survivors(&self, map: &JobMap, ranks: &IdSet) -> IdSet {
-        let mut nodes = map.nodes_of(ranks);
-        if let Some(dead) = self.dead_of(map.name).filter(|dead| !dead.is_empty()) {
-            let lifeless =
-                |&node: &u32| map.ranks_on(node).intersection(ranks).without(dead).is_empty();
-            nodes.remove_all(&map.nodes_of(dead).iter().filter(lifeless).collect());
+    /// The broker ranks of the nodes on which one of `ranks` is still alive.
+    pub fn brokers_with_survivors(&self, map: &JobMap, ranks: &IdSet) -> IdSet {
+        let mut brokers = map.nodes_of(ranks);
+        if let Some(dead) = self.dead_of(map.name) {
+            for broker in map.nodes_of(dead).iter() {
+                if map.ranks_at(BrokerRank(broker)).intersection(ranks).without(dead).is_empty() {
+                    brokers.remove(broker);
+                }
+            }
         }
-        nodes
+        brokers
     }
 
     /// Two series of libpmix cannot read each other's data.
     pub fn check_series(&mut self, name: Namespace) -> Result<(), Refusal> {
-        let Some(series) =
-            self.peer(name).map(|peer| peer.series).filter(|&series| series != self.series)
-        else {
+        let (theirs, ours) =
+            (self.remote_job(name).map_or(self.series, |job| job.series), self.series);
+        if theirs == ours {
             return Ok(());
-        };
-        let text = format!(
-            "job {name} runs on OpenPMIx {series} and this one on OpenPMIx {}",
-            self.series
-        );
+        }
+        let text = format!("job {name} runs on OpenPMIx {theirs} and this one on OpenPMIx {ours}");
         self.log(Level::Error, format!("{text}; give both the same with -o pmix.library"));
         Err(Refusal::NotSupported)
     }
 
-    pub fn own_description(&self) -> Peer {
+    pub fn own_state(&self) -> JobState {
         let (map, dead, failure) = (self.job.clone(), self.dead.clone(), self.failure.clone());
-        Peer { map, series: self.series, dead, over: self.over, failure }
+        JobState { map, series: self.series, dead, over: self.over, failure }
+    }
+
+    /// In the tree that joins those of this job's nodes that have these broker ranks.
+    pub fn neighbours(&self, brokers: &IdSet) -> Neighbours {
+        let links = self.overlay.links(brokers, self.me.node);
+        let address = |broker| self.job.address_at(BrokerRank(broker));
+        Neighbours {
+            parent: links.parent.map(address),
+            children: links.children.into_iter().map(address).collect(),
+        }
     }
 
     pub fn emit(&mut self, effect: Effect) {
         self.effects.push_back(effect);
     }
 
+    pub fn note(&mut self, change: Change) {
+        self.changes.push_back(change);
+    }
+
     pub fn answer(&mut self, ticket: Ticket, answer: Answer) {
+        self.requests.cancel(ticket);
         self.emit(Effect::Answer(ticket, answer));
     }
 
@@ -112,57 +192,90 @@ impl Context {
         self.emit(Effect::Log(level, text));
     }
 
-    pub fn send(&mut self, to: Address, message: impl Into<Message>) {
+    /// The warning about a wait that has lasted `pmix.stall-warning`.
+    pub fn warn_of_stall(&mut self, text: String) {
+        self.log(Level::Warning, format!("{text}; the job goes on (see pmix.stall-warning)"));
+    }
+
+    pub fn send(&mut self, to: Address, message: impl Message) {
         self.send_to_all(vec![to], message);
     }
 
-    pub fn tell_leader(&mut self, message: impl Into<Message>) {
+    pub fn tell_leader(&mut self, message: impl Message) {
         self.send(self.job.leader(), message);
     }
 
-    pub fn send_to_all(&mut self, mut to: Vec<Address>, message: impl Into<Message>) {
-        let message = message.into();
-        if to.contains(&self.me) {
-            to.retain(|&address| address != self.me);
-            self.to_self.push_back(message.clone());
-        }
-        if !to.is_empty() {
-            self.emit(match wire::encode(self.me, self.series, message) {
-                Ok(message) => Effect::Send { to, message },
-                Err(error) => Effect::Fail { status: 1, note: format!("{error:#}") },
-            });
-        }
+    pub fn send_to_all(&mut self, to: Vec<Address>, message: impl Message) {
+        self.post(to, false, |header| header.encode(message));
     }
 
     /// Tells every node of the job, this one included.
-    pub fn announce(&mut self, notice: Notice) {
-        self.tell_others(&notice);
-        self.send(self.me, Message::Notice { notice, relay: false });
+    pub fn announce(&mut self, message: impl Message + Clone) {
+        self.tell_others(message.clone());
+        self.send(self.me, message);
     }
 
-    pub fn tell_others(&mut self, notice: &Notice) {
-        if !self.tree_broken {
-            return self.relay(notice, self.me);
+    pub fn tell_others(&mut self, message: impl Message) {
+        self.spread(|header| header.encode(message));
+    }
+
+    /// Tells every node of each of the remote jobs that have these leaders.
+    pub fn tell_jobs(&mut self, leaders: Vec<Address>, message: impl Message) {
+        self.post(leaders, true, |header| header.encode(message));
+    }
+
+    /// Passes on a message that is meant for every node.
+    pub fn relay(&mut self, envelope: &Envelope) {
+        let from = envelope.header.from;
+        if from.job == self.me.job {
+            self.post(self.tree_beyond(from), true, |header| envelope.forward(header));
+        } else {
+            self.spread(|header| envelope.forward(header));
         }
-        let others = self.job.nodes.iter().filter(|&node| node != self.me.node);
-        let others = others.map(|node| self.job.address(node)).collect();
-        self.send_to_all(others, Message::Notice { notice: notice.clone(), relay: false });
     }
 
-    /// Passes a notice along the job's tree, away from where it came `from`.
-    pub fn relay(&mut self, notice: &Notice, from: Address) {
-        let links = self.overlay.links(&self.job.nodes, self.me.node);
-        let neighbours = links.parent.into_iter().chain(links.children);
-        let onward = neighbours.map(|node| self.job.address(node)).filter(|&to| to != from);
-        self.send_to_all(onward.collect(), Message::Notice { notice: notice.clone(), relay: true });
+    fn spread(&mut self, encode: impl FnOnce(Header) -> Result<Bytes>) {
+        if self.tree_broken {
+            let all = self.job.nodes.iter().map(|broker| self.job.address_at(BrokerRank(broker)));
+            self.post(all.filter(|&node| node != self.me).collect(), false, encode);
+        } else {
+            self.post(self.tree_beyond(self.me), true, encode);
+        }
     }
 
-    pub fn after(&mut self, delay: Duration, timer: Timer) {
-        self.timers.set(self.now.saturating_add(delay), timer);
+    fn tree_beyond(&self, sender: Address) -> Vec<Address> {
+        let Neighbours { parent, children } = self.neighbours(&self.job.nodes);
+        parent.into_iter().chain(children).filter(|&node| node != sender).collect()
     }
 
-    pub fn next_message_to_self(&mut self) -> Option<Message> {
+    fn post(
+        &mut self,
+        mut to: Vec<Address>,
+        relay: bool,
+        encode: impl FnOnce(Header) -> Result<Bytes>,
+    ) {
+        if to.is_empty() {
+            return;
+        }
+        let message = match encode(Header { from: self.me, series: self.series, relay }) {
+            Ok(message) => message,
+            Err(error) => return self.emit(Effect::Fail { status: 1, note: format!("{error:#}") }),
+        };
+        if to.contains(&self.me) {
+            to.retain(|&node| node != self.me);
+            self.to_self.push_back(message.clone());
+        }
+        if !to.is_empty() {
+            self.emit(Effect::Send { to, message });
+        }
+    }
+
+    pub fn next_message_to_self(&mut self) -> Option<Bytes> {
         self.to_self.pop_front()
+    }
+
+    pub fn next_change(&mut self) -> Option<Change> {
+        self.changes.pop_front()
     }
 
     pub fn next_effect(&mut self) -> Option<Effect> {

@@ -1,66 +1,58 @@
-//! The timers of a node. They are never cancelled: one that has been overtaken finds nothing to do,
-//! or is swept out before that.
+//! The timers of one feature.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::message::Key;
-use super::names::NameTimer;
-use super::supervisor::Alarm;
-use super::{Ticket, Time};
-use crate::job::{Namespace, Rank};
+use super::io::Time;
 
-/// So few timers are not worth a sweep.
-const FEW: usize = 32;
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub enum Timer {
-    Collective(Key, Ticket),
-    Fetch(Ticket),
-    Reread(Rank),
-    ReportFates,
-    MemberLost,
-    Inspect,
-    Supervisor(Alarm),
-    Finish,
-    /// The time limit of a request that waits to hear of another job.
-    Admission(Ticket),
-    PeerSilent(Namespace),
-    PeerGone(Namespace),
-    PeerFailed(Namespace),
-    ForgetPeer(Namespace),
-    Spawn(Namespace),
-    Name(u64, NameTimer),
-    Census(Ticket),
+/// Each timer is set for one time at most.
+pub struct Deadlines<T> {
+    by_time: BTreeSet<(Time, T)>,
+    by_timer: BTreeMap<T, Time>,
 }
 
-#[derive(Default)]
-pub struct Timers {
-    heap: BinaryHeap<Reverse<(Time, Timer)>>,
-    left_by_sweep: usize,
+impl<T> Default for Deadlines<T> {
+    fn default() -> Self {
+        Self { by_time: BTreeSet::new(), by_timer: BTreeMap::new() }
+    }
 }
 
-impl Timers {
-    pub fn set(&mut self, time: Time, timer: Timer) {
-        self.heap.push(Reverse((time, timer)));
-    }
-
-    pub fn deadline(&self) -> Option<Time> {
-        self.heap.peek().map(|Reverse((time, _))| *time)
-    }
-
-    pub fn next_due(&mut self, now: Time) -> Option<Timer> {
-        if self.deadline()? > now {
-            return None;
-        }
-        self.heap.pop().map(|Reverse((_, timer))| timer)
-    }
-
-    /// Drops the overtaken timers once their number has doubled, which costs each a constant.
-    pub fn sweep(&mut self, is_live: impl Fn(&Timer) -> bool) {
-        if self.heap.len() > FEW.max(2 * self.left_by_sweep) {
-            self.heap.retain(|Reverse((_, timer))| is_live(timer));
-            self.left_by_sweep = self.heap.len();
+impl<T: Copy + Ord> Deadlines<T> {
+    /// `Time::MAX` is never.
+    pub fn set(&mut self, timer: T, time: Time) {
+        self.cancel(timer);
+        if time < Time::MAX {
+            self.by_time.insert((time, timer));
+            self.by_timer.insert(timer, time);
         }
     }
+
+    pub fn set_unless_sooner(&mut self, timer: T, time: Time) {
+        if self.time_of(timer).is_none_or(|planned| time < planned) {
+            self.set(timer, time);
+        }
+    }
+
+    pub fn cancel(&mut self, timer: T) {
+        if let Some(time) = self.by_timer.remove(&timer) {
+            self.by_time.remove(&(time, timer));
+        }
+    }
+
+    pub fn time_of(&self, timer: T) -> Option<Time> {
+        self.by_timer.get(&timer).copied()
+    }
+
+    pub fn next(&self) -> Option<Time> {
+        self.by_time.first().map(|&(time, _)| time)
+    }
+
+    pub fn pop_due(&mut self, now: Time) -> Option<T> {
+        let &(_, timer) = self.by_time.first().filter(|&&(time, _)| time <= now)?;
+        self.cancel(timer);
+        Some(timer)
+    }
+}
+
+pub fn earliest<const N: usize>(times: [Option<Time>; N]) -> Option<Time> {
+    times.into_iter().flatten().min()
 }

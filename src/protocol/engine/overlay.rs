@@ -1,4 +1,5 @@
-//! The tree that joins any set of nodes, laid over the host's own network.
+//! The tree that joins any set of nodes, laid over the host's own network. Every number in this
+//! file is a broker's rank.
 //!
 //! Flux routes every message along its brokers' tree. Each branch of that tree is represented
 //! here by one of its nodes, so that a collective crosses each broker link about once each way.
@@ -61,6 +62,19 @@ impl Overlay {
         })
     }
 
+    /// The most links that any tree of [`Self::links`] has between its root and a node.
+    pub(crate) fn max_depth(&self) -> u32 {
+        let last = self.size.saturating_sub(1);
+        let (brokers, fanout) = match self.shape {
+            Shape::Binomial => (u32::BITS - last.leading_zeros(), 2),
+            Shape::Kary(k) => {
+                (iter::successors(self.parent(last), |&node| self.parent(node)).count() as u32, k)
+            }
+            Shape::Routers(_) => (2, self.size),
+        };
+        brokers * (1 + fanout.saturating_sub(1).max(1).ilog(MAX_FANOUT as u32))
+    }
+
     fn children(&self, node: u32) -> impl Iterator<Item = u32> {
         let (node, size) = (u64::from(node), u64::from(self.size));
         let children: Box<dyn Iterator<Item = u64>> = match self.shape {
@@ -76,10 +90,10 @@ impl Overlay {
     /// The one of `nodes` that speaks for the branch that starts at `top`: the lowest. So the root
     /// of any tree is its lowest node, which can be told without knowing the overlay.
     fn representative(&self, nodes: &IdSet, top: u32) -> Option<u32> {
-        match nodes.contains(top) {
-            true => Some(top),
-            false => self.children(top).filter_map(|child| self.representative(nodes, child)).min(),
+        if nodes.contains(top) {
+            return Some(top);
         }
+        self.children(top).filter_map(|child| self.representative(nodes, child)).min()
     }
 
     /// The neighbours of `me` in the tree of `nodes`.
@@ -135,11 +149,12 @@ mod tests {
         ) {
             let (overlay, nodes) = (Overlay::parse(topo, 200), IdSet::from_iter(nodes));
             let mut reached = Vec::new();
-            let mut next = vec![(None, nodes.first().unwrap())];
-            while let Some((parent, node)) = next.pop() {
+            let mut next = vec![(None, nodes.first().unwrap(), 0)];
+            while let Some((parent, node, depth)) = next.pop() {
+                prop_assert!(depth <= overlay.max_depth());
                 let links = overlay.links(&nodes, node);
                 prop_assert_eq!(links.parent, parent);
-                next.extend(links.children.iter().map(|&child| (Some(node), child)));
+                next.extend(links.children.iter().map(|&child| (Some(node), child, depth + 1)));
                 reached.push(node);
             }
             reached.sort();

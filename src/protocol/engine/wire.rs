@@ -1,15 +1,20 @@
-//! A message as bytes: a version byte, then in postcard's format the sender, the series of its
-//! libpmix, and the message. The ranks' data comes last, as it is, so that reading it copies nothing.
+//! A message as bytes.
+//!
+//! | Field | Form |
+//! |---|---|
+//! | [`VERSION`] and the sender | postcard. Every version starts with these two. |
+//! | the series of the sender's libpmix, whether to relay, the feature's number | a byte each |
+//! | the message's number within its feature, and its fields | postcard |
+//! | the ranks' data, if any | as it is, so that reading it copies nothing |
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::message::Message;
 use crate::job::Address;
 
-/// Every version starts a message with this number and the sender.
+/// It goes up with any change to a released message.
 #[doc(hidden)]
 pub const VERSION: u8 = 2;
 
@@ -17,32 +22,136 @@ pub const VERSION: u8 = 2;
 /// hundred bytes each, needs under half of it.
 pub const MAX_BYTES: usize = 1 << 30;
 
-pub(super) fn encode(from: Address, series: u8, mut message: Message) -> Result<Bytes> {
-    let payload = message.payload().map(std::mem::take).unwrap_or_default();
-    let mut bytes = postcard::to_stdvec(&(VERSION, from, series, message))?;
-    check_size(bytes.len() + payload.len())?;
-    bytes.extend_from_slice(&payload);
-    Ok(bytes.into())
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Feature {
+    Collective = 1,
+    Modex = 2,
+    Events = 3,
+    Health = 4,
+    Publish = 5,
+    Jobs = 6,
+    Query = 7,
 }
 
-pub(super) fn decode(bytes: &Bytes) -> Result<(Address, u8, Message)> {
-    check_size(bytes.len())?;
-    let (&version, body) = bytes.split_first().context("it is empty")?;
-    ensure!(
-        version == VERSION,
-        "its format is {version}, not {VERSION}: do all nodes run one flux-pmix?"
-    );
-    let ((from, series, mut message), rest): ((_, _, Message), _) =
-        postcard::take_from_bytes(body).context("it is malformed")?;
-    match message.payload() {
-        Some(payload) => *payload = bytes.slice_ref(rest),
-        None => ensure!(rest.is_empty(), "it is malformed: {} bytes are left over", rest.len()),
+impl Feature {
+    fn numbered(number: u8) -> Option<Self> {
+        use Feature::*;
+        [Collective, Modex, Events, Health, Publish, Jobs, Query]
+            .into_iter()
+            .find(|&own| own as u8 == number)
     }
-    Ok((from, series, message))
+}
+
+/// The messages of one feature, as `messages!` declares them.
+pub(crate) trait Message: Sized {
+    const FEATURE: Feature;
+
+    /// Appends the message's number and fields, and gives its payload apart.
+    fn write(self, bytes: Vec<u8>) -> Result<(Vec<u8>, Bytes)>;
+
+    fn read(body: &Bytes) -> Result<Self>;
+}
+
+/// Declares a feature's messages, each with its number on the wire. A field after `+` is the payload.
+macro_rules! messages {
+    (
+        $(#[$doc:meta])*
+        $name:ident of $feature:ident {$(
+            $(#[$variant_doc:meta])*
+            $number:literal => $variant:ident { $($field:ident: $type:ty),* $(,)? } $(+ $payload:ident)?,
+        )*}
+    ) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum $name {
+            $($(#[$variant_doc])* $variant { $($field: $type,)* $($payload: bytes::Bytes)? },)*
+        }
+
+        impl $crate::protocol::engine::wire::Message for $name {
+            const FEATURE: $crate::protocol::engine::wire::Feature =
+                $crate::protocol::engine::wire::Feature::$feature;
+
+            fn write(self, bytes: Vec<u8>) -> anyhow::Result<(Vec<u8>, bytes::Bytes)> {
+                match self {$(
+                    Self::$variant { $($field,)* $($payload)? } => {
+                        let bytes = postcard::to_extend(&($number as u8, $($field),*), bytes)?;
+                        Ok((bytes, None$(.or(Some($payload)))?.unwrap_or_default()))
+                    }
+                )*}
+            }
+
+            #[deny(unreachable_patterns)]
+            fn read(body: &bytes::Bytes) -> anyhow::Result<Self> {
+                match body.split_first() {
+                    $(Some(($number, fields)) => {
+                        let (($($field,)*), rest): (($($type,)*), _) = postcard::take_from_bytes(fields)?;
+                        $(let ($payload, rest) = (body.slice_ref(rest), &rest[..0]);)?
+                        anyhow::ensure!(rest.is_empty(), "{} bytes are left over", rest.len());
+                        Ok(Self::$variant { $($field,)* $($payload)? })
+                    })*
+                    _ => anyhow::bail!("its number is unknown"),
+                }
+            }
+        }
+    };
+}
+pub(crate) use messages;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Header {
+    pub from: Address,
+    pub series: u8,
+    /// Whether the receiver passes the message on along its job's tree.
+    pub relay: bool,
+}
+
+/// A message that has been received, and whose body its feature has yet to read.
+pub(crate) struct Envelope {
+    pub header: Header,
+    pub feature: Feature,
+    body: Bytes,
+}
+
+impl Header {
+    fn start(self, feature: Feature) -> Result<Vec<u8>> {
+        Ok(postcard::to_stdvec(&(VERSION, self.from, self.series, self.relay, feature as u8))?)
+    }
+
+    pub fn encode<M: Message>(self, message: M) -> Result<Bytes> {
+        let (mut bytes, payload) = message.write(self.start(M::FEATURE)?)?;
+        check_size(bytes.len() + payload.len())?;
+        bytes.extend_from_slice(&payload);
+        Ok(bytes.into())
+    }
+}
+
+impl Envelope {
+    pub fn open(bytes: &Bytes) -> Result<Self> {
+        check_size(bytes.len())?;
+        let (&version, rest) = bytes.split_first().context("it is empty")?;
+        ensure!(
+            version == VERSION,
+            "its format is {version}, not {VERSION}: do all nodes run one flux-pmix?"
+        );
+        let ((from, series, relay, feature), body) =
+            postcard::take_from_bytes(rest).context("it is malformed")?;
+        let feature =
+            Feature::numbered(feature).context("it is malformed: its feature is unknown")?;
+        Ok(Self { header: Header { from, series, relay }, feature, body: bytes.slice_ref(body) })
+    }
+
+    pub fn read<M: Message>(&self) -> Result<M> {
+        M::read(&self.body).context("it is malformed")
+    }
+
+    /// The same message under another header.
+    pub fn forward(&self, header: Header) -> Result<Bytes> {
+        Ok([&header.start(self.feature)?[..], &self.body].concat().into())
+    }
 }
 
 /// The sender and format of a message that another version of flux-pmix has written.
-pub(super) fn other_version(bytes: &[u8]) -> Option<(Address, u8)> {
+pub(crate) fn other_version(bytes: &[u8]) -> Option<(Address, u8)> {
     let ((version, sender), _) = postcard::take_from_bytes(bytes).ok()?;
     (version != VERSION).then_some((sender, version))
 }
@@ -56,7 +165,7 @@ pub fn check_size(size: usize) -> Result<()> {
 }
 
 /// The same on every node for equal values.
-pub(super) fn digest(value: &impl Serialize) -> u128 {
+pub(crate) fn digest(value: &impl Serialize) -> u128 {
     // Writing plain data to a vector cannot fail.
     xxh3_128(&postcard::to_stdvec(value).unwrap_or_default())
 }

@@ -1,4 +1,4 @@
-//! What became of ranks that can take no more part, and how to say it.
+//! How a rank has left the job, and how to say it.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::job::{Ending, IdSet, Kind, Rank};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Fate {
+pub struct RankExit {
     pub cause: Cause,
     pub phase: Phase,
 }
@@ -36,7 +36,7 @@ impl Phase {
     }
 }
 
-impl Fate {
+impl RankExit {
     pub const DROPPED: Self = Self { cause: Cause::Dropped, phase: Phase::Unfinalized };
     pub const NODE_LOST: Self = Self { cause: Cause::NodeLost, phase: Phase::Unfinalized };
 
@@ -49,6 +49,7 @@ impl Fate {
         self.phase.is_unfinalized() && (self.status() > 128 || self.cause == Cause::NodeLost)
     }
 
+    /// Whether SIGKILL or the loss of its node ended the rank, neither of which another rank causes.
     pub fn is_from_outside(&self) -> bool {
         let killed = self.status() == Ending::Signal(libc::SIGKILL as u8).status();
         self.is_crash() && (killed || self.cause == Cause::NodeLost)
@@ -68,7 +69,7 @@ impl Fate {
     }
 }
 
-impl fmt::Display for Fate {
+impl fmt::Display for RankExit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.cause {
             Cause::Ended(ending) => write!(f, "{ending}")?,
@@ -84,45 +85,54 @@ impl fmt::Display for Fate {
     }
 }
 
-/// Ranks by their fate, which stays small when a million end alike.
+/// Ranks by their exit, which stays small when a million end alike.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Fates(BTreeMap<Fate, IdSet>);
+pub struct RankExits(BTreeMap<RankExit, IdSet>);
 
-impl Fates {
-    pub fn record(&mut self, fate: Fate, ranks: &IdSet) {
+impl RankExits {
+    pub fn record(&mut self, exit: RankExit, ranks: &IdSet) {
         self.forget(ranks);
-        self.0.entry(fate).or_default().insert_all(ranks);
+        self.0.entry(exit).or_default().insert_all(ranks);
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        for (exit, ranks) in other.iter() {
+            self.record(exit.clone(), ranks);
+        }
     }
 
     pub fn forget(&mut self, ranks: &IdSet) {
-        self.0.values_mut().for_each(|known| known.remove_all(ranks));
+        self.0.retain(|_, known| {
+            known.remove_all(ranks);
+            !known.is_empty()
+        });
     }
 
-    pub fn of(&self, rank: Rank) -> Option<&Fate> {
-        self.iter().find(|(_, ranks)| ranks.contains(rank)).map(|(fate, _)| fate)
+    pub fn ranks_where(&self, matches: impl Fn(&RankExit) -> bool) -> IdSet {
+        let mut found = IdSet::default();
+        for (_, ranks) in self.iter().filter(|(exit, _)| matches(exit)) {
+            found.insert_all(ranks);
+        }
+        found
     }
 
-    /// One of `ranks` that has a fate, preferring one that failed.
-    pub fn first_among(&self, ranks: &IdSet) -> Option<(Rank, &Fate)> {
+    pub fn of(&self, rank: Rank) -> Option<&RankExit> {
+        self.iter().find(|(_, ranks)| ranks.contains(rank)).map(|(exit, _)| exit)
+    }
+
+    /// One of `ranks` that has left, preferring one that failed.
+    pub fn first_among(&self, ranks: &IdSet) -> Option<(Rank, &RankExit)> {
         let found = self
             .iter()
-            .filter_map(|(fate, known)| Some((known.intersection(ranks).first()?, fate)));
-        found.min_by_key(|&(rank, fate)| (fate.is_clean(), rank))
-    }
-
-    pub fn killed_from_outside(&self) -> IdSet {
-        let mut killed = IdSet::default();
-        for (_, ranks) in self.iter().filter(|(fate, _)| fate.is_from_outside()) {
-            killed.insert_all(ranks);
-        }
-        killed
+            .filter_map(|(exit, known)| Some((known.intersection(ranks).first()?, exit)));
+        found.min_by_key(|&(rank, exit)| (exit.is_clean(), rank))
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&Fate, &IdSet)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&RankExit, &IdSet)> {
         self.0.iter()
     }
 }

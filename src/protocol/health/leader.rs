@@ -3,302 +3,336 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use super::context::Context;
-use super::fate::{Cause, Fate, Fates, Phase};
-use super::message::{Message, Notice, Report};
-use super::stalls::Board;
-use super::timers::Timer;
-use super::{Effect, Time};
-use crate::job::{Failure, IdSet, Level, Rank};
+use super::exits::{Cause, Phase, RankExit, RankExits};
+use super::messages::{HealthMessage, NodeReports, Progress};
+use super::wait_table::WaitTable;
+use crate::job::{BrokerRank, Failure, IdSet, Level, Rank};
+use crate::protocol::engine::context::{Change, Context};
+use crate::protocol::engine::deadlines::Deadlines;
+use crate::protocol::engine::gather::{Gather, Gathered};
+use crate::protocol::engine::io::{Effect, Time};
 
 /// How long a rank that aborts is kept from exiting. No other can fail over it meanwhile, so a crash
 /// that is reported by then was not its doing, and may well be what made it abort.
 pub const ABORT_HOLD: Duration = Duration::from_millis(300);
 
-/// How long it then gets to write its last output and exit.
+/// How long a rank that aborts then gets to write its last output and exit.
 const ABORT_GRACE: Duration = Duration::from_millis(500);
 
 /// How long the other ranks get to end by themselves after one has left without finalizing.
 const UNFINALIZED_GRACE: Duration = Duration::from_secs(1);
 
-/// How long reports gather before they are acted on, so that a message counts all who wait.
+/// How long a verdict waits for more reports, so that its message counts all who wait.
 const SETTLE: Duration = Duration::from_millis(250);
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Alarm {
-    Review,
-    RollCall,
-    Verdict,
-    ExitTimeout(Rank),
-}
+/// How long news collects before the wait table is looked at again.
+const REVIEW_DELAY: Duration = Duration::from_millis(50);
 
-pub struct Supervisor {
-    /// Nodes that still have ranks running, and those that have ranks or spawned jobs.
+pub struct Leader {
+    /// The broker ranks of the nodes that still have ranks, and of those with ranks or spawned jobs.
     with_ranks: IdSet,
-    busy: IdSet,
-    /// A spawned job's failure, which is this job's if it has none of its own.
-    inherited: Option<Failure>,
-    fates: Fates,
-    board: Board,
-    review_at: Option<Time>,
-    warned: bool,
-    /// The rank for which a roll call is due, and the last one to leave since, with its time.
-    suspect: Option<Rank>,
-    next_suspect: Option<(Rank, Time)>,
+    unended: IdSet,
+    child_failure: Option<Failure>,
+    exits: RankExits,
+    wait_table: WaitTable,
+    /// The rank whose [`UNFINALIZED_GRACE`] is running, and the last to leave since, with its time.
+    unfinalized: Option<Rank>,
+    next_unfinalized: Option<(Rank, Time)>,
     verdict: Verdict,
     /// Until its timer has been started.
     pub exit_timeout: Option<Duration>,
+    pub timers: Deadlines<Timer>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timer {
+    Review,
+    UnfinalizedGrace,
+    /// Unless it is the `last`, it may be put off once for a gather that is under way.
+    Verdict {
+        last: bool,
+    },
+    ExitTimeout(Rank),
+    Release,
 }
 
 /// The first cause of failure is the one that the user hears of.
 #[derive(Clone, Copy, PartialEq)]
 enum Verdict {
     None,
-    Aborted { rank: Rank, status: u8, at: Time },
-    Missed(Rank),
+    Aborted {
+        rank: Rank,
+        status: u8,
+        at: Time,
+    },
+    /// Other ranks need this one, which is gone.
+    Needed(Rank),
     Given,
 }
 
-impl Supervisor {
+impl Leader {
     pub fn new(cx: &Context) -> Self {
         Self {
             with_ranks: cx.job.nodes.clone(),
-            busy: cx.job.nodes.clone(),
-            inherited: None,
-            fates: Fates::default(),
-            board: Board::default(),
-            review_at: None,
-            warned: false,
-            suspect: None,
-            next_suspect: None,
+            unended: cx.job.nodes.clone(),
+            child_failure: None,
+            exits: RankExits::default(),
+            wait_table: WaitTable::default(),
+            unfinalized: None,
+            next_unfinalized: None,
             verdict: Verdict::None,
             exit_timeout: None,
+            timers: Deadlines::default(),
         }
     }
 
-    pub fn handle(&mut self, cx: &mut Context, node: u32, report: Report) {
-        match report {
-            Report::Abort { rank, status } => {
-                // Open MPI often aborts over a peer that has failed, and that failure says more.
-                let failed =
-                    |fate: &Fate| matches!(fate.cause, Cause::Ended(ending) if ending.status() > 0);
-                match self.suspect.filter(|&suspect| self.fates.of(suspect).is_some_and(failed)) {
-                    Some(failed) => self.reach(cx, Verdict::Missed(failed), SETTLE),
-                    None => {
-                        let verdict = Verdict::Aborted { rank, status, at: cx.now };
-                        self.reach(cx, verdict, ABORT_HOLD + ABORT_GRACE)
-                    }
-                }
+    pub fn on_progress(&mut self, cx: &mut Context, progress: Progress) {
+        self.on_exits(cx, &progress.exits);
+        self.child_failure = self.child_failure.take().or(progress.child_failure);
+        if became_empty(&mut self.with_ranks, &progress.without_ranks) {
+            self.give_verdict(cx);
+            if let Some((rank, exit)) = self.exits.first_among(&cx.job.all_ranks())
+                && !exit.is_clean()
+                && cx.failure.is_none()
+            {
+                cx.failure = Some(blame(cx, rank, exit.status(), exit));
             }
-            Report::Fates { fates, all } => {
-                fates.iter().for_each(|(fate, ranks)| self.record(cx, fate, ranks));
-                if all {
-                    self.ranks_done(cx, node);
-                }
+            cx.over = true;
+            cx.note(Change::OwnState);
+        }
+        if became_empty(&mut self.unended, &progress.ended) {
+            if let (Some(failure), None) = (self.child_failure.take(), &cx.failure) {
+                self.on_failure(cx, failure);
             }
-            Report::Done => self.node_done(cx, node),
-            Report::Failed { failure, at_once: true } if self.verdict == Verdict::None => {
-                self.fail(cx, failure)
-            }
-            Report::Failed { failure, .. } => _ = self.inherited.get_or_insert(failure),
-            Report::Returned(rank) => self.fates.forget(&IdSet::one(rank)),
-            Report::Blocked(blocked) => {
-                self.board.update(cx.now, node, blocked);
-                self.review_in(cx, SETTLE / 5);
-            }
-            Report::Stuck(rank) => self.reach(cx, Verdict::Missed(rank), SETTLE),
+            cx.note(Change::AllEnded);
         }
     }
 
-    pub fn node_lost(&mut self, cx: &mut Context, node: u32) {
+    pub fn on_exits(&mut self, cx: &mut Context, exits: &RankExits) {
+        for (exit, ranks) in exits.iter() {
+            // An exit comes twice and by two ways, so one may also follow a later one of its rank.
+            let is_as_good =
+                |known: &RankExit| known == exit || matches!(known.cause, Cause::Ended(_));
+            self.record(cx, exit, &ranks.without(&self.exits.ranks_where(is_as_good)));
+        }
+    }
+
+    pub fn on_reconnected(&mut self, rank: Rank) {
+        if self.exits.of(rank).is_some_and(|exit| exit.cause == Cause::Dropped) {
+            self.exits.forget(&IdSet::one(rank));
+        }
+    }
+
+    /// Open MPI often aborts over a rank that has failed, and that failure says more.
+    pub fn on_abort(&mut self, cx: &Context, rank: Rank, status: u8) {
+        let has_failed =
+            |exit: &RankExit| matches!(exit.cause, Cause::Ended(ending) if ending.status() > 0);
+        match self.unfinalized {
+            Some(earlier) if self.exits.of(earlier).is_some_and(has_failed) => {
+                self.on_rank_needed(cx, earlier)
+            }
+            _ => self.reach(
+                Verdict::Aborted { rank, status, at: cx.now },
+                cx.after(ABORT_HOLD + ABORT_GRACE),
+            ),
+        }
+    }
+
+    pub fn on_rank_needed(&mut self, cx: &Context, rank: Rank) {
+        self.reach(Verdict::Needed(rank), cx.after(SETTLE));
+    }
+
+    pub fn on_failure(&mut self, cx: &mut Context, failure: Failure) {
+        if self.verdict == Verdict::None {
+            self.fail(cx, failure);
+        }
+    }
+
+    pub fn on_node_lost(
+        &mut self,
+        cx: &mut Context,
+        gather: &mut Gather<NodeReports>,
+        broker: BrokerRank,
+    ) {
         cx.tree_broken = true;
-        let all = cx.job.ranks_on(node);
-        let running = all.iter().filter(|&rank| self.fates.of(rank).is_none()).collect();
-        self.record(cx, &Fate::NODE_LOST, &running);
+        self.wait_table.on_node_lost(cx, gather, broker);
+        let all = cx.job.ranks_at(broker);
+        let running = all.without(&self.exits.ranks_where(|_| true));
+        self.record(cx, &RankExit::NODE_LOST, &running);
         if cx.job.fault_tolerant && all != running {
-            // What the others had committed is gone with the node.
-            cx.announce(Notice::Dead(all.without(&running)));
+            // What the node's finished ranks had committed is gone with it.
+            cx.announce(HealthMessage::RanksDead { ranks: all.without(&running) });
         }
-        self.ranks_done(cx, node);
-        self.node_done(cx, node);
+        let node = IdSet::one(broker.0);
+        self.on_progress(
+            cx,
+            Progress { without_ranks: node.clone(), ended: node, ..Progress::default() },
+        );
+        self.plan_review(cx);
     }
 
-    pub fn ring(&mut self, cx: &mut Context, alarm: Alarm) {
-        match alarm {
-            Alarm::Review if self.review_at.take_if(|time| *time <= cx.now).is_some() => {
-                self.review(cx)
-            }
-            Alarm::Review => {}
-            Alarm::RollCall => {
-                if let Some(rank) =
-                    self.suspect.take().filter(|&rank| self.fates.of(rank).is_some())
-                {
-                    cx.announce(Notice::RollCall(rank));
+    pub fn on_waits_changed(&mut self, cx: &Context) {
+        self.wait_table.outdate(cx);
+        self.plan_review(cx);
+    }
+
+    pub fn on_gathered(&mut self, cx: &mut Context, gathered: Gathered<NodeReports>) {
+        let progress = self.wait_table.on_gathered(cx, gathered);
+        self.on_progress(cx, progress);
+        self.review(cx);
+    }
+
+    pub fn on_timers(&mut self, cx: &mut Context, gather: &mut Gather<NodeReports>) {
+        while let Some(timer) = self.timers.pop_due(cx.now) {
+            match timer {
+                Timer::Review if self.wait_table.is_gathering() || self.unended.is_empty() => {}
+                Timer::Review if self.wait_table.is_current() => self.review(cx),
+                Timer::Review => self.wait_table.gather(cx, gather),
+                Timer::UnfinalizedGrace => self.end_unfinalized_grace(cx),
+                Timer::Verdict { last: false } if !self.wait_table.is_current() => {
+                    self.timers.set(Timer::Verdict { last: true }, cx.after(SETTLE));
                 }
-                if let Some((rank, since)) = self.next_suspect.take() {
-                    self.call_roll(cx, rank, since);
-                }
+                Timer::Verdict { .. } => self.give_verdict(cx),
+                Timer::ExitTimeout(rank) => self.end_exit_timeout(cx, rank),
+                Timer::Release => cx.announce(HealthMessage::Release {}),
             }
-            Alarm::Verdict => self.give_verdict(cx),
-            Alarm::ExitTimeout(rank) => self.exit_timeout_expired(cx, rank),
         }
     }
 
-    fn record(&mut self, cx: &mut Context, fate: &Fate, ranks: &IdSet) {
+    fn record(&mut self, cx: &mut Context, exit: &RankExit, ranks: &IdSet) {
         let Some(rank) = ranks.first() else { return };
-        self.fates.record(fate.clone(), ranks);
-        self.review_in(cx, SETTLE / 5);
-        if fate.starts_exit_timer()
+        self.exits.record(exit.clone(), ranks);
+        self.timers.set_unless_sooner(Timer::Review, cx.after(REVIEW_DELAY));
+        if exit.starts_exit_timer()
             && !cx.job.fault_tolerant
             && let Some(timeout) = self.exit_timeout.take()
         {
-            cx.after(timeout, Timer::Supervisor(Alarm::ExitTimeout(rank)));
+            self.timers.set(Timer::ExitTimeout(rank), cx.after(timeout));
         }
-        if let Verdict::Aborted { rank: aborter, at, .. } = self.verdict
-            && fate.is_crash()
-            && !ranks.contains(aborter)
-            && !cx.job.fault_tolerant
-            && cx.now < at + SETTLE
-        {
-            self.verdict = Verdict::None;
-            self.reach(cx, Verdict::Missed(rank), SETTLE);
-        } else if let Verdict::Aborted { rank, .. } = self.verdict
-            && ranks.contains(rank)
-            && fate.cause != Cause::Dropped
-        {
-            self.give_verdict(cx);
-        } else if fate.phase.is_unfinalized() && cx.job.fault_tolerant {
-            let ranks = ranks.without(&cx.dead);
-            if self.verdict == Verdict::None && !ranks.is_empty() {
-                let (noun, host) =
-                    (if ranks.len() == 1 { "rank" } else { "each of ranks" }, cx.job.host_of(rank));
-                cx.log(Level::Warning, format!("{noun} {ranks} on {host} {fate}; the job goes on"));
-                cx.announce(Notice::Dead(ranks));
+        match self.verdict {
+            Verdict::Aborted { rank: aborter, .. }
+                if ranks.contains(aborter) && exit.cause != Cause::Dropped =>
+            {
+                self.give_verdict(cx)
             }
-        } else if fate.phase.is_unfinalized() && self.suspect.is_none() {
-            self.call_roll(cx, rank, cx.now);
-        } else if fate.phase.is_unfinalized() {
-            self.next_suspect = Some((rank, cx.now));
+            Verdict::Aborted { at, .. }
+                if exit.is_crash() && !cx.job.fault_tolerant && cx.now < at + SETTLE =>
+            {
+                self.verdict = Verdict::None;
+                self.on_rank_needed(cx, rank);
+            }
+            _ if !exit.phase.is_unfinalized() => {}
+            Verdict::None if cx.job.fault_tolerant => {
+                go_on_without(cx, exit, ranks.without(&cx.dead))
+            }
+            _ if cx.job.fault_tolerant => {}
+            _ if self.unfinalized.is_none() => self.start_unfinalized_grace(rank, cx.now),
+            _ => self.next_unfinalized = Some((rank, cx.now)),
         }
     }
 
-    fn exit_timeout_expired(&mut self, cx: &mut Context, rank: Rank) {
-        if let Some(fate) = self.fates.of(rank)
-            && self.verdict == Verdict::None
+    fn start_unfinalized_grace(&mut self, rank: Rank, since: Time) {
+        self.unfinalized = Some(rank);
+        self.timers.set(Timer::UnfinalizedGrace, since + UNFINALIZED_GRACE);
+    }
+
+    fn end_unfinalized_grace(&mut self, cx: &mut Context) {
+        if let Some(gone) = self.unfinalized.take()
+            && self.exits.of(gone).is_some()
+        {
+            cx.announce(HealthMessage::WhoIsConnected { gone });
+        }
+        if let Some((rank, since)) = self.next_unfinalized.take() {
+            self.start_unfinalized_grace(rank, since);
+        }
+    }
+
+    fn end_exit_timeout(&mut self, cx: &mut Context, rank: Rank) {
+        if let Some(exit) = self.exits.of(rank)
             && !self.with_ranks.is_empty()
         {
-            let what = format!("{fate}, and other ranks ran on until the exit-timeout had expired");
-            self.fail(cx, blame(cx, rank, fate.status(), what));
+            let what = format!("{exit}, and other ranks ran on until the exit-timeout had expired");
+            self.on_failure(cx, blame(cx, rank, exit.status(), what));
         }
     }
 
-    fn call_roll(&mut self, cx: &mut Context, rank: Rank, since: Time) {
-        self.suspect = Some(rank);
-        cx.after(
-            (since + UNFINALIZED_GRACE).saturating_sub(cx.now),
-            Timer::Supervisor(Alarm::RollCall),
-        );
-    }
-
-    fn ranks_done(&mut self, cx: &mut Context, node: u32) {
-        self.board.update(cx.now, node, Default::default());
-        if was_last(&mut self.with_ranks, node) {
-            self.give_verdict(cx);
-            let failed =
-                self.fates.first_among(&cx.job.all_ranks()).filter(|(_, fate)| !fate.is_clean());
-            let failure = failed.map(|(rank, fate)| blame(cx, rank, fate.status(), fate));
-            (cx.over, cx.failure) = (true, cx.failure.take().or(failure));
-            cx.send(cx.me, Message::RanksOver);
+    /// Until a rank has left, no wait can be hopeless, and the table is needed only for a warning.
+    fn plan_review(&mut self, cx: &Context) {
+        let soon = cx.after(REVIEW_DELAY);
+        if !self.exits.is_empty() && !self.wait_table.is_current() {
+            self.timers.set_unless_sooner(Timer::Review, soon);
+        } else if let Some(time) = self.wait_table.next_warning(cx) {
+            self.timers.set_unless_sooner(Timer::Review, time.max(soon));
         }
     }
 
-    fn node_done(&mut self, cx: &mut Context, node: u32) {
-        if was_last(&mut self.busy, node) {
-            if let Some(failure) = self
-                .inherited
-                .take()
-                .filter(|_| self.verdict == Verdict::None && cx.failure.is_none())
-            {
-                self.fail(cx, failure);
-            }
-            cx.send(cx.me, Message::AllDone);
-        }
-    }
-
-    fn review_in(&mut self, cx: &mut Context, delay: Duration) {
-        let time = cx.now.saturating_add(delay);
-        if self.review_at.is_none_or(|planned| time < planned) {
-            self.review_at = Some(time);
-            cx.after(delay, Timer::Supervisor(Alarm::Review));
-        }
-    }
-
-    /// Looks for waits that cannot end, and for one that is slow enough to mention.
+    /// Looks for waits that cannot end, and for one that is long enough to mention.
     fn review(&mut self, cx: &mut Context) {
-        if self.verdict != Verdict::None {
-            return;
-        }
-        let stalls = self.board.stalls(cx.now);
-        for (&key, stall) in &stalls {
-            let Some((rank, fate)) = self.fates.first_among(&stall.members.without(&cx.dead))
+        let (mut needed, mut members_gone) = (None, Vec::new());
+        for (key, group) in self.wait_table.groups() {
+            let Some((rank, exit)) = self.exits.first_among(&group.members.without(&cx.dead))
             else {
                 continue;
             };
             // Whether a get can be answered is for the target's node to say, if it still can.
-            if fate.cause == Cause::NodeLost
-                || fate.phase == Phase::BeforeInit && stall.kind.is_some()
+            if exit.cause == Cause::NodeLost
+                || exit.phase == Phase::BeforeInit && group.kind.is_some()
             {
-                return self.reach(cx, Verdict::Missed(rank), SETTLE);
-            } else if stall.kind.is_some() {
-                let nodes = stall.nodes.iter().map(|&node| cx.job.address(node)).collect();
-                cx.send_to_all(nodes, Message::Doubt(key, rank));
-                self.review_in(cx, SETTLE);
+                needed.get_or_insert(rank);
+            } else if group.kind.is_some() {
+                members_gone.push((key, rank));
             }
         }
-        let oldest = stalls.values().max_by_key(|stall| stall.age);
-        match oldest.map(|stall| (stall, cx.options.stall_warning.saturating_sub(stall.age))) {
-            Some((stall, Duration::ZERO)) if !self.warned => {
-                self.warned = true;
-                cx.log(Level::Warning, stall.warning(&cx.job, &cx.dead));
+        if let Some(rank) = needed {
+            self.on_rank_needed(cx, rank);
+        }
+        if self.verdict == Verdict::None {
+            if !members_gone.is_empty() {
+                cx.announce(HealthMessage::MembersGone { members: members_gone });
+                self.timers.set_unless_sooner(Timer::Review, cx.after(SETTLE));
             }
-            Some((_, Duration::ZERO)) => {}
-            Some((_, left)) => {
-                self.warned = false;
-                self.review_in(cx, left);
-            }
-            None => self.warned = false,
+            self.wait_table.warn_if_due(cx);
+        }
+        if self.verdict == Verdict::None || !self.wait_table.is_current() {
+            self.plan_review(cx);
         }
     }
 
-    fn reach(&mut self, cx: &mut Context, verdict: Verdict, delay: Duration) {
+    fn reach(&mut self, verdict: Verdict, due: Time) {
         if self.verdict == Verdict::None {
             self.verdict = verdict;
-            cx.after(delay, Timer::Supervisor(Alarm::Verdict));
+            self.timers.set(Timer::Verdict { last: false }, due);
         }
     }
 
     fn give_verdict(&mut self, cx: &mut Context) {
         // No rank's failure makes another get SIGKILL, so that came first whenever it was reported.
-        if let Verdict::Aborted { rank, .. } | Verdict::Missed(rank) = self.verdict
-            && !self.fates.of(rank).is_some_and(Fate::is_from_outside)
-            && let Some(killed) = self.fates.killed_from_outside().without(&cx.dead).first()
+        if let Verdict::Aborted { rank, .. } | Verdict::Needed(rank) = self.verdict
+            && let killed = self.exits.ranks_where(RankExit::is_from_outside).without(&cx.dead)
+            && !killed.contains(rank)
+            && let Some(killed) = killed.first()
         {
-            self.verdict = Verdict::Missed(killed);
+            self.verdict = Verdict::Needed(killed);
         }
         let (rank, status, what) = match self.verdict {
             Verdict::None | Verdict::Given => return,
             Verdict::Aborted { rank, status, .. } => {
                 (rank, status, format!("aborted the job with code {status}"))
             }
-            Verdict::Missed(rank) => {
-                // Without one, it has come back too late, as its script's next program.
-                let fate = self.fates.of(rank).unwrap_or(&Fate::DROPPED);
-                let others = match self.board.waiting_for(rank).len() {
+            Verdict::Needed(rank) => {
+                // A rank with no exit has reconnected too late, as its script's next program.
+                let exit = self.exits.of(rank).unwrap_or(&RankExit::DROPPED);
+                let others = match self
+                    .wait_table
+                    .waiting_for(rank)
+                    .without(&self.exits.ranks_where(|_| true))
+                    .len()
+                {
                     0 => "other ranks were still running".to_owned(),
                     1 => "1 rank was waiting for it".to_owned(),
                     count => format!("{count} ranks were waiting for it"),
                 };
-                (rank, fate.status(), format!("{fate}; {others}"))
+                (rank, exit.status(), format!("{exit}; {others}"))
             }
         };
         self.fail(cx, blame(cx, rank, status, what));
@@ -311,13 +345,21 @@ impl Supervisor {
     }
 }
 
+fn go_on_without(cx: &mut Context, exit: &RankExit, ranks: IdSet) {
+    let Some(first) = ranks.first() else { return };
+    let noun = if ranks.len() == 1 { "rank" } else { "each of ranks" };
+    let text = format!("{noun} {ranks} on {} {exit}; the job goes on", cx.job.host_of(first));
+    cx.log(Level::Warning, text);
+    cx.announce(HealthMessage::RanksDead { ranks });
+}
+
 fn blame(cx: &Context, rank: Rank, status: u8, what: impl Display) -> Failure {
     Failure { status, note: format!("rank {rank} on {} {what}", cx.job.host_of(rank)) }
 }
 
-/// Takes a node out, and says whether that emptied the set.
-fn was_last(nodes: &mut IdSet, node: u32) -> bool {
-    let was_there = nodes.contains(node);
-    nodes.remove(node);
-    was_there && nodes.is_empty()
+/// Takes some out of a set, and says whether that has just emptied it.
+fn became_empty(set: &mut IdSet, taken: &IdSet) -> bool {
+    let was_empty = set.is_empty();
+    set.remove_all(taken);
+    set.is_empty() && !was_empty
 }

@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::context::Context;
-use super::fate::{Cause, Fate, Fates, Phase};
-use super::message::Report;
-use super::timers::Timer;
-use crate::job::directory::Process;
+use super::exits::{Cause, Phase, RankExit, RankExits};
+use super::messages::{HealthMessage, Progress};
+use super::uplink::Uplink;
+use crate::job::query::ProcInfo;
 use crate::job::{App, Ending, Failure, IdSet, Kind, Level, Proc, Rank};
+use crate::protocol::engine::context::Context;
+use crate::protocol::engine::deadlines::Deadlines;
+use crate::protocol::engine::io::Time;
 
-/// Ends are reported together, so that a job that finishes costs its leader a message per node.
-/// The delay also lets a rank's exit, which says more, follow the loss of its connection.
+/// Exits are reported together, so that a job that finishes costs one message for each node. The
+/// delay also lets a rank's exit status follow the loss of its connection, which says less.
 const REPORT_DELAY: Duration = Duration::from_millis(150);
 
 /// How long libpmix gets to say which rank a collective has gone ahead without. It waits 1 s.
@@ -20,9 +22,13 @@ const LOST_MEMBER_PATIENCE: Duration = Duration::from_secs(3);
 pub struct LocalRanks {
     states: BTreeMap<Rank, State>,
     running: IdSet,
+    /// The ranks that have left since the last report.
     unreported: IdSet,
-    /// Whether ranks wait in a collective for one that is not known yet to be gone.
+    /// Whether libpmix has let a collective go ahead without a rank.
     member_lost: bool,
+    has_children: bool,
+    child_failure: Option<Failure>,
+    timers: Deadlines<Timer>,
 }
 
 #[derive(Default)]
@@ -32,37 +38,51 @@ struct State {
     /// How the last connection ended.
     phase: Phase,
     aborted: bool,
-    warned_of_double: bool,
+    warned_of_second_process: bool,
     pid: i32,
-    fate: Option<Fate>,
+    exit: Option<RankExit>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Report,
+    MemberLost,
 }
 
 impl LocalRanks {
     pub fn new(cx: &Context) -> Self {
-        let running = cx.job.ranks_on(cx.me.node);
-        let states = running.iter().map(|rank| (rank, State::default())).collect();
-        Self { states, running, unreported: IdSet::default(), member_lost: false }
+        let running = cx.job.ranks_at(cx.me.broker());
+        Self {
+            states: running.iter().map(|rank| (rank, State::default())).collect(),
+            running,
+            unreported: IdSet::default(),
+            member_lost: false,
+            has_children: false,
+            child_failure: None,
+            timers: Deadlines::default(),
+        }
     }
 
     pub fn contains(&self, rank: Rank) -> bool {
         self.states.contains_key(&rank)
     }
 
-    /// What became of a rank that has exited or has dropped its connection.
-    pub fn fate(&self, rank: Rank) -> Option<&Fate> {
-        self.states.get(&rank)?.fate.as_ref()
+    /// For a rank that has exited, or has dropped its connection.
+    pub fn exit_of(&self, rank: Rank) -> Option<&RankExit> {
+        self.states.get(&rank)?.exit.as_ref()
     }
 
     pub fn any_connected(&self) -> bool {
         self.states.values().any(|state| state.connections > 0)
     }
 
-    pub fn all_ended(&self) -> bool {
-        self.running.is_empty()
+    /// Whether a rank here, or a job that one has spawned, may still wait for others.
+    pub fn in_use(&self) -> bool {
+        self.any_connected() || self.has_children
     }
 
-    pub fn table(&self, cx: &Context, apps: &[App]) -> Vec<Process> {
-        let rows = self.states.iter().map(|(&rank, state)| Process {
+    pub fn proc_table(&self, cx: &Context, apps: &[App]) -> Vec<ProcInfo> {
+        let rows = self.states.iter().map(|(&rank, state)| ProcInfo {
             proc: Proc { job: cx.job.name, rank },
             host: cx.job.host_of(rank).to_owned(),
             program: App::of(apps, rank)
@@ -70,8 +90,8 @@ impl LocalRanks {
                 .unwrap_or_default(),
             pid: state.pid,
             connected: state.connections > 0,
-            ending: match state.fate {
-                Some(Fate { cause: Cause::Ended(ending), .. }) => Some(ending),
+            ending: match state.exit {
+                Some(RankExit { cause: Cause::Ended(ending), .. }) => Some(ending),
                 _ => None,
             },
         });
@@ -79,23 +99,27 @@ impl LocalRanks {
     }
 
     pub fn forked(&mut self, rank: Rank, pid: i32) {
-        self.states.entry(rank).and_modify(|state| state.pid = pid);
+        if let Some(state) = self.states.get_mut(&rank) {
+            state.pid = pid;
+        }
     }
 
     pub fn connected(&mut self, cx: &mut Context, rank: Rank) {
-        let Some(state) = self.states.get_mut(&rank).filter(|_| self.running.contains(rank)) else {
+        let (Some(state), true) = (self.states.get_mut(&rank), self.running.contains(rank)) else {
             return;
         };
         state.connections += 1;
-        if state.connections > 1 && !std::mem::replace(&mut state.warned_of_double, true) {
+        if state.connections > 1 && !std::mem::replace(&mut state.warned_of_second_process, true) {
             let text = format!(
-                "a second process has connected as rank {rank} on {} while the first is still connected, which can hang the job; a program that a rank starts must not inherit its PMIX_* variables",
+                "a second process has connected as rank {rank} on {} while the first is still \
+                 connected, which can hang the job; a program that a rank starts must not inherit \
+                 its PMIX_* variables",
                 cx.job.host_of(rank)
             );
             cx.log(Level::Warning, text);
         }
-        if state.fate.take().is_some() {
-            cx.tell_leader(Report::Returned(rank));
+        if state.exit.take().is_some() {
+            cx.tell_leader(HealthMessage::Reconnected { rank });
         }
     }
 
@@ -106,7 +130,7 @@ impl LocalRanks {
         }
     }
 
-    /// A connection ended without finalizing, `during` a collective or not.
+    /// A connection has ended without finalizing, `during` a collective or not.
     pub fn dropped(&mut self, cx: &mut Context, rank: Rank, during: Option<Kind>) {
         let Some(state) = self.states.get_mut(&rank).filter(|state| state.connections > 0) else {
             return;
@@ -114,13 +138,15 @@ impl LocalRanks {
         state.connections -= 1;
         if state.connections == 0 {
             state.phase = during.map_or(Phase::Unfinalized, Phase::InCollective);
-            self.seal(cx, rank, Cause::Dropped);
+            self.record_exit(cx, rank, Cause::Dropped);
         }
     }
 
     pub fn abort(&mut self, cx: &mut Context, rank: Rank, status: u8) {
-        self.states.entry(rank).and_modify(|state| state.aborted = true);
-        cx.tell_leader(Report::Abort { rank, status });
+        if let Some(state) = self.states.get_mut(&rank) {
+            state.aborted = true;
+        }
+        cx.tell_leader(HealthMessage::Abort { rank, status });
     }
 
     pub fn exited(&mut self, cx: &mut Context, rank: Rank, ending: Ending) {
@@ -129,63 +155,105 @@ impl LocalRanks {
         if std::mem::take(&mut state.connections) > 0 {
             state.phase = Phase::Unfinalized;
         }
-        let urgent = state.aborted || state.phase.is_unfinalized();
-        self.seal(cx, rank, Cause::Ended(ending));
-        if urgent || self.running.is_empty() {
-            self.report(cx);
+        if state.aborted || state.phase.is_unfinalized() || self.running.is_empty() {
+            self.timers.set(Timer::Report, cx.now);
+        }
+        self.record_exit(cx, rank, Cause::Ended(ending));
+    }
+
+    fn record_exit(&mut self, cx: &mut Context, rank: Rank, cause: Cause) {
+        let Some(state) = self.states.get_mut(&rank) else { return };
+        state.exit = Some(RankExit { cause, phase: state.phase.clone() });
+        self.unreported.insert(rank);
+        self.timers.set_unless_sooner(Timer::Report, cx.after(REPORT_DELAY));
+        if self.member_lost {
+            self.report_lost_member(cx);
         }
     }
 
-    fn seal(&mut self, cx: &mut Context, rank: Rank, cause: Cause) {
-        let Some(state) = self.states.get_mut(&rank) else { return };
-        state.fate = Some(Fate { cause, phase: state.phase.clone() });
-        if self.unreported.is_empty() {
-            cx.after(REPORT_DELAY, Timer::ReportFates);
+    /// The node has not ended while jobs that its ranks have spawned run on.
+    pub fn set_has_children(&mut self, cx: &Context, has_children: bool) {
+        if std::mem::replace(&mut self.has_children, has_children)
+            && !has_children
+            && self.running.is_empty()
+        {
+            self.timers.set(Timer::Report, cx.now);
         }
-        self.unreported.insert(rank);
-        if self.member_lost {
-            self.blame_lost_member(cx);
-        }
+    }
+
+    pub fn child_failed(&mut self, failure: Failure) {
+        self.child_failure.get_or_insert(failure);
     }
 
     pub fn member_lost(&mut self, cx: &mut Context) {
         if !std::mem::replace(&mut self.member_lost, true) {
-            cx.after(LOST_MEMBER_PATIENCE, Timer::MemberLost);
-            self.blame_lost_member(cx);
+            self.timers.set(Timer::MemberLost, cx.after(LOST_MEMBER_PATIENCE));
+            self.report_lost_member(cx);
         }
     }
 
-    fn blame_lost_member(&mut self, cx: &mut Context) {
+    fn report_lost_member(&self, cx: &mut Context) {
         let is_lost =
-            |&&rank: &&Rank| self.fate(rank).is_some_and(|fate| fate.phase.is_unfinalized());
+            |&&rank: &&Rank| self.exit_of(rank).is_some_and(|exit| exit.phase.is_unfinalized());
         if let Some(&rank) = self.states.keys().find(is_lost) {
-            self.blame(cx, rank);
+            self.report_needed(cx, rank);
         }
     }
 
-    /// The leader heeds this only if it has no better cause by now.
-    pub fn give_up_on_lost_member(&self, cx: &mut Context) {
-        let host = cx.job.host_of(self.states.keys().next().copied().unwrap_or(0));
-        let note =
-            format!("a rank on {host} closed its PMIx connection while a collective needed it");
-        cx.tell_leader(Report::Failed { failure: Failure { status: 1, note }, at_once: true });
+    /// Tells the leader that someone waits in vain for a rank, and how that left if it was here.
+    pub fn report_needed(&self, cx: &mut Context, rank: Rank) {
+        if let Some(exit) = self.exit_of(rank) {
+            let mut exits = RankExits::default();
+            exits.record(exit.clone(), &IdSet::one(rank));
+            cx.tell_leader(HealthMessage::RanksFailed { exits });
+        }
+        cx.tell_leader(HealthMessage::RankNeeded { rank });
     }
 
-    pub fn report(&mut self, cx: &mut Context) {
-        let mut fates = Fates::default();
+    /// Failures go straight to the leader, as a node on the way may be what has failed.
+    fn report(&mut self, cx: &mut Context, uplink: &mut Uplink) {
+        let (mut progress, mut failed) = (Progress::default(), RankExits::default());
         for rank in std::mem::take(&mut self.unreported).iter() {
-            self.fate(rank)
-                .into_iter()
-                .for_each(|fate| fates.record(fate.clone(), &IdSet::one(rank)));
+            let Some(State { exit: Some(exit), aborted, .. }) = self.states.get(&rank) else {
+                continue;
+            };
+            if *aborted || !exit.is_clean() {
+                failed.record(exit.clone(), &IdSet::one(rank));
+            }
+            if exit.cause != Cause::Dropped {
+                progress.exits.record(exit.clone(), &IdSet::one(rank));
+            }
         }
-        if !fates.is_empty() {
-            cx.tell_leader(Report::Fates { fates, all: self.all_ended() });
+        if !failed.is_empty() {
+            cx.tell_leader(HealthMessage::RanksFailed { exits: failed });
+        }
+        if self.running.is_empty() {
+            progress.without_ranks.insert(cx.me.node);
+            if !self.has_children {
+                progress.ended.insert(cx.me.node);
+                progress.child_failure = self.child_failure.clone();
+            }
+        }
+        uplink.report(cx, &progress);
+    }
+
+    pub fn on_timers(&mut self, cx: &mut Context, uplink: &mut Uplink) {
+        while let Some(timer) = self.timers.pop_due(cx.now) {
+            match timer {
+                Timer::Report => self.report(cx, uplink),
+                // The leader heeds this only if it has no better cause by now.
+                Timer::MemberLost => {
+                    let host = cx.job.host_at(cx.me.broker());
+                    let note = format!(
+                        "a rank on {host} closed its PMIx connection while a collective needed it"
+                    );
+                    cx.tell_leader(HealthMessage::Fail { failure: Failure { status: 1, note } });
+                }
+            }
         }
     }
 
-    /// Tells the leader that someone waits in vain for a local rank.
-    pub fn blame(&mut self, cx: &mut Context, rank: Rank) {
-        self.report(cx);
-        cx.tell_leader(Report::Stuck(rank));
+    pub fn deadline(&self) -> Option<Time> {
+        self.timers.next()
     }
 }

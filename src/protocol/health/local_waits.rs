@@ -1,146 +1,204 @@
-//! Tells the leader what this node's ranks have been waiting for a while.
+//! What this node's ranks have been waiting for a while.
 //!
 //! The node looks only while some rank waits, so a job that computes is never disturbed.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::collective::Collectives;
-use super::context::Context;
-use super::fate::{Fate, Phase};
-use super::message::{Blocked, Key, Report};
-use super::ranks::LocalRanks;
-use super::timers::Timer;
-use super::{Effect, Time, wire};
-use crate::job::{Awaited, Collective, IdSet, Rank, Wait};
+use super::exits::{Phase, RankExit};
+use super::local_ranks::LocalRanks;
+use super::messages::{HealthMessage, WaitGroup};
+use super::uplink::Uplink;
+use crate::job::{Awaited, Collective, Rank, Wait};
+use crate::protocol::collective::{Collectives, Key, key_of};
+use crate::protocol::engine::context::Context;
+use crate::protocol::engine::deadlines::Deadlines;
+use crate::protocol::engine::io::{Effect, Time};
 
-/// Between looks. Shorter waits are not reported.
-const INTERVAL: Duration = Duration::from_millis(200);
+/// The time between two looks. Shorter waits are not reported.
+pub const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Stands for all of a node's gets together.
+/// If no gather has come this long after `pmix.stall-warning`, a node on the way up may be stuck.
+const GATHER_OVERDUE: Duration = Duration::from_secs(10);
+
+/// The key under which all gets are one group.
 const GETS: Key = 0;
 
 #[derive(Default)]
-pub struct Waits {
+pub struct LocalWaits {
     looking: bool,
-    probed_leader: bool,
-    /// What the leader was told, each with the time that it began.
-    reported: BTreeMap<Key, (Blocked, Time)>,
-    /// Collectives of which the leader says that a member is gone.
-    doubted: BTreeMap<Key, Rank>,
+    latest: Look,
+    /// The look that the leader has last gathered.
+    gathered: Look,
+    /// The collectives of which the leader says that this member is gone.
+    lacking: BTreeMap<Key, Rank>,
+    timers: Deadlines<Timer>,
 }
 
-impl Waits {
-    pub fn keep_looking(&mut self, cx: &mut Context) {
+#[derive(Clone, Default)]
+struct Look {
+    groups: BTreeMap<Key, WaitGroup>,
+    at: Time,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Look,
+    GatherOverdue,
+}
+
+impl LocalWaits {
+    pub fn keep_looking(&mut self, cx: &Context) {
         if !std::mem::replace(&mut self.looking, true) {
-            cx.after(INTERVAL, Timer::Inspect);
+            self.timers.set(Timer::Look, cx.after(LOOK_INTERVAL));
         }
     }
 
-    /// The rank may have left after the collective completed, with the news still on its way here.
-    /// If the collective can be withdrawn from, it had not.
-    pub fn doubt(&mut self, cx: &mut Context, collectives: &mut Collectives, key: Key, gone: Rank) {
-        if !collectives.give_up(cx, key, gone) {
-            self.doubted.insert(key, gone);
+    /// The rank may have left after the collective completed, with `Down` still on its way here.
+    /// If this node can withdraw from the collective, it had not completed.
+    pub fn on_member_gone(
+        &mut self,
+        cx: &mut Context,
+        collectives: &mut Collectives,
+        key: Key,
+        gone: Rank,
+    ) {
+        if !collectives.give_up(cx, key, gone) && self.latest.groups.contains_key(&key) {
+            self.lacking.insert(key, gone);
         }
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.reported.is_empty() && self.doubted.is_empty()
-    }
-
-    pub fn inspected(
+    pub fn on_inspected(
         &mut self,
         cx: &mut Context,
         collectives: &Collectives,
-        ranks: &mut LocalRanks,
+        ranks: &LocalRanks,
+        uplink: &mut Uplink,
         waits: Vec<Wait>,
     ) {
         self.looking = false;
         if !waits.is_empty() || collectives.entered().next().is_some() {
             self.keep_looking(cx);
         }
-        let local = cx.job.ranks_on(cx.me.node);
-        let mut now_blocked = BTreeMap::new();
-        for Wait { rank, age, what } in waits.into_iter().filter(|wait| wait.age >= INTERVAL) {
-            let blocked = match what {
-                Awaited::Collective(what) => entry(&mut now_blocked, cx, &what),
+        self.latest = Look::new(cx, collectives, waits);
+        let local = cx.job.ranks_at(cx.me.broker());
+
+        // libpmix waits without end for the data of a local rank that never connected.
+        let fault_tolerant = cx.job.fault_tolerant;
+        let is_hopeless = |exit: &RankExit| {
+            exit.phase == Phase::BeforeInit || !exit.is_clean() && !fault_tolerant
+        };
+        if let Some(gets) = self.latest.groups.get(&GETS)
+            && let Some(target) = gets
+                .members
+                .intersection(&local)
+                .iter()
+                .find(|&rank| ranks.exit_of(rank).is_some_and(is_hopeless))
+        {
+            ranks.report_needed(cx, target);
+        }
+        // While a local member has not arrived, a collective cannot have completed.
+        for (key, gone) in std::mem::take(&mut self.lacking) {
+            if let Some(group) = self.latest.groups.get(&key)
+                && !group.members.intersection(&local).without(&group.waiting).is_empty()
+            {
+                ranks.report_needed(cx, gone);
+            }
+        }
+
+        if self.latest.groups.is_empty() {
+            self.timers.cancel(Timer::GatherOverdue);
+        }
+        if !self.latest.shows_the_same_as(&self.gathered) {
+            uplink.announce_waits(cx);
+            if !self.latest.groups.is_empty() {
+                let overdue = cx.after(cx.options.stall_warning.saturating_add(GATHER_OVERDUE));
+                self.timers.set_unless_sooner(Timer::GatherOverdue, overdue);
+            }
+        }
+    }
+
+    /// This node's answer to the leader's gather.
+    pub fn on_gather(&mut self, cx: &Context) -> BTreeMap<Key, WaitGroup> {
+        self.timers.cancel(Timer::GatherOverdue);
+        self.gathered = self.latest.clone();
+        let mut groups = self.latest.groups.clone();
+        for group in groups.values_mut() {
+            group.age += cx.now - self.latest.at;
+        }
+        groups
+    }
+
+    pub fn on_timers(&mut self, cx: &mut Context) {
+        while let Some(timer) = self.timers.pop_due(cx.now) {
+            match timer {
+                Timer::Look => cx.emit(Effect::Inspect),
+                Timer::GatherOverdue => cx.tell_leader(HealthMessage::WaitsChanged {}),
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.timers.next()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.latest.groups.is_empty() && self.lacking.is_empty()
+    }
+}
+
+impl Look {
+    fn new(cx: &Context, collectives: &Collectives, waits: Vec<Wait>) -> Self {
+        let mut look = Self { groups: BTreeMap::new(), at: cx.now };
+        for Wait { rank, age, what } in waits.into_iter().filter(|wait| wait.age >= LOOK_INTERVAL) {
+            let group = match what {
+                Awaited::Collective(what) => look.group_of(cx, &what),
                 Awaited::Stage(stage, what) => {
-                    let blocked = entry(&mut now_blocked, cx, &what);
-                    blocked.stage = Some(stage);
-                    blocked
+                    let group = look.group_of(cx, &what);
+                    group.stage = Some(stage);
+                    group
                 }
                 Awaited::Get(target)
                     if target.job == cx.job.name && target.rank < cx.job.size() =>
                 {
-                    // libpmix waits without end for a local rank that never connected.
-                    let hopeless = |fate: &Fate| {
-                        fate.phase == Phase::BeforeInit
-                            || !fate.is_clean() && !cx.job.fault_tolerant
-                    };
-                    if ranks.fate(target.rank).is_some_and(hopeless) {
-                        ranks.blame(cx, target.rank);
-                    }
-                    let blocked: &mut Blocked = now_blocked.entry(GETS).or_default();
-                    blocked.members.insert(target.rank);
-                    blocked
+                    let group = look.groups.entry(GETS).or_default();
+                    group.members.insert(target.rank);
+                    group
                 }
                 Awaited::Get(_) => continue,
             };
-            blocked.waiting.insert(rank);
-            blocked.age = blocked.age.max(age);
+            group.waiting.insert(rank);
+            group.age = group.age.max(age);
         }
-        // Without the hook on libpmix's sockets, these are all that is known.
-        for (what, since) in collectives.entered().filter(|(_, since)| cx.now - *since >= INTERVAL)
+        // Without the hook on libpmix's sockets, these are all the waits that are known.
+        for (what, since) in
+            collectives.entered().filter(|(_, since)| cx.now - *since >= LOOK_INTERVAL)
         {
-            let blocked = entry(&mut now_blocked, cx, what);
-            blocked.waiting = blocked.members.intersection(&local);
-            blocked.age = blocked.age.max(cx.now - since);
+            let group = look.group_of(cx, what);
+            group.waiting = group.members.intersection(&cx.job.ranks_at(cx.me.broker()));
+            group.age = group.age.max(cx.now - since);
         }
-
-        for (key, gone) in std::mem::take(&mut self.doubted) {
-            // While a local member is missing, the collective cannot have completed.
-            let missing = |blocked: &Blocked| {
-                !blocked.members.intersection(&local).without(&blocked.waiting).is_empty()
-            };
-            if now_blocked.get(&key).is_some_and(missing) {
-                cx.tell_leader(Report::Stuck(gone));
-            }
-        }
-        self.report(cx, now_blocked);
+        look
     }
 
-    fn report(&mut self, cx: &mut Context, now_blocked: BTreeMap<Key, Blocked>) {
-        let began = |blocked: &Blocked| cx.now.saturating_sub(blocked.age);
-        let known = |(key, new): (&Key, &Blocked)| {
-            self.reported.get(key).is_some_and(|(old, old_began)| {
-                (&old.members, &old.waiting) == (&new.members, &new.waiting)
-                    && old_began.abs_diff(began(new)) < INTERVAL
+    fn group_of(&mut self, cx: &Context, what: &Collective) -> &mut WaitGroup {
+        self.groups.entry(key_of(what)).or_insert_with(|| WaitGroup {
+            kind: Some(what.kind.clone()),
+            members: what.members.ranks_of(cx.job.name, cx.job.size()),
+            other_jobs: what.members.jobs().filter(|&job| job != cx.job.name).collect(),
+            ..WaitGroup::default()
+        })
+    }
+
+    fn shows_the_same_as(&self, other: &Self) -> bool {
+        let is_in_other = |(key, ours): (&Key, &WaitGroup)| {
+            other.groups.get(key).is_some_and(|theirs| {
+                let (began, began_there) =
+                    (self.at.saturating_sub(ours.age), other.at.saturating_sub(theirs.age));
+                (&ours.members, &ours.waiting) == (&theirs.members, &theirs.waiting)
+                    && began.abs_diff(began_there) < LOOK_INTERVAL
             })
         };
-        if now_blocked.len() != self.reported.len() || !now_blocked.iter().all(known) {
-            self.reported =
-                now_blocked.iter().map(|(&key, new)| (key, (new.clone(), began(new)))).collect();
-            cx.tell_leader(Report::Blocked(now_blocked));
-            // A leader of another version cannot read that, and an older one would not say so.
-            if cx.me != cx.job.leader() && !std::mem::replace(&mut self.probed_leader, true) {
-                cx.emit(Effect::Probe(cx.job.leader()));
-            }
-        }
+        self.groups.len() == other.groups.len() && self.groups.iter().all(is_in_other)
     }
-}
-
-fn entry<'a>(
-    all: &'a mut BTreeMap<Key, Blocked>,
-    cx: &Context,
-    what: &Collective,
-) -> &'a mut Blocked {
-    all.entry(wire::digest(what)).or_insert_with(|| Blocked {
-        kind: Some(what.kind.clone()),
-        stage: None,
-        members: what.members.ranks_of(cx.job.name, cx.job.size()),
-        other_jobs: what.members.jobs().filter(|&job| job != cx.job.name).collect(),
-        waiting: IdSet::default(),
-        age: Duration::ZERO,
-    })
 }

@@ -1,150 +1,154 @@
-//! The messages between nodes.
+//! The messages about a job's health, and what they carry.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::Ticket;
-use super::family::Kinship;
-use super::fate::Fates;
-use super::names::Naming;
-use super::peers::Peer;
-use crate::job::directory::Process;
-use crate::job::{Event, Failure, IdSet, Kind, Namespace, Rank, Refusal, Stage};
+use super::exits::RankExits;
+use crate::job::{Failure, IdSet, Kind, Namespace, Rank, Stage};
+use crate::protocol::collective::Key;
+use crate::protocol::engine::gather::{Ask, Gatherable, Partial};
+use crate::protocol::engine::wire::{Message, messages};
 
-/// The digest of a [`crate::job::Collective`].
-pub type Key = u128;
+messages! {
+    HealthMessage of Health {
+        /// Up the tree. With `last`, nothing more will come from the sender's branch.
+        1 => Progress { progress: Progress, last: bool },
+        /// Up the tree, once between two gathers: some node's ranks wait for something new.
+        2 => WaitsChanged {},
+        3 => AskWaits { ask: Ask },
+        4 => Waits { partial: Partial<NodeReports> },
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Message {
-    Collective(Key, Step),
-    Fetch(Fetch),
-    Fetched(Ticket, Result<Bytes, Refusal>),
-    Report(Report),
-    /// With `relay`, the receiver passes it on along the job's tree.
-    Notice {
-        notice: Notice,
-        relay: bool,
-    },
-    /// From the leader: this member of the collective is gone.
-    Doubt(Key, Rank),
-    /// From the supervisor to its own node: all ranks are gone, and then all spawned jobs too.
-    RanksOver,
-    AllDone,
-    /// Tell the sender about this job, now and whenever that changes.
-    Describe(Namespace),
-    /// Likewise but once, to the home of a spawned job.
-    Locate(Namespace),
-    Described(Namespace, Option<Peer>),
-    Kinship(Kinship),
-    Naming(Naming),
-    /// Asks for a node's part of the process table.
-    Count(Ticket),
-    Counted(Ticket, Vec<Process>),
+        /// To the leader, as are the next four: these ranks have failed.
+        5 => RanksFailed { exits: RankExits },
+        /// A rank that had dropped its connection has made a new one.
+        6 => Reconnected { rank: Rank },
+        7 => Abort { rank: Rank, status: u8 },
+        /// The job cannot end well without this rank, which is gone.
+        8 => RankNeeded { rank: Rank },
+        /// The job is to end over something other than a rank of its own.
+        9 => Fail { failure: Failure },
+
+        /// From the leader to all, as are the rest: each collective has this member that is gone.
+        10 => MembersGone { members: Vec<(Key, Rank)> },
+        /// This rank left without finalizing a second ago. Any node still in use says `RankNeeded`.
+        11 => WhoIsConnected { gone: Rank },
+        /// A fault-tolerant job goes on without these ranks.
+        12 => RanksDead { ranks: IdSet },
+        /// No node is needed any more.
+        13 => Release {},
+    }
 }
 
-/// A move in a collective. `round` counts its completions where the tree may change, and `view`
-/// is a digest of the nodes that the sender takes to be in it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Step {
-    /// The sender and all below it have arrived.
-    Up {
-        round: u64,
-        view: u64,
-        data: Bytes,
-    },
-    /// Everyone has arrived.
-    Down {
-        round: u64,
-        next_round: u64,
-        context: u64,
-        data: Bytes,
-    },
-    /// The sender wants its `Up` back. A `Down` that crosses this wins.
-    Retract,
-    Retracted {
-        view: u64,
-    },
-    /// The tree changed under the sender, which may have missed the `Down`.
-    Ask {
-        round: u64,
-    },
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Fetch {
-    pub ticket: Ticket,
-    pub rank: Rank,
-    pub key: Option<String>,
-    pub timeout: Option<Duration>,
-}
-
-/// From any node to its leader.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Report {
-    Abort {
-        rank: Rank,
-        status: u8,
-    },
-    /// These ranks are gone. With `all`, none of the sender's is left.
-    Fates {
-        fates: Fates,
-        all: bool,
-    },
-    /// Nor is any job that they spawned.
-    Done,
-    /// Another job's failure ends this one, `at_once` or by deciding its status.
-    Failed {
-        failure: Failure,
-        at_once: bool,
-    },
-    /// A rank that had dropped its connection has made a new one.
-    Returned(Rank),
-    /// All that the sender's ranks have been waiting for a while.
-    Blocked(BTreeMap<Key, Blocked>),
-    /// The job cannot end well without this rank, which is gone.
-    Stuck(Rank),
-}
-
-/// Some ranks' wait for others.
+/// How far some nodes are with ending. It only grows, so it may arrive twice and in any order.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Blocked {
+pub struct Progress {
+    /// The ranks whose processes have ended.
+    pub exits: RankExits,
+    /// The broker ranks of the nodes whose ranks have all ended.
+    pub without_ranks: IdSet,
+    /// Those whose ranks have ended, and so have the jobs that they spawned.
+    pub ended: IdSet,
+    /// The failure of a spawned job, which becomes this job's if it has none of its own.
+    pub child_failure: Option<Failure>,
+}
+
+impl Progress {
+    pub fn merge(&mut self, other: &Self) {
+        self.exits.merge(&other.exits);
+        self.without_ranks.insert_all(&other.without_ranks);
+        self.ended.insert_all(&other.ended);
+        if self.child_failure.is_none() {
+            self.child_failure.clone_from(&other.child_failure);
+        }
+    }
+}
+
+/// The ranks that wait in one collective, or in any get.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct WaitGroup {
     /// `None` for gets, whose targets are then the members.
     pub kind: Option<Kind>,
     pub stage: Option<Stage>,
     pub members: IdSet,
     pub other_jobs: Vec<Namespace>,
     pub waiting: IdSet,
+    /// That of the longest wait.
     pub age: Duration,
 }
 
-/// For all nodes of a job.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Notice {
-    Event(Event),
-    /// This rank left without finalizing a second ago. Is any still connected?
-    RollCall(Rank),
-    /// A fault-tolerant job goes on without these ranks.
-    Dead(IdSet),
-    /// All nodes are done.
-    Finished,
+/// What the leader gathers from the nodes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NodeReports {
+    pub waits: BTreeMap<Key, WaitGroup>,
+    /// It makes up for any `Progress` message that a lost node was holding.
+    pub progress: Progress,
 }
 
-impl Message {
-    /// The ranks' data, if it is a message that carries any.
-    pub fn payload(&mut self) -> Option<&mut Bytes> {
-        match self {
-            Self::Collective(_, Step::Up { data, .. } | Step::Down { data, .. })
-            | Self::Fetched(_, Ok(data)) => Some(data),
-            _ => None,
+impl Gatherable for NodeReports {
+    fn merge(&mut self, other: Self) {
+        self.progress.merge(&other.progress);
+        for (key, theirs) in other.waits {
+            let Some(ours) = self.waits.get_mut(&key) else {
+                self.waits.insert(key, theirs);
+                continue;
+            };
+            ours.members.insert_all(&theirs.members);
+            ours.waiting.insert_all(&theirs.waiting);
+            (ours.stage, ours.age) = (ours.stage.max(theirs.stage), ours.age.max(theirs.age));
         }
     }
+
+    fn ask(ask: Ask) -> impl Message {
+        HealthMessage::AskWaits { ask }
+    }
+
+    fn partial(partial: Partial<Self>) -> impl Message {
+        HealthMessage::Waits { partial }
+    }
 }
 
-impl From<Report> for Message {
-    fn from(report: Report) -> Self {
-        Self::Report(report)
-    }
+/// One of each message, with every field in use.
+#[cfg(test)]
+pub fn samples(ask: Ask) -> Vec<HealthMessage> {
+    use super::exits::{Cause, Phase, RankExit};
+    use crate::job::Ending;
+
+    let (mut exits, ranks) = (RankExits::default(), IdSet::span(1, 2));
+    let phase = Phase::InCollective(Kind::Group("g".into()));
+    exits.record(RankExit { cause: Cause::Ended(Ending::Signal(9)), phase }, &ranks);
+    let failure = Failure { status: 2, note: "n".into() };
+    let progress = Progress {
+        exits: exits.clone(),
+        without_ranks: IdSet::one(1),
+        ended: IdSet::one(2),
+        child_failure: Some(failure.clone()),
+    };
+    let group = WaitGroup {
+        kind: Some(Kind::Fence),
+        stage: Some(Stage::Finalize),
+        members: ranks.clone(),
+        other_jobs: Vec::new(),
+        waiting: IdSet::one(1),
+        age: Duration::from_secs(3),
+    };
+    let answer = NodeReports { waits: [(4, group)].into(), progress: Progress::default() };
+    let partial =
+        Partial { round: ask.round, answered: IdSet::one(1), silent: IdSet::default(), answer };
+    vec![
+        HealthMessage::Progress { progress, last: true },
+        HealthMessage::WaitsChanged {},
+        HealthMessage::AskWaits { ask },
+        HealthMessage::Waits { partial },
+        HealthMessage::RanksFailed { exits },
+        HealthMessage::Reconnected { rank: 1 },
+        HealthMessage::Abort { rank: 1, status: 2 },
+        HealthMessage::RankNeeded { rank: 1 },
+        HealthMessage::Fail { failure },
+        HealthMessage::MembersGone { members: vec![(4, 1)] },
+        HealthMessage::WhoIsConnected { gone: 1 },
+        HealthMessage::RanksDead { ranks },
+        HealthMessage::Release {},
+    ]
 }

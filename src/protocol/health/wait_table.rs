@@ -1,133 +1,116 @@
-//! The leader's picture of who waits for whom, and its warning when that takes long.
+//! The leader's table of who waits for whom, which it gathers from the nodes only when it needs it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::Time;
-use super::message::{Blocked, Key};
-use crate::job::{IdSet, JobMap, Kind, Namespace, Rank, Stage, hostlist};
+use super::local_waits::LOOK_INTERVAL;
+use super::messages::{NodeReports, Progress, WaitGroup};
+use super::stall_warning;
+use crate::job::{BrokerRank, IdSet, Rank};
+use crate::protocol::collective::Key;
+use crate::protocol::engine::context::Context;
+use crate::protocol::engine::gather::{Gather, Gathered, Number};
+use crate::protocol::engine::io::Time;
 
-/// A list in a message is cut after about this many characters.
-const LIST_LIMIT: usize = 70;
+/// How long a round of the gather waits for a silent node.
+const GATHER_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Board {
-    /// Each node's latest report, and when it came.
-    reports: BTreeMap<u32, (Time, BTreeMap<Key, Blocked>)>,
+pub struct WaitTable {
+    groups: BTreeMap<Key, WaitGroup>,
+    gathered_at: Time,
+    /// The broker ranks of the nodes that the table lacks, and of those that are not asked at all.
+    silent: IdSet,
+    lost: IdSet,
+    /// When the first change was announced that no gather has gone out for.
+    outdated_since: Option<Time>,
+    gathering: bool,
+    last_gather: Number,
+    warned_at: Option<Time>,
 }
 
-/// One collective, or all gets, over all nodes.
-#[derive(Default)]
-pub struct Stall {
-    /// `None` for gets.
-    pub kind: Option<Kind>,
-    stage: Option<Stage>,
-    pub members: IdSet,
-    pub waiting: IdSet,
-    pub nodes: Vec<u32>,
-    pub age: Duration,
-    other_jobs: Vec<Namespace>,
-}
-
-impl Board {
-    pub fn update(&mut self, now: Time, node: u32, blocked: BTreeMap<Key, Blocked>) {
-        match blocked.is_empty() {
-            true => self.reports.remove(&node),
-            false => self.reports.insert(node, (now, blocked)),
-        };
+impl WaitTable {
+    pub fn outdate(&mut self, cx: &Context) {
+        self.outdated_since.get_or_insert(cx.now);
     }
 
-    pub fn stalls(&self, now: Time) -> BTreeMap<Key, Stall> {
-        let mut stalls = BTreeMap::<Key, Stall>::new();
-        for (&node, (heard, report)) in &self.reports {
-            for (&key, blocked) in report {
-                let stall = stalls.entry(key).or_default();
-                // All nodes name the same members for a collective.
-                if stall.nodes.is_empty() || blocked.kind.is_none() {
-                    (stall.kind, stall.other_jobs) =
-                        (blocked.kind.clone(), blocked.other_jobs.clone());
-                    stall.members.insert_all(&blocked.members);
-                }
-                stall.stage = stall.stage.max(blocked.stage);
-                stall.waiting.insert_all(&blocked.waiting);
-                stall.nodes.push(node);
-                stall.age = stall.age.max(blocked.age.saturating_add(now - *heard));
-            }
+    pub fn is_gathering(&self) -> bool {
+        self.gathering
+    }
+
+    pub fn is_current(&self) -> bool {
+        !self.gathering && self.outdated_since.is_none()
+    }
+
+    /// A gather under way would wait for the node in vain.
+    pub fn on_node_lost(
+        &mut self,
+        cx: &Context,
+        gather: &mut Gather<NodeReports>,
+        broker: BrokerRank,
+    ) {
+        self.lost.insert(broker.0);
+        gather.abandon(self.last_gather);
+        self.gathering = false;
+        self.outdate(cx);
+    }
+
+    pub fn gather(&mut self, cx: &mut Context, gather: &mut Gather<NodeReports>) {
+        (self.gathering, self.outdated_since) = (true, None);
+        self.last_gather += 1;
+        gather.begin(
+            cx,
+            self.last_gather,
+            cx.job.id,
+            cx.job.nodes.without(&self.lost),
+            GATHER_LIMIT,
+        );
+    }
+
+    pub fn on_gathered(&mut self, cx: &Context, gathered: Gathered<NodeReports>) -> Progress {
+        (self.groups, self.silent) = (gathered.answer.waits, gathered.silent);
+        (self.gathering, self.gathered_at) = (false, cx.now);
+        if !self.silent.is_empty() {
+            self.outdate(cx);
         }
-        stalls
+        gathered.answer.progress
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = (Key, &WaitGroup)> {
+        self.groups.iter().map(|(&key, group)| (key, group))
     }
 
     /// The ranks that wait in something that needs `rank`.
     pub fn waiting_for(&self, rank: Rank) -> IdSet {
         let mut waiting = IdSet::default();
-        let all = self.reports.values().flat_map(|(_, report)| report.values());
-        all.filter(|blocked| blocked.members.contains(rank))
-            .for_each(|blocked| waiting.insert_all(&blocked.waiting));
-        waiting.remove(rank);
+        for group in self.groups.values().filter(|group| group.members.contains(rank)) {
+            waiting.insert_all(&group.waiting);
+        }
         waiting
     }
-}
 
-impl Stall {
-    pub fn warning(&self, job: &JobMap, excused: &IdSet) -> String {
-        let missing = match self.kind {
-            Some(_) => self.members.without(&self.waiting).without(excused),
-            None => self.members.clone(),
-        };
-        let awaited = if !missing.is_empty() {
-            let (nodes, size) = (job.layout.nodes_of(&missing).len(), job.size());
-            let counts = format!(
-                "{} of {size} ranks, on {nodes} of {} nodes",
-                missing.len(),
-                job.hosts.len()
-            );
-            format!("{} ({counts})", ranks_and_hosts(job, &missing))
-        } else if self.other_jobs.is_empty() {
-            "messages between nodes".to_owned()
-        } else {
-            let jobs = self.other_jobs.iter().map(|job| format!("job {job}"));
-            shortened(jobs.collect::<Vec<_>>().join(","))
-        };
-        let (subject, seconds) = (self.subject(), self.age.as_secs_f64().round());
-        let verb = if self.waiting.len() == 1 { "waits" } else { "wait" };
-        let waiting = shortened(ranks(&self.waiting));
-        format!(
-            "{subject} has waited {seconds} s for {awaited}; {waiting} {verb} in it; the job goes on (see pmix.stall-warning)"
-        )
+    /// The longest wait and its start, unless a warning has been given since then.
+    fn unwarned_wait(&self) -> Option<(&WaitGroup, Time)> {
+        let group = self.groups.values().max_by_key(|group| group.age)?;
+        let began = self.gathered_at.saturating_sub(group.age);
+        self.warned_at.is_none_or(|warned| warned < began).then_some((group, began))
     }
 
-    /// What the ranks wait in, as an MPI user knows it.
-    fn subject(&self) -> &'static str {
-        match (&self.kind, self.stage) {
-            (_, Some(Stage::StartUp)) => "start-up (MPI_Init)",
-            (_, Some(Stage::Finalize)) => "MPI_Finalize",
-            (None, _) => "a get (of a rank's address or other data)",
-            (Some(Kind::Connect), _) => {
-                "a connect (MPI_Comm_spawn, MPI_Comm_connect or MPI_Comm_accept)"
-            }
-            (Some(Kind::Group(_)), _) => "a group construction (MPI_Comm_create_from_group)",
-            (Some(Kind::Fence), _) if self.other_jobs.is_empty() => "a fence",
-            (Some(Kind::Fence), _) => "a fence with another job (MPI_Comm_disconnect)",
-            (Some(Kind::Disconnect), _) => "a disconnect",
+    /// When a wait may next be long enough for a warning, be it in the table or only announced.
+    pub fn next_warning(&self, cx: &Context) -> Option<Time> {
+        let announced = self.outdated_since.map(|time| time.saturating_sub(LOOK_INTERVAL));
+        let began =
+            self.unwarned_wait().map(|(_, began)| began).into_iter().chain(announced).min()?;
+        Some(began.saturating_add(cx.options.stall_warning))
+    }
+
+    pub fn warn_if_due(&mut self, cx: &mut Context) {
+        if let Some((group, began)) = self.unwarned_wait()
+            && cx.now - began >= cx.options.stall_warning
+        {
+            let group = WaitGroup { age: cx.now - began, ..group.clone() };
+            cx.warn_of_stall(stall_warning::text(&cx.job, &group, &cx.dead, &self.silent));
+            self.warned_at = Some(cx.now);
         }
     }
-}
-
-fn ranks(ranks: &IdSet) -> String {
-    format!("{} {ranks}", if ranks.len() == 1 { "rank" } else { "ranks" })
-}
-
-fn ranks_and_hosts(job: &JobMap, which: &IdSet) -> String {
-    let hosts = hostlist::compress(job.layout.nodes_of(which).iter().map(|node| job.host(node)));
-    format!("{} on {}", shortened(ranks(which)), shortened(hosts))
-}
-
-fn shortened(mut list: String) -> String {
-    let cut = list.match_indices(',').map(|(at, _)| at).find(|&at| at >= LIST_LIMIT);
-    if let Some(cut) = cut {
-        list.truncate(cut);
-        let in_brackets = list.rfind('[') > list.rfind(']');
-        list += if in_brackets { ",...]" } else { ",..." };
-    }
-    list
 }

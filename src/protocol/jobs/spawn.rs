@@ -1,47 +1,14 @@
-//! Spawned jobs: the node that starts one, and the home that names all of a family's.
+//! The jobs that this node's ranks have spawned.
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
-use super::context::Context;
-use super::message::{Message, Report};
-use super::names::Names;
-use super::peers::Peer;
-use super::timers::Timer;
-use super::{Effect, Ticket};
+use super::child_registry::MAX_CHILDREN;
+use super::messages::JobsMessage;
 use crate::job::spawn::{Origin, Spawn};
-use crate::job::{Address, Failure, Level, Namespace, Refusal, Reply};
+use crate::job::{Failure, Level, Namespace, Refusal, Reply};
+use crate::protocol::engine::context::Context;
+use crate::protocol::engine::io::{Effect, Ticket};
 
-/// Open MPI keeps a namespace's index in 15 bits.
-const MAX_INDEX: u16 = i16::MAX as u16;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Kinship {
-    /// To the home, for a child's name.
-    Reserve {
-        ticket: Ticket,
-        port: Option<String>,
-    },
-    Reserved(Ticket, Option<Namespace>),
-    /// From a child's leader to the home, once all its ranks have been started.
-    Born(Peer, Address),
-    /// From the home to the spawner.
-    Started(Namespace, u32),
-    /// From the spawner to the home.
-    Ended(Namespace),
-}
-
-/// What the host reports of a job that it was asked to spawn.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum ChildEvent {
-    /// It has its resources.
-    Placed,
-    /// It is over, or never began, and its output has been passed on.
-    Ended(Option<Failure>),
-}
-
-/// The jobs that this node's ranks have spawned.
 #[derive(Default)]
 pub struct Children {
     unnamed: BTreeMap<Ticket, Spawn>,
@@ -49,90 +16,111 @@ pub struct Children {
 }
 
 struct Child {
-    /// Until the caller has its answer.
+    /// Until `PMIx_Spawn` has been answered.
     ticket: Option<Ticket>,
-    what: String,
+    /// Its program and its parent, for messages.
+    label: String,
+    /// Whether it has its cores, after which `pmix.spawn-timeout` no longer applies.
     placed: bool,
     cancelled: bool,
 }
 
+fn label(spawn: &Spawn) -> String {
+    let program = spawn.apps.first().and_then(|app| app.argv.first()).map_or("", String::as_str);
+    format!("{program}, spawned by rank {}", spawn.parent.rank)
+}
+
+fn refuse(cx: &mut Context, ticket: Ticket, label: &str, cause: &str, refusal: Refusal) {
+    cx.log(Level::Error, format!("cannot start {label}: {cause}"));
+    cx.answer(ticket, Err(refusal));
+}
+
 impl Children {
     pub fn spawn(&mut self, cx: &mut Context, ticket: Ticket, spawn: Spawn) {
-        cx.send(
-            cx.job.name.home,
-            Message::Kinship(Kinship::Reserve { ticket, port: spawn.port() }),
-        );
+        cx.send(cx.home(), JobsMessage::ReserveName { ticket, port: spawn.port() });
         self.unnamed.insert(ticket, spawn);
     }
 
-    pub fn reserved(&mut self, cx: &mut Context, ticket: Ticket, name: Option<Namespace>) {
-        let Some(Spawn { parent, apps, hosts }) = self.unnamed.remove(&ticket) else { return };
-        let program = apps.first().and_then(|app| app.argv.first()).map_or("", String::as_str);
-        let what = format!("{program}, spawned by rank {}", parent.rank);
-        let Some(name) = name else {
-            cx.log(
-                Level::Error,
-                format!("cannot start {what}: a job may spawn {MAX_INDEX} in all"),
-            );
-            return cx.answer(ticket, Err(Refusal::CannotStart));
-        };
-        self.named
-            .insert(name, Child { ticket: Some(ticket), what, placed: false, cancelled: false });
-        cx.after(cx.options.spawn_timeout, Timer::Spawn(name));
-        cx.emit(Effect::Spawn(Origin { name, parent, spawner: cx.me, apps }, hosts));
+    pub fn on_name_reserved(&mut self, cx: &mut Context, ticket: Ticket, name: Option<Namespace>) {
+        match (self.unnamed.remove(&ticket), name) {
+            (Some(spawn), Some(name)) => {
+                let child = Child {
+                    ticket: Some(ticket),
+                    label: label(&spawn),
+                    placed: false,
+                    cancelled: false,
+                };
+                self.named.insert(name, child);
+                let Spawn { parent, apps, hosts } = spawn;
+                cx.emit(Effect::Spawn(Origin { name, parent, spawner: cx.me, apps }, hosts));
+            }
+            (Some(spawn), None) => {
+                let cause = format!("a job may spawn {MAX_CHILDREN} in all");
+                refuse(cx, ticket, &label(&spawn), &cause, Refusal::CannotStart);
+            }
+            // The spawn has timed out meanwhile.
+            (None, Some(name)) => cx.send(cx.home(), JobsMessage::ChildEnded { name }),
+            (None, None) => {}
+        }
     }
 
-    pub fn started(&mut self, cx: &mut Context, name: Namespace, size: u32) {
+    pub fn on_placed(&mut self, name: Namespace) {
+        if let Some(child) = self.named.get_mut(&name) {
+            child.placed = true;
+        }
+    }
+
+    pub fn on_started(&mut self, cx: &mut Context, name: Namespace, size: u32) {
         if let Some(ticket) = self.named.get_mut(&name).and_then(|child| child.ticket.take()) {
             cx.emit(Effect::Register(name, size));
             cx.answer(ticket, Ok(Reply::Spawned(name)));
         }
     }
 
-    pub fn time_out(&mut self, cx: &mut Context, name: Namespace) {
-        let Some(child) = self.named.get_mut(&name).filter(|child| !child.placed) else { return };
-        let Some(ticket) = child.ticket.take() else { return };
-        child.cancelled = true;
-        let seconds = cx.options.spawn_timeout.as_secs_f64();
-        let cause = format!("no cores came free within {seconds} s (pmix.spawn-timeout)");
-        cx.log(Level::Error, format!("cannot start {}: {cause}", child.what));
-        cx.emit(Effect::Cancel(name));
-        cx.answer(ticket, Err(Refusal::Timeout));
+    pub fn time_out(&mut self, cx: &mut Context, ticket: Ticket) {
+        let within =
+            format!("within {} s (pmix.spawn-timeout)", cx.options.spawn_timeout.as_secs_f64());
+        if let Some(spawn) = self.unnamed.remove(&ticket) {
+            let cause = format!("the job's first node did not answer {within}");
+            refuse(cx, ticket, &label(&spawn), &cause, Refusal::Timeout);
+        } else if let Some((&name, child)) =
+            self.named.iter_mut().find(|(_, child)| child.ticket == Some(ticket))
+            && !child.placed
+        {
+            (child.ticket, child.cancelled) = (None, true);
+            cx.emit(Effect::Cancel(name));
+            refuse(
+                cx,
+                ticket,
+                &child.label,
+                &format!("no cores came free {within}"),
+                Refusal::Timeout,
+            );
+        }
     }
 
-    /// `connected` tells whether local ranks had connected to the child.
-    pub fn handle(
+    /// Returns the status of a child that has failed after it had started.
+    pub fn on_ended(
         &mut self,
         cx: &mut Context,
         name: Namespace,
-        event: ChildEvent,
-        connected: bool,
-    ) {
-        let ChildEvent::Ended(failure) = event else {
-            return self.named.get_mut(&name).into_iter().for_each(|child| child.placed = true);
-        };
-        let Some(child) = self.named.remove(&name) else { return };
-        cx.send(name.home, Message::Kinship(Kinship::Ended(name)));
-        match (child.ticket, failure.filter(|_| !child.cancelled)) {
+        failure: Option<Failure>,
+    ) -> Option<u8> {
+        let child = self.named.remove(&name)?;
+        cx.send(name.home, JobsMessage::ChildEnded { name });
+        match (child.ticket, failure) {
             (Some(ticket), Some(failure)) => {
-                cx.log(Level::Error, format!("cannot start {}: {}", child.what, failure.note));
-                cx.answer(ticket, Err(Refusal::CannotStart));
+                refuse(cx, ticket, &child.label, &failure.note, Refusal::CannotStart)
             }
-            // It was quicker than the word of its start.
+            // A child can end before the message that it has started arrives.
             (Some(ticket), None) => cx.answer(ticket, Ok(Reply::Spawned(name))),
-            (None, Some(Failure { status, note })) => {
-                cx.log(Level::Error, format!("{} as job {name}, failed: {note}", child.what));
-                // As under mpirun, it then counts as part of this job.
-                if connected && !cx.job.fault_tolerant {
-                    let note = format!("the spawned job {name} failed");
-                    cx.tell_leader(Report::Failed {
-                        failure: Failure { status, note },
-                        at_once: false,
-                    });
-                }
+            (None, Some(Failure { status, note })) if !child.cancelled => {
+                cx.log(Level::Error, format!("{} as job {name}, failed: {note}", child.label));
+                return Some(status);
             }
-            (None, None) => {}
+            (None, _) => {}
         }
+        None
     }
 
     pub fn contains(&self, name: Namespace) -> bool {
@@ -145,71 +133,5 @@ impl Children {
 
     pub fn is_empty(&self) -> bool {
         self.unnamed.is_empty() && self.named.is_empty()
-    }
-}
-
-/// The home's record of the family's spawned jobs that have not ended.
-#[derive(Default)]
-pub struct Register {
-    last_index: u16,
-    jobs: BTreeMap<Namespace, Record>,
-}
-
-#[derive(Default)]
-struct Record {
-    peer: Option<Peer>,
-    /// Who asked before it was born.
-    askers: Vec<Address>,
-    port: Option<String>,
-}
-
-impl Register {
-    pub fn reserve(
-        &mut self,
-        cx: &mut Context,
-        names: &mut Names,
-        from: Address,
-        ticket: Ticket,
-        port: Option<String>,
-    ) {
-        let name = (self.last_index < MAX_INDEX).then(|| {
-            self.last_index += 1;
-            let name = Namespace { home: cx.me, index: self.last_index };
-            port.iter().for_each(|port| names.expect_child_at(port));
-            self.jobs.insert(name, Record { port, ..Record::default() });
-            name
-        });
-        cx.send(from, Message::Kinship(Kinship::Reserved(ticket, name)));
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.jobs.is_empty()
-    }
-
-    pub fn born(&mut self, cx: &mut Context, peer: Peer, spawner: Address) {
-        let name = peer.map.name;
-        let Some(record) = self.jobs.get_mut(&name) else { return };
-        cx.send(spawner, Message::Kinship(Kinship::Started(name, peer.map.size())));
-        record.peer = Some(peer);
-        cx.send_to_all(
-            std::mem::take(&mut record.askers),
-            Message::Described(name, record.peer.clone()),
-        );
-    }
-
-    pub fn locate(&mut self, cx: &mut Context, from: Address, name: Namespace) {
-        match self.jobs.get_mut(&name) {
-            Some(record) if record.peer.is_none() => record.askers.push(from),
-            record => cx.send(
-                from,
-                Message::Described(name, record.and_then(|record| record.peer.clone())),
-            ),
-        }
-    }
-
-    pub fn ended(&mut self, cx: &mut Context, names: &mut Names, name: Namespace) {
-        let Some(record) = self.jobs.remove(&name) else { return };
-        cx.send_to_all(record.askers, Message::Described(name, None));
-        names.child_ended(cx, name, record.port);
     }
 }

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use lru::LruCache;
 use serde::{Deserialize, Serialize};
 
-use crate::job::directory::{Lookup, Persistence, Published, Scope};
-use crate::job::{Proc, Refusal};
+use crate::job::publish::{Lookup, Persistence, Published, Scope};
+use crate::job::{BrokerRank, Proc, Refusal};
 
 pub const ACCEPT: &str = ":accept";
 const CONNECT: &str = ":connect";
@@ -21,8 +21,8 @@ const MAX_PARTNERS: usize = 4096;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stored {
     pub name: Published,
-    /// The publisher's.
-    node: u32,
+    /// Where the publisher runs.
+    broker: BrokerRank,
     /// The only process that may read it.
     reader: Option<Proc>,
 }
@@ -50,13 +50,13 @@ impl Stored {
     }
 
     fn port_before(&self, suffix: &str) -> Option<&str> {
-        self.name.key.strip_suffix(suffix).filter(|_| self.is_for_one_reading())
+        if self.is_for_one_reading() { self.name.key.strip_suffix(suffix) } else { None }
     }
 
-    fn shares(&self, scope: Scope, proc: Proc, node: u32) -> bool {
+    fn shares(&self, scope: Scope, proc: Proc, broker: BrokerRank) -> bool {
         match scope {
             Scope::Process => self.name.publisher == proc,
-            Scope::Node => self.node == node,
+            Scope::Node => self.broker == broker,
             Scope::Job => self.name.publisher.job == proc.job,
             Scope::User => true,
         }
@@ -66,15 +66,15 @@ impl Stored {
         let scope =
             if new.port_before(CONNECT).is_some() { Scope::Process } else { new.name.scope };
         (self.name.scope, self.reader) == (new.name.scope, new.reader)
-            && self.shares(scope, new.name.publisher, new.node)
+            && self.shares(scope, new.name.publisher, new.broker)
     }
 }
 
 impl NameStore {
     /// Keeps all of the names, or none.
-    pub fn publish(&mut self, names: Vec<Published>, node: u32) -> Result<(), Refusal> {
+    pub fn publish(&mut self, names: Vec<Published>, broker: BrokerRank) -> Result<(), Refusal> {
         let address = |name| {
-            let mut new = Stored { name, node, reader: None };
+            let mut new = Stored { name, broker, reader: None };
             if new.is_for_one_reading() && new.port_before(ACCEPT).is_none() {
                 new.reader = self.partner(new.name.publisher, &new.name.key);
             }
@@ -87,7 +87,9 @@ impl NameStore {
         if names.iter().any(taken) {
             return Err(Refusal::Exists);
         }
-        names.into_iter().for_each(|name| self.keep(name));
+        for name in names {
+            self.keep(name);
+        }
         Ok(())
     }
 
@@ -112,14 +114,19 @@ impl NameStore {
     /// The only publisher whose names will do, for a lookup by one of this home's own processes.
     pub fn publisher_for(&self, lookup: &Lookup) -> Option<Proc> {
         let [key] = &lookup.keys[..] else { return None };
-        self.partner(lookup.asker, key).filter(|_| key.ends_with(CONNECT))
+        if key.ends_with(CONNECT) { self.partner(lookup.asker, key) } else { None }
     }
 
     /// The narrowest match for each key. A name for one reading is gone afterwards.
-    pub fn read(&mut self, lookup: &Lookup, node: u32, publisher: Option<Proc>) -> Vec<Stored> {
+    pub fn read(
+        &mut self,
+        lookup: &Lookup,
+        broker: BrokerRank,
+        publisher: Option<Proc>,
+    ) -> Vec<Stored> {
         let visible = |stored: &Stored| {
-            stored.shares(stored.name.scope, lookup.asker, node)
-                && stored.shares(lookup.scope, lookup.asker, node)
+            stored.shares(stored.name.scope, lookup.asker, broker)
+                && stored.shares(lookup.scope, lookup.asker, broker)
                 && stored.reader.is_none_or(|reader| reader == lookup.asker)
                 && publisher.is_none_or(|publisher| publisher == stored.name.publisher)
         };
@@ -158,4 +165,18 @@ impl NameStore {
     pub fn has_unread(&self) -> bool {
         self.names.values().flatten().any(Stored::is_for_one_reading)
     }
+}
+
+#[cfg(test)]
+pub fn sample_stored(publisher: Proc) -> Stored {
+    let (key, packed, text) = ("k".into(), "v".into(), Some("t".into()));
+    let name = Published {
+        key,
+        packed,
+        text,
+        publisher,
+        scope: Scope::Job,
+        persistence: Persistence::Process,
+    };
+    Stored { name, broker: BrokerRank(2), reader: None }
 }

@@ -145,3 +145,22 @@ CASE (busy)
             sleep_ms (10);
     }
 }
+
+/* One of each request that the hook on the sockets reads; see scripts/capture-requests. */
+CASE (conversation)
+{
+    pmix_status_t code = PMIX_ERR_PROC_ABORTED;
+    pmix_info_t collect = info (PMIX_COLLECT_DATA, &(bool){ false }, PMIX_BOOL), *results;
+    size_t count;
+    join ();
+    pmix_proc_t both[] = { peer (0), peer (1) };
+    PMIx_Register_event_handler (&code, 1, NULL, 0, NULL, NULL, NULL);
+    commit_pattern ("card", 8);
+    MUST (PMIx_Fence (NULL, 0, &collect, 1));
+    check_pattern (1 - self.rank, "card", 8, false);
+    MUST (PMIx_Fence (both, 2, NULL, 0));
+    MUST (PMIx_Connect (both, 2, NULL, 0));
+    MUST (PMIx_Disconnect (both, 2, NULL, 0));
+    MUST (PMIx_Group_construct ("pair", both, 2, NULL, 0, &results, &count));
+    leave ();
+}

@@ -1,0 +1,74 @@
+//! Watchers in the shell's reactor.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::broker::Broker;
+use super::call::non_null;
+use super::log::catch_panic;
+use super::sys::*;
+
+/// Calls back until it is dropped.
+pub struct Watcher(*mut flux_watcher_t);
+
+/// Calls back once for each time that it is set.
+pub struct Timer(Watcher);
+
+unsafe extern "C" fn on_ready(
+    _: *mut flux_reactor_t,
+    _: *mut flux_watcher_t,
+    _: c_int,
+    callback: *mut c_void,
+) {
+    // SAFETY: the argument is the function that the watcher was made with.
+    catch_panic((), || unsafe { std::mem::transmute::<*mut c_void, fn()>(callback)() })
+}
+
+impl Watcher {
+    pub fn while_readable(broker: Broker, descriptor: &impl AsFd, callback: fn()) -> Result<Self> {
+        let (descriptor, events) = (descriptor.as_fd().as_raw_fd(), ABI_POLLIN as c_int);
+        // SAFETY: the broker's reactor is valid, and only hands the argument back.
+        unsafe {
+            let watcher = flux_fd_watcher_create(
+                broker.reactor(),
+                descriptor,
+                events,
+                Some(on_ready),
+                callback as _,
+            );
+            flux_watcher_start(non_null("flux_fd_watcher_create", watcher)?);
+            Ok(Self(watcher))
+        }
+    }
+}
+
+impl Timer {
+    pub fn new(broker: Broker, callback: fn()) -> Result<Self> {
+        // SAFETY: the broker's reactor is valid, and only hands the argument back.
+        let watcher = unsafe {
+            flux_timer_watcher_create(broker.reactor(), 0.0, 0.0, Some(on_ready), callback as _)
+        };
+        non_null("flux_timer_watcher_create", watcher).map(Watcher).map(Self)
+    }
+
+    /// Flux counts from the start of the reactor's turn, so the call may come early.
+    pub fn set(&self, delay: Duration) {
+        let Self(Watcher(watcher)) = *self;
+        // SAFETY: the watcher is a valid timer, and is stopped while it is changed.
+        unsafe {
+            flux_watcher_stop(watcher);
+            flux_timer_watcher_reset(watcher, delay.as_secs_f64(), 0.0);
+            flux_watcher_start(watcher);
+        }
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        // SAFETY: we own the watcher, and drop it before the shell destroys its reactor.
+        unsafe { flux_watcher_destroy(self.0) }
+    }
+}

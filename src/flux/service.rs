@@ -1,0 +1,22 @@
+//! The methods that we add to the shell's Flux service, by which shells reach each other.
+
+use std::ffi::CStr;
+
+use nix::unistd::getuid;
+
+use super::api::broker::job_name;
+use crate::job::JobId;
+
+/// Takes the protocol's messages.
+pub const MESSAGE: &CStr = c"pmix";
+
+/// Answers with our wire format, which shows that the plugin is running.
+pub const PING: &CStr = c"pmix-ping";
+
+/// At the leader, takes what other shells can no longer write to the job's output.
+pub const OUTPUT: &CStr = c"pmix-output";
+
+/// A method of the shells of one of this user's jobs.
+pub fn topic(job: JobId, method: &CStr) -> String {
+    format!("{}-shell-{}.{}", getuid(), job_name(job), method.to_string_lossy())
+}

@@ -1,0 +1,26 @@
+//! Running out of file descriptors.
+
+use anyhow::{Result, anyhow};
+use nix::errno::Errno;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::resource::{Resource, getrlimit};
+
+/// libpmix and libevent may exit or crash when they run out of descriptors while starting.
+pub fn check_descriptors() -> Result<()> {
+    const NEEDED: usize = 16;
+    let spare: nix::Result<Vec<_>> =
+        (0..NEEDED).map(|_| EventFd::from_flags(EfdFlags::EFD_CLOEXEC)).collect();
+    spare.map(drop).map_err(|error| anyhow!(shortage(error)))
+}
+
+/// Says what has run out, and for descriptors what to do about it.
+pub fn shortage(error: Errno) -> String {
+    match (error, getrlimit(Resource::RLIMIT_NOFILE)) {
+        (Errno::EMFILE, Ok((limit, _))) => {
+            format!(
+                "out of file descriptors; raise the limit of {limit} (ulimit -n), or run fewer ranks on a node"
+            )
+        }
+        _ => error.desc().to_owned(),
+    }
+}

@@ -1,0 +1,84 @@
+//! `PMIx_server_init`, with the settings that libpmix takes as attributes and as variables.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::{env, fs};
+
+use anyhow::Result;
+use flux_pmix_libpmix::is_outer_contact;
+use flux_pmix_libpmix::sys::*;
+use nix::unistd::gethostname;
+
+use super::components::Components;
+use super::library::Library;
+use super::topology::Topology;
+use super::values::infos::Infos;
+use super::{keys, upcalls};
+use crate::job::Job;
+
+/// `guarded` tells whether only the job's owner can connect.
+pub fn init(
+    library: &Library,
+    job: &Job,
+    topology: Option<&Topology>,
+    guarded: bool,
+) -> Result<()> {
+    let tmpdir = job.tmpdir.as_os_str().as_bytes();
+    let mut infos = Infos::default();
+    infos
+        .string(PMIX_SERVER_NSPACE, keys::server_namespace(job))
+        .rank(PMIX_SERVER_RANK, job.index)
+        .string(PMIX_HOSTNAME, job.host())
+        .string(PMIX_SERVER_TMPDIR, tmpdir)
+        .string(PMIX_SYSTEM_TMPDIR, tmpdir)
+        .flag(PMIX_SERVER_TOOL_SUPPORT, guarded);
+    if let Some(topology) = topology {
+        infos.topology(PMIX_TOPOLOGY2, topology.handle);
+    }
+    let mut module = upcalls::module(guarded);
+    let start = library.api.PMIx_server_init;
+    // SAFETY: the module has room for any version's slots, and libpmix copies it and the attributes.
+    let start = || unsafe { start((&raw mut module).cast(), infos.as_mut_ptr(), infos.len()) };
+    // libpmix opens the directory to everyone when it writes the files by which tools find it.
+    let permissions = fs::metadata(&job.tmpdir)?.permissions();
+    library.check("PMIx_server_init", with_server_settings(library, guarded, start)?)?;
+    fs::set_permissions(&job.tmpdir, permissions)?;
+    alias_for_tools(job);
+    Ok(())
+}
+
+/// A tool looks for a file that bears the machine's name, which may not be the name of this node.
+/// Without the alias, a tool has to be given the file.
+fn alias_for_tools(job: &Job) {
+    let prefix = |host: &str| format!("pmix.{}.tool", host.split('.').next().unwrap_or(host));
+    let (ours, theirs) =
+        (prefix(job.host()), prefix(&gethostname().unwrap_or_default().to_string_lossy()));
+    if ours == theirs {
+        return;
+    }
+    for file in fs::read_dir(&job.tmpdir).into_iter().flatten().flatten() {
+        if let Some(rest) = file.file_name().to_string_lossy().strip_prefix(&ours) {
+            let _ = fs::hard_link(file.path(), job.tmpdir.join(format!("{theirs}{rest}")));
+        }
+    }
+}
+
+/// libpmix takes these settings only from the environment, where it also obeys an outer launcher.
+fn with_server_settings<T>(
+    library: &Library,
+    guarded: bool,
+    start: impl FnOnce() -> T,
+) -> Result<T> {
+    let names = env::vars_os().map(|(name, _)| name);
+    let outer = names.filter(|name| name.to_str().is_some_and(is_outer_contact));
+    // Fences within the node must reach us too; see `Quirk::CompletesWithoutLostRank`.
+    let local_fences = ("PMIX_MCA_pmix_server_fence_localonly_opt".into(), Some("0".into()));
+    let ours = Components::new(guarded)
+        .of_server()
+        .map(|(name, value)| (OsString::from(name), Some(OsString::from(value))));
+    // SAFETY: the host has no other thread that reads the environment, and libpmix's new threads
+    // only wait until a rank connects, which comes later.
+    unsafe {
+        library.start_with(outer.map(|name| (name, None)).chain(ours).chain([local_fences]), start)
+    }
+}

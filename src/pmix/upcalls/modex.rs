@@ -1,0 +1,65 @@
+//! `PMIx_Get` of what libpmix does not have.
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, c_void};
+use std::sync::{Mutex, PoisonError};
+
+use flux_pmix_libpmix::sys::*;
+
+use super::directives::check_required;
+use super::request::{Process, submit};
+use crate::job::Request;
+use crate::pmix::completion::Completion;
+use crate::pmix::guard::catch_panic;
+use crate::pmix::values::view::View;
+
+/// libpmix meets all but the first two, and passes them on nonetheless.
+const GET_DIRECTIVES: [&CStr; 13] = [
+    PMIX_TIMEOUT,
+    PMIX_REQUIRED_KEY,
+    PMIX_OPTIONAL,
+    PMIX_IMMEDIATE,
+    PMIX_DATA_SCOPE,
+    PMIX_GET_REFRESH_CACHE,
+    PMIX_GET_STATIC_VALUES,
+    PMIX_GET_POINTER_VALUES,
+    PMIX_JOB_INFO,
+    PMIX_APP_INFO,
+    PMIX_NODE_INFO,
+    PMIX_HOSTNAME,
+    PMIX_NODEID,
+];
+
+/// The callback data of the gets that await their answer; see `Quirk::RepeatsDirectModex`.
+static FETCHING: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+
+pub unsafe extern "C" fn direct_modex(
+    proc: *const pmix_proc_t,
+    infos: *const pmix_info_t,
+    info_count: usize,
+    callback: pmix_modex_cbfunc_t,
+    data: *mut c_void,
+) -> pmix_status_t {
+    catch_panic(SUCCESS, || {
+        // SAFETY: these are libpmix's arguments, valid for this call.
+        let (target, infos) = unsafe { (Process::of(proc), View::new(infos, info_count)) };
+        // Refusing through the callback would make libpmix record a namespace that never registers.
+        let Process::Rank(target) = target else { return PMIX_ERR_NOT_FOUND };
+        let (fetching, tracker) =
+            (|| FETCHING.lock().unwrap_or_else(PoisonError::into_inner), data.addr());
+        if !fetching().insert(tracker) {
+            return SUCCESS;
+        }
+        // SAFETY: the callback is this upcall's, and we return success.
+        let done = unsafe { Completion::modex(callback, data) }
+            .after(move || _ = fetching().remove(&tracker));
+        submit(done, || {
+            check_required("PMIx_Get", infos, &GET_DIRECTIVES)?;
+            let timeout = infos.timeout();
+            Ok(match target.rank {
+                RANK_WILDCARD => Request::JobInfo { job: target.job, timeout },
+                _ => Request::Fetch { target, key: infos.string(PMIX_REQUIRED_KEY), timeout },
+            })
+        })
+    })
+}

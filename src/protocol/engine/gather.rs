@@ -1,0 +1,232 @@
+//! Asks some nodes of a job one question along their tree, and merges the answers on the way up.
+//!
+//! 1. The asker sends an [`Ask`] to the lowest of the nodes, and each passes it to its children.
+//! 2. Each sends its parent a [`Partial`] once its children have, or when its time is up. Every
+//!    level has less time than the one above, so a silent node costs only the branch below it.
+//! 3. The asker asks that branch again without the silent node, for a few rounds at most.
+//!
+//! A node thus handles one message for each child, however many nodes there are.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::context::Context;
+use super::deadlines::Deadlines;
+use super::io::Time;
+use super::wire::Message;
+use crate::job::{Address, IdSet, JobId};
+
+const MAX_ROUNDS: u8 = 3;
+
+/// What is gathered, and the two messages of its feature that carry the gathering.
+pub trait Gatherable: Default {
+    fn merge(&mut self, other: Self);
+    fn ask(ask: Ask) -> impl Message;
+    fn partial(partial: Partial<Self>) -> impl Message;
+}
+
+/// The asker's own number for a gather.
+pub type Number = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Round {
+    pub asker: Address,
+    pub number: Number,
+    pub round: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ask {
+    pub round: Round,
+    pub brokers: IdSet,
+    /// How long the receiver may take.
+    pub limit: Duration,
+    /// How much less each level below it gets.
+    pub margin: Duration,
+}
+
+/// The merged answers of one branch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Partial<T> {
+    pub round: Round,
+    pub answered: IdSet,
+    /// The brokers that were asked, and did not answer in time.
+    pub silent: IdSet,
+    pub answer: T,
+}
+
+pub struct Gathered<T> {
+    pub number: Number,
+    pub answer: T,
+    /// The brokers whose answers are missing.
+    pub silent: IdSet,
+}
+
+#[derive(Default)]
+pub struct Gather<T> {
+    asking: BTreeMap<Number, Asking<T>>,
+    branches: BTreeMap<Round, Branch<T>>,
+    timers: Deadlines<Timer>,
+    results: VecDeque<Gathered<T>>,
+}
+
+/// A gather that this node has begun.
+struct Asking<T> {
+    job: JobId,
+    brokers: IdSet,
+    limit: Duration,
+    so_far: Partial<T>,
+}
+
+/// This node's part in a round.
+struct Branch<T> {
+    parent: Address,
+    unanswered: BTreeSet<Address>,
+    so_far: Partial<T>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Asking(Number),
+    Branch(Round),
+}
+
+impl<T: Gatherable> Partial<T> {
+    fn new(round: Round, answered: IdSet, answer: T) -> Self {
+        Self { round, answered, silent: IdSet::default(), answer }
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.answered.insert_all(&other.answered);
+        self.silent.insert_all(&other.silent);
+        self.answer.merge(other.answer);
+    }
+}
+
+impl<T: Gatherable> Asking<T> {
+    fn unreached(&self) -> IdSet {
+        self.brokers.without(&self.so_far.answered).without(&self.so_far.silent)
+    }
+
+    fn root(&self) -> Option<Address> {
+        Some(Address { job: self.job, node: self.unreached().first()? })
+    }
+}
+
+impl<T: Gatherable> Gather<T> {
+    /// Leads to a [`Self::next_result`]. Each round takes `limit` at most.
+    pub fn begin(
+        &mut self,
+        cx: &mut Context,
+        number: Number,
+        job: JobId,
+        brokers: IdSet,
+        limit: Duration,
+    ) {
+        let so_far =
+            Partial::new(Round { asker: cx.me, number, round: 0 }, IdSet::default(), T::default());
+        self.next_round(cx, Asking { job, brokers, limit, so_far });
+    }
+
+    pub fn abandon(&mut self, number: Number) {
+        self.timers.cancel(Timer::Asking(number));
+        self.asking.remove(&number);
+    }
+
+    fn next_round(&mut self, cx: &mut Context, mut asking: Asking<T>) {
+        asking.so_far.round.round += 1;
+        let round = asking.so_far.round;
+        match asking.root() {
+            Some(root) if round.round <= MAX_ROUNDS => {
+                let margin = asking.limit / (cx.overlay.max_depth() + 2);
+                let (brokers, limit) = (asking.unreached(), asking.limit - margin);
+                cx.send(root, T::ask(Ask { round, brokers, limit, margin }));
+                self.timers.set(Timer::Asking(round.number), cx.after(asking.limit));
+                self.asking.insert(round.number, asking);
+            }
+            _ => {
+                self.timers.cancel(Timer::Asking(round.number));
+                let silent = asking.brokers.without(&asking.so_far.answered);
+                self.results.push_back(Gathered {
+                    number: round.number,
+                    answer: asking.so_far.answer,
+                    silent,
+                });
+            }
+        }
+    }
+
+    pub fn on_ask(&mut self, cx: &mut Context, from: Address, ask: Ask, own_answer: T) {
+        let (round, children) =
+            (ask.round, cx.neighbours(&ask.brokers.intersection(&cx.job.nodes)).children);
+        let so_far = Partial::new(round, IdSet::one(cx.me.node), own_answer);
+        if children.is_empty() {
+            return cx.send(from, T::partial(so_far));
+        }
+        self.timers.set(Timer::Branch(round), cx.after(ask.limit));
+        self.branches.insert(
+            round,
+            Branch { parent: from, unanswered: children.iter().copied().collect(), so_far },
+        );
+        let limit = ask.limit.saturating_sub(ask.margin).max(ask.margin);
+        cx.send_to_all(children, T::ask(Ask { limit, ..ask }));
+    }
+
+    /// One that comes too late is dropped.
+    pub fn on_partial(&mut self, cx: &mut Context, from: Address, partial: Partial<T>) {
+        let round = partial.round;
+        if let Some(branch) = self.branches.get_mut(&round)
+            && branch.unanswered.remove(&from)
+        {
+            branch.so_far.merge(partial);
+            if branch.unanswered.is_empty() {
+                self.close_branch(cx, round);
+            }
+        } else if self
+            .asking
+            .get(&round.number)
+            .is_some_and(|own| own.so_far.round == round && own.root() == Some(from))
+            && let Some(mut asking) = self.asking.remove(&round.number)
+        {
+            asking.so_far.merge(partial);
+            self.next_round(cx, asking);
+        }
+    }
+
+    fn close_branch(&mut self, cx: &mut Context, round: Round) {
+        self.timers.cancel(Timer::Branch(round));
+        if let Some(Branch { parent, unanswered, mut so_far }) = self.branches.remove(&round) {
+            so_far.silent.insert_all(&unanswered.iter().map(|child| child.node).collect());
+            cx.send(parent, T::partial(so_far));
+        }
+    }
+
+    pub fn on_timers(&mut self, cx: &mut Context) {
+        while let Some(timer) = self.timers.pop_due(cx.now) {
+            match timer {
+                Timer::Branch(round) => self.close_branch(cx, round),
+                Timer::Asking(number) => {
+                    let Some(mut asking) = self.asking.remove(&number) else { continue };
+                    if let Some(root) = asking.root() {
+                        asking.so_far.silent.insert(root.node);
+                    }
+                    self.next_round(cx, asking);
+                }
+            }
+        }
+    }
+
+    pub fn next_result(&mut self) -> Option<Gathered<T>> {
+        self.results.pop_front()
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.timers.next()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.asking.is_empty() && self.branches.is_empty()
+    }
+}

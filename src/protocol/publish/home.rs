@@ -1,0 +1,399 @@
+//! The name service on a node that is a home: its lookups, here and in the user's other jobs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use lru::LruCache;
+
+use super::messages::{PublishMessage, SearchId};
+use super::store::{ACCEPT, NameStore, Stored, ports_in};
+use crate::job::publish::{Lookup, NameRequest, Persistence, Published, Scope};
+use crate::job::{Address, JobId, Level, Namespace, Proc, Refusal};
+use crate::protocol::engine::context::Context;
+use crate::protocol::engine::deadlines::Deadlines;
+use crate::protocol::engine::io::{Effect, Ticket, Time};
+
+/// A lookup that waits asks the other jobs again and again, at intervals that double up to this.
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// A lookup that does not wait asks again after this, as a job that has not answered may have ended.
+const FIRST_REMINDER: Duration = Duration::from_millis(100);
+
+/// How many ports are remembered. For an older one, a wait does not end with the port's job.
+const MAX_PORTS: usize = 1024;
+
+pub struct Home {
+    pub(super) store: NameStore,
+    searches: BTreeMap<SearchId, Search>,
+    last_search: SearchId,
+    /// Open MPI's two sides meet through names that start with a port, and wait ten minutes for
+    /// them. Knowing whose a port is lets the wait end with that job.
+    ports: LruCache<String, PortOwner>,
+    listing_jobs: bool,
+    /// When a name for one reading was last published, once this job has read another job's names.
+    last_offer: Option<Time>,
+    timers: Deadlines<(SearchId, Timer)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    AskOtherJobs,
+    StallWarning,
+    Timeout,
+}
+
+#[derive(PartialEq)]
+enum PortOwner {
+    Child,
+    OtherJob(JobId),
+    Ended,
+}
+
+/// A lookup under way. Its keys are those not found yet.
+struct Search {
+    from: Address,
+    ticket: Ticket,
+    lookup: Lookup,
+    found: Vec<Published>,
+    pause: Duration,
+    wants_job_list: bool,
+    /// The homes that owe a lookup that does not wait their answer, once they have been listed.
+    unanswered: Option<BTreeSet<Address>>,
+}
+
+impl Default for Home {
+    fn default() -> Self {
+        Self {
+            store: NameStore::default(),
+            searches: BTreeMap::new(),
+            last_search: 0,
+            ports: LruCache::unbounded(),
+            listing_jobs: false,
+            last_offer: None,
+            timers: Deadlines::default(),
+        }
+    }
+}
+
+impl Home {
+    pub(super) fn on_request(
+        &mut self,
+        cx: &mut Context,
+        from: Address,
+        ticket: Ticket,
+        request: NameRequest,
+    ) {
+        let outcome = match request {
+            NameRequest::Lookup(lookup) => return self.begin_lookup(cx, from, ticket, lookup),
+            NameRequest::Publish(names) => {
+                if names.iter().any(|name| name.persistence == Persistence::FirstRead) {
+                    self.last_offer = self.last_offer.and(Some(cx.now));
+                }
+                self.store.publish(names, from.broker())
+            }
+            NameRequest::Unpublish { publisher, keys } => {
+                let named = |name: &Published| keys.is_empty() || keys.contains(&name.key);
+                let removed = self.store.remove(|name| name.publisher == publisher && named(name));
+                if removed || keys.is_empty() { Ok(()) } else { Err(Refusal::NotFound) }
+            }
+        };
+        cx.send(from, PublishMessage::Answer { ticket, found: outcome.map(|()| Vec::new()) });
+        self.retry_all(cx);
+    }
+
+    fn begin_lookup(&mut self, cx: &mut Context, from: Address, ticket: Ticket, lookup: Lookup) {
+        self.last_search += 1;
+        let (id, waits) = (self.last_search, lookup.wait_for > 0);
+        let asks_other_jobs = matches!(lookup.scope, Scope::Node | Scope::User)
+            && lookup.keys.iter().any(|key| self.owner_of(key) != Some(&PortOwner::Child));
+        if asks_other_jobs {
+            self.timers
+                .set((id, Timer::AskOtherJobs), if waits { cx.after(FIRST_PAUSE) } else { cx.now });
+        }
+        if let Some(timeout) = lookup.timeout {
+            self.timers.set((id, Timer::Timeout), cx.after(timeout));
+        }
+        self.timers.set((id, Timer::StallWarning), cx.after(cx.options.stall_warning));
+        let pause = if waits { FIRST_PAUSE } else { FIRST_REMINDER };
+        let search = Search {
+            from,
+            ticket,
+            lookup,
+            found: Vec::new(),
+            pause,
+            wants_job_list: false,
+            unanswered: None,
+        };
+        self.searches.insert(id, search);
+        self.try_to_answer(cx, id, !waits && !asks_other_jobs);
+    }
+
+    fn retry_all(&mut self, cx: &mut Context) {
+        for id in self.searches.keys().copied().collect::<Vec<_>>() {
+            self.try_to_answer(cx, id, false);
+        }
+    }
+
+    /// Answers a lookup if it has what it needs, or can get no more, as at its `last_try`.
+    fn try_to_answer(&mut self, cx: &mut Context, id: SearchId, last_try: bool) {
+        let Some(search) = self.searches.get_mut(&id) else { return };
+        let publisher = self.store.publisher_for(&search.lookup);
+        search.add(self.store.read(&search.lookup, search.from.broker(), publisher));
+        let Some(Search { lookup: Lookup { asker, keys, wait_for, .. }, found, .. }) =
+            self.searches.get(&id)
+        else {
+            return;
+        };
+        let paired = found.iter().any(|name| name.key.ends_with(ACCEPT));
+        let outcome = if keys.is_empty() || (1..=found.len()).contains(wait_for) {
+            Ok(())
+        } else if *wait_for > 0
+            && keys.iter().any(|key| self.owner_of(key) == Some(&PortOwner::Ended))
+        {
+            cx.log(
+                Level::Error,
+                format!("{asker} waited to meet a job that has ended without connecting"),
+            );
+            Err(Refusal::Unreachable)
+        } else if !last_try {
+            return;
+        } else if *wait_for > 0 {
+            Err(Refusal::Timeout)
+        } else if found.is_empty() {
+            Err(Refusal::NotFound)
+        } else {
+            Ok(())
+        };
+        self.answer(cx, id, outcome);
+        if paired {
+            // The rank that accepts may now read what this client has published.
+            self.retry_all(cx);
+        }
+    }
+
+    fn answer(&mut self, cx: &mut Context, id: SearchId, outcome: Result<(), Refusal>) {
+        if let Some(Search { from, ticket, found, .. }) = self.end_search(id) {
+            cx.send(from, PublishMessage::Answer { ticket, found: outcome.map(|()| found) });
+        }
+    }
+
+    fn end_search(&mut self, id: SearchId) -> Option<Search> {
+        for timer in [Timer::AskOtherJobs, Timer::StallWarning, Timer::Timeout] {
+            self.timers.cancel((id, timer));
+        }
+        self.searches.remove(&id)
+    }
+
+    fn searches_where(&self, matches: impl Fn(&Search) -> bool) -> Vec<SearchId> {
+        self.searches.iter().filter(|(_, search)| matches(search)).map(|(&id, _)| id).collect()
+    }
+
+    pub fn on_timers(&mut self, cx: &mut Context) {
+        while let Some((id, timer)) = self.timers.pop_due(cx.now) {
+            let Some(search) = self.searches.get_mut(&id) else { continue };
+            let asker = search.lookup.asker;
+            match timer {
+                Timer::Timeout if search.lookup.wait_for > 0 => self.try_to_answer(cx, id, true),
+                Timer::Timeout => {
+                    cx.log(
+                        Level::Warning,
+                        format!("a lookup by {asker} timed out waiting for {}", search.awaited()),
+                    );
+                    self.answer(cx, id, Err(Refusal::Timeout));
+                }
+                Timer::StallWarning => {
+                    let seconds = cx.options.stall_warning.as_secs_f64();
+                    cx.warn_of_stall(format!(
+                        "{asker} has waited {seconds} s for {}",
+                        search.awaited()
+                    ));
+                }
+                Timer::AskOtherJobs => {
+                    search.wants_job_list = true;
+                    if !std::mem::replace(&mut self.listing_jobs, true) {
+                        cx.emit(Effect::ListJobs);
+                    }
+                }
+            }
+        }
+    }
+
+    /// `homes` are the leaders of the user's other jobs.
+    pub fn on_jobs_listed(&mut self, cx: &mut Context, homes: &[Address]) {
+        self.listing_jobs = false;
+        for id in self.searches_where(|search| search.wants_job_list) {
+            let Some(search) = self.searches.get_mut(&id) else { continue };
+            let mut to = homes.to_vec();
+            if search.lookup.wait_for == 0 {
+                to.retain(|home| {
+                    search.unanswered.as_ref().is_none_or(|owing| owing.contains(home))
+                });
+                search.unanswered = Some(to.iter().copied().collect());
+                if to.is_empty() {
+                    self.try_to_answer(cx, id, true);
+                    continue;
+                }
+            }
+            let (lookup, broker) = (search.lookup.clone(), search.from.broker());
+            let publisher = self.store.publisher_for(&lookup);
+            cx.send_to_all(
+                to,
+                PublishMessage::RemoteLookup { search: id, lookup, broker, publisher },
+            );
+            self.timers.set((id, Timer::AskOtherJobs), cx.after(search.next_pause()));
+        }
+    }
+
+    /// A lookup that waits tries again. Any other cannot know, and says so.
+    pub fn on_jobs_not_listed(&mut self, cx: &mut Context, cause: &str) {
+        self.listing_jobs = false;
+        for id in self.searches_where(|search| search.wants_job_list) {
+            if let Some(search) = self.searches.get_mut(&id)
+                && search.lookup.wait_for > 0
+            {
+                self.timers.set((id, Timer::AskOtherJobs), cx.after(search.next_pause()));
+            } else {
+                cx.log(
+                    Level::Error,
+                    format!("cannot look a name up in the user's other jobs: {cause}"),
+                );
+                self.answer(cx, id, Err(Refusal::Unreachable));
+            }
+        }
+    }
+
+    pub(super) fn on_remote_names(
+        &mut self,
+        cx: &mut Context,
+        from: Address,
+        id: SearchId,
+        found: Vec<Stored>,
+    ) {
+        let wanted = self.searches.get(&id).map_or(&[][..], |search| &search.lookup.keys);
+        let (found, mut unread): (Vec<_>, Vec<_>) =
+            found.into_iter().partition(|stored| wanted.contains(&stored.name.key));
+        unread.retain(Stored::is_for_one_reading);
+        if !unread.is_empty() {
+            cx.send(from, PublishMessage::Unread { names: unread });
+        }
+        for Stored { name, .. } in &found {
+            self.last_offer = Some(cx.now);
+            if let Some(port) = name.text.clone()
+                && name.persistence != Persistence::FirstRead
+                && self.note_port(port, PortOwner::OtherJob(from.job))
+                    != Some(PortOwner::OtherJob(from.job))
+            {
+                cx.emit(Effect::Watch(from.job));
+            }
+        }
+        let Some(search) = self.searches.get_mut(&id) else { return };
+        search.add(found);
+        let was_last =
+            search.unanswered.as_mut().is_some_and(|owing| owing.remove(&from) && owing.is_empty());
+        self.try_to_answer(cx, id, was_last);
+    }
+
+    pub(super) fn on_unread(&mut self, cx: &mut Context, names: Vec<Stored>) {
+        for name in names {
+            self.store.keep(name);
+        }
+        self.retry_all(cx);
+    }
+
+    pub(super) fn on_rank_exited(&mut self, proc: Proc) {
+        self.store
+            .remove(|name| name.publisher == proc && name.persistence == Persistence::Process);
+        for id in self.searches_where(|search| search.lookup.asker == proc) {
+            self.end_search(id);
+        }
+    }
+
+    /// Until when the job's nodes should stay after its ranks have ended. Another job may be between
+    /// two looks for a name that it needs to finish connecting.
+    pub fn needed_until(&self, cx: &Context) -> Time {
+        match self.last_offer {
+            Some(offered) if self.store.has_unread() => offered + 2 * LONGEST_PAUSE,
+            _ => cx.now,
+        }
+    }
+
+    fn owner_of(&self, key: &str) -> Option<&PortOwner> {
+        ports_in(key).find_map(|port| self.ports.peek(port))
+    }
+
+    /// Returns whose the port was taken to be before.
+    fn note_port(&mut self, port: String, owner: PortOwner) -> Option<PortOwner> {
+        let before = self.ports.put(port, owner);
+        if self.ports.len() > MAX_PORTS
+            && let Some((oldest, PortOwner::Ended)) = self.ports.pop_lru()
+        {
+            self.store.forget_port(&oldest);
+        }
+        before
+    }
+
+    pub fn expect_child_at(&mut self, port: &str) {
+        self.note_port(port.to_owned(), PortOwner::Child);
+    }
+
+    /// The child's names for one reading stay, as its parent may not have read the last one yet.
+    pub fn on_child_ended(&mut self, cx: &mut Context, job: Namespace, port: Option<String>) {
+        self.store
+            .remove(|name| name.publisher.job == job && name.persistence != Persistence::FirstRead);
+        for id in self.searches_where(|search| search.lookup.asker.job == job) {
+            self.end_search(id);
+        }
+        if let Some(port) = port {
+            self.note_port(port, PortOwner::Ended);
+        }
+        self.retry_all(cx);
+    }
+
+    pub fn on_other_job_ended(&mut self, cx: &mut Context, job: JobId) {
+        for (_, owner) in
+            self.ports.iter_mut().filter(|(_, owner)| **owner == PortOwner::OtherJob(job))
+        {
+            *owner = PortOwner::Ended;
+        }
+        self.retry_all(cx);
+    }
+
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.timers.next()
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.searches.is_empty() && self.deadline().is_none()
+    }
+}
+
+impl Search {
+    fn next_pause(&mut self) -> Duration {
+        (self.wants_job_list, self.pause) = (false, (self.pause * 2).min(LONGEST_PAUSE));
+        self.pause
+    }
+
+    fn awaited(&self) -> String {
+        let keys = &self.lookup.keys;
+        if self.lookup.wait_for > 0 {
+            return format!("someone to publish {keys:?}");
+        }
+        let mut silent = self.unanswered.iter().flatten().copied().map(Namespace::of_leader);
+        match (silent.next(), silent.count()) {
+            (None, _) => format!("the list of the jobs that may have published {keys:?}"),
+            (Some(job), 0) => format!("job {job} to say if it has published {keys:?}"),
+            (Some(job), more) => {
+                format!("job {job} and {more} more to say if they have published {keys:?}")
+            }
+        }
+    }
+
+    fn add(&mut self, names: Vec<Stored>) {
+        for Stored { name, .. } in names {
+            if self.lookup.keys.extract_if(.., |key| *key == name.key).count() > 0 {
+                self.found.push(name);
+            }
+        }
+    }
+}
