@@ -157,6 +157,14 @@ fn busy_job(seed: u64) -> Simulator {
     sim
 }
 
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..100 {
+        let [first, second] = [seed; 2].map(|seed| busy_job(seed).run_for(ms(5000)));
+        assert!(first.len() > 50 && first == second, "seed {seed}");
+    }
+}
+
 /// Set FUZZ_ROUNDS for a longer run.
 #[test]
 fn damaged_messages_never_crash_a_node() {

@@ -12,7 +12,7 @@ use flux_pmix::job::spawn::{Origin, Spawn};
 use flux_pmix::job::{
     Address, App, Collective, Ending, IdSet, JobMap, Kind, Members, Proc, Request, Table,
 };
-use flux_pmix::protocol::{ChildEvent, Effect, Input, Overlay};
+use flux_pmix::protocol::{Effect, Input, Overlay};
 use simulator::{Simulator, arrival, fence, job, look_up, ms, publish};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
@@ -60,9 +60,7 @@ fn one_round(sim: &mut Simulator, parent: &Arc<JobMap>, round: u64) {
     let apps = vec![App { ranks: IdSet::one(0), variables, ..App::default() }];
     ask(sim, spawner, Request::Spawn(Spawn { parent: rank, apps, hosts: Vec::new() }));
     let name = settle(sim).unwrap().name;
-    let child = sim.start_spawned(JobMap { name, ..job(100 + round, IdSet::one(1), 1) }, spawner);
-    sim.after(ms(0), child.leader(), Input::Launched);
-    settle(sim);
+    let child = sim.job_named(name).unwrap();
 
     let mut members = Members::default();
     [parent.name, name]
@@ -91,12 +89,9 @@ fn one_round(sim: &mut Simulator, parent: &Arc<JobMap>, round: u64) {
         settle(sim);
     }
     sim.after(ms(0), child.leader(), Input::Exited(0, Ending::Code(0)));
-    settle(sim);
-    sim.end(&child);
-    sim.after(ms(0), parent.leader(), Input::JobEnded(child.id, None));
-    sim.after(ms(0), spawner, Input::Child(name, ChildEvent::Ended(None)));
     (0..2).for_each(|node| sim.after(ms(0), parent.address(node), Input::Finalized(node)));
     settle(sim);
+    assert!(sim.job_named(name).is_none());
 }
 
 #[test]

@@ -136,7 +136,7 @@ fn a_lookup_waits_for_a_silent_job_and_names_it() {
         answers.is_empty() && logs.contains("60 s for job flux-1-1@0 to say"),
         "{answers:?} {logs}"
     );
-    sim.end(&jobs[1]);
+    sim.end(jobs[1].id, None);
     assert_eq!(answers_and_logs(&mut sim, 2000).0, [Err(Refusal::NotFound)]);
     sim.assert_idle();
 }

@@ -1,7 +1,11 @@
 //! Runs the real protocol for any number of nodes in one process, in virtual time.
 //!
-//! Messages take seeded, random times, and keep their order only between each pair of nodes.
+//! Messages take seeded, random times, and keep their order only between each pair of nodes. One seed
+//! always gives one run. `host` stands in for Flux, and `ranks` for libpmix.
 #![allow(dead_code, clippy::unwrap_used)]
+
+mod host;
+mod ranks;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
@@ -11,7 +15,7 @@ use bytes::Bytes;
 use flux_pmix::job::directory::{Lookup, NameRequest, Persistence, Published, Scope};
 use flux_pmix::job::{
     Address, Collective, IdSet, JobId, JobMap, Kind, Layout, Members, Namespace, Options, Proc,
-    Request,
+    Rank, Request,
 };
 use flux_pmix::protocol::{Config, Effect, Input, Overlay, Protocol, Time};
 
@@ -30,13 +34,20 @@ pub struct Simulator {
     pub meter: fn() -> isize,
     pub options: Options,
     overlay: Overlay,
-    leaders: Vec<Address>,
-    agenda: BTreeMap<(Time, u64), (Address, Input)>,
+    jobs: BTreeMap<JobId, host::Running>,
+    last_child: JobId,
+    fences: BTreeMap<Address, Vec<ranks::LocalFence>>,
+    agenda: BTreeMap<(Time, u64), (Address, Step)>,
     steps: u64,
     last_arrival: HashMap<(Address, Address), Time>,
     tick_due: HashMap<Address, (Time, u64)>,
     lost_at: HashMap<Address, Time>,
     effects: VecDeque<(Address, Effect)>,
+}
+
+enum Step {
+    Input(Input),
+    RankEnters(Rank, Collective, Bytes),
 }
 
 /// What a node has sent and received, and the most that its protocol has allocated on top of its
@@ -102,7 +113,9 @@ impl Simulator {
             meter: || 0,
             options: Options::default(),
             overlay,
-            leaders: Vec::new(),
+            jobs: BTreeMap::new(),
+            last_child: 1 << 32,
+            fences: BTreeMap::new(),
             agenda: BTreeMap::new(),
             steps: 0,
             last_arrival: HashMap::new(),
@@ -113,22 +126,16 @@ impl Simulator {
     }
 
     pub fn start(&mut self, job: JobMap) -> Arc<JobMap> {
-        self.leaders.push(job.leader());
         self.start_nodes(job, None)
     }
 
-    pub fn start_spawned(&mut self, job: JobMap, spawner: Address) -> Arc<JobMap> {
-        self.start_nodes(job, Some(spawner))
-    }
-
-    /// The job's nodes go, with all that the simulator has kept about them.
-    pub fn end(&mut self, job: &JobMap) {
-        self.leaders.retain(|leader| leader.job != job.id);
-        self.nodes.retain(|node, _| node.job != job.id);
-        self.loads.retain(|node, _| node.job != job.id);
-        self.tick_due.retain(|node, _| node.job != job.id);
-        self.last_arrival.retain(|(from, to), _| from.job != job.id && to.job != job.id);
-        self.agenda.retain(|_, (node, _)| node.job != job.id);
+    /// Drops the job's nodes, with all that the simulator has kept about them.
+    fn forget(&mut self, job: JobId) {
+        self.nodes.retain(|node, _| node.job != job);
+        self.loads.retain(|node, _| node.job != job);
+        self.tick_due.retain(|node, _| node.job != job);
+        self.last_arrival.retain(|(from, to), _| from.job != job && to.job != job);
+        self.agenda.retain(|_, (node, _)| node.job != job);
     }
 
     fn start_nodes(&mut self, job: JobMap, spawner: Option<Address>) -> Arc<JobMap> {
@@ -145,13 +152,18 @@ impl Simulator {
             };
             self.nodes.insert(me, Protocol::new(config));
         }
+        self.jobs.insert(job.id, host::Running::new(job.clone(), spawner));
         job
     }
 
     pub fn after(&mut self, delay: Duration, node: Address, input: Input) {
+        self.plan(delay, node, Step::Input(input));
+    }
+
+    fn plan(&mut self, delay: Duration, node: Address, step: Step) {
         self.steps += 1;
         assert!(self.steps < MAX_STEPS, "the simulation does not come to rest");
-        self.agenda.insert((self.now + delay, self.steps), (node, input));
+        self.agenda.insert((self.now + delay, self.steps), (node, step));
     }
 
     pub fn within(&mut self, limit: Duration, node: Address, input: Input) {
@@ -169,9 +181,9 @@ impl Simulator {
     /// Runs until a node has an effect. Messages are delivered as well as returned.
     pub fn next_effect(&mut self) -> Option<(Address, Effect)> {
         while self.effects.is_empty() {
-            let ((time, _), (node, input)) = self.agenda.pop_first()?;
+            let ((time, _), (node, step)) = self.agenda.pop_first()?;
             self.now = time;
-            self.step(node, input);
+            self.step(node, step);
         }
         self.effects.pop_front()
     }
@@ -180,15 +192,22 @@ impl Simulator {
     pub fn run_for(&mut self, time: Duration) -> Vec<(Address, Effect)> {
         let end = self.now + time;
         while let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= end) {
-            let ((time, _), (node, input)) = next.remove_entry();
+            let ((time, _), (node, step)) = next.remove_entry();
             self.now = time;
-            self.step(node, input);
+            self.step(node, step);
         }
         self.now = end;
         self.effects.drain(..).collect()
     }
 
-    fn step(&mut self, node: Address, input: Input) {
+    fn step(&mut self, node: Address, step: Step) {
+        match step {
+            Step::Input(input) => self.feed(node, input),
+            Step::RankEnters(rank, what, data) => self.on_rank_entering(node, rank, what, data),
+        }
+    }
+
+    fn feed(&mut self, node: Address, input: Input) {
         if self.lost_at.get(&node).is_some_and(|&time| time <= self.now) {
             self.nodes.remove(&node);
         }
@@ -220,12 +239,9 @@ impl Simulator {
                 Effect::Send { to, message } => {
                     to.iter().for_each(|&to| self.carry(node, to, message.clone()))
                 }
-                Effect::Inspect => self.after(Duration::ZERO, node, Input::Inspected(Vec::new())),
-                Effect::ListJobs => {
-                    let others = self.leaders.iter().copied().filter(|&leader| leader != node);
-                    self.within(self.max_latency, node, Input::JobsListed(others.collect()));
-                }
-                _ => {}
+                Effect::Inspect => self.inspect(node),
+                Effect::Answer(ticket, _) => self.on_answer(node, *ticket),
+                effect => self.serve_as_host(node, effect),
             }
             self.effects.push_back((node, effect));
         }
