@@ -1,67 +1,15 @@
 //! What the shell plugin, the PMI client plugin and the command share of libpmix.
 
+mod boundary;
 pub mod client;
 mod library;
 mod links;
 pub mod locate;
 pub mod sys;
 
-use std::ffi::c_char;
-use std::panic::{self, AssertUnwindSafe};
-
-use anyhow::Result;
-use nix::sys::signal::{SigSet, SigmaskHow};
-
+/// The name under which [`catch_panic`] was released.
+pub use boundary::catch_panic as panic_fence;
+pub use boundary::{catch_panic, fixed, is_outer_contact, without_signals};
 pub use library::{Handle, Loaded, Version, parse_version, serves_groups, version_text};
 #[doc(hidden)]
 pub use links::preload_needs_of;
-
-/// Whether a variable points at another launcher's server or describes a process of its job.
-pub fn is_outer_contact(name: &str) -> bool {
-    const NAMES: [&str; 15] = [
-        "PMIX_BFROP_BUFFER_TYPE",
-        "PMIX_GDS_MODULE",
-        "PMIX_HOSTNAME",
-        "PMIX_ID",
-        "PMIX_KEEPALIVE_PIPE",
-        "PMIX_NAMESPACE",
-        "PMIX_NODEID",
-        "PMIX_PARAM_FILE_PASSED",
-        "PMIX_PTL_MODULE",
-        "PMIX_RANK",
-        "PMIX_SECURITY_MODE",
-        "PMIX_SYSTEM_TMPDIR",
-        "PMIX_VERSION",
-        "PRTE_LAUNCHED",
-        "OMPI_PARENT_PORT",
-    ];
-    const PREFIXES: [&str; 3] = ["PMIX_SERVER_", "PMIX_DSTORE_", "PMIX_LAUNCHER_"];
-    NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-}
-
-/// Threads inherit the mask, so none that `start` creates can take a signal meant for the host.
-pub fn without_signals<T>(start: impl FnOnce() -> T) -> Result<T> {
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let started = start();
-    mask.thread_set_mask()?;
-    Ok(started)
-}
-
-/// A C string in a fixed array, cut to fit.
-pub fn fixed<const N: usize>(text: &[u8]) -> [c_char; N] {
-    let mut array = [0; N];
-    array.iter_mut().zip(text).take(N - 1).for_each(|(slot, &byte)| *slot = byte as c_char);
-    array
-}
-
-/// The name under which [`catch_panic`] was released.
-pub use catch_panic as panic_fence;
-
-/// Every call from C goes through this, so that no panic unwinds into it.
-pub fn catch_panic<T>(body: impl FnOnce() -> T) -> Result<T> {
-    panic::catch_unwind(AssertUnwindSafe(body)).map_err(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        anyhow::anyhow!("internal error in flux-pmix: {text}")
-    })
-}

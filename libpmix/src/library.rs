@@ -6,9 +6,9 @@ use std::ffi::{CStr, OsString, c_char};
 use anyhow::{Context, Result, bail, ensure};
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
+use crate::boundary::without_signals;
 use crate::locate::Choice;
 use crate::sys::*;
-use crate::without_signals;
 
 /// Declares a table of functions that are looked up by name, in a libpmix or what it links.
 #[macro_export]

@@ -1,7 +1,7 @@
 //! The libraries that an ELF file needs, found where the loader would find them for a job.
 
 use std::cell::OnceCell;
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
@@ -12,7 +12,16 @@ use elf::file::Class;
 use elf::{ElfStream, abi};
 use libloading::os::unix::{self, RTLD_LAZY, RTLD_LOCAL};
 
-use crate::locate::{Variables, directories};
+/// The job's environment.
+pub(crate) type Variables = BTreeMap<String, String>;
+
+pub(crate) fn directories<'a>(
+    variables: &'a Variables,
+    name: &str,
+) -> impl Iterator<Item = PathBuf> + use<'a> {
+    let list = variables.get(name).map_or("", String::as_str);
+    list.split(':').filter(|dir| !dir.is_empty()).map(PathBuf::from)
+}
 
 /// Where glibc looks after its cache.
 const DEFAULT_DIRECTORIES: [&str; 4] = ["/lib64", "/usr/lib64", "/lib", "/usr/lib"];

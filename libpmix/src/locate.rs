@@ -3,15 +3,11 @@
 //! MPI Sessions work only when server and ranks use one series of OpenPMIx, so the best choice is
 //! the very library that the job's Open MPI loads.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::links::{self, Closure};
-
-/// The job's environment.
-pub(crate) type Variables = BTreeMap<String, String>;
+use crate::links::{self, Closure, Variables, directories};
 
 /// How many words of a command may be wrappers and their options, as in `numactl -l ./app`.
 const WRAPPER_WORDS: usize = 16;
@@ -125,14 +121,6 @@ fn open_mpi_beside(program: &Path, variables: &Variables) -> Option<PathBuf> {
     let home = program.parent()?;
     let file = home.join("ompi_info");
     (file.is_file() && directories(variables, "PATH").all(|dir| dir != home)).then_some(file)
-}
-
-pub(crate) fn directories<'a>(
-    variables: &'a Variables,
-    name: &str,
-) -> impl Iterator<Item = PathBuf> + use<'a> {
-    let list = variables.get(name).map_or("", String::as_str);
-    list.split(':').filter(|dir| !dir.is_empty()).map(PathBuf::from)
 }
 
 /// The libpmix that the program loads, unless that is too old to serve.
