@@ -7,13 +7,16 @@
 #ifndef FLUX_ABI_H
 #define FLUX_ABI_H
 
+#include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 #define ABI_NODEID_ANY 0xFFFFFFFFu
 #define ABI_RPC_NORESPONSE 1
 #define ABI_POLLIN 1
 #define ABI_JOB_URGENCY_DEFAULT 16
+#define ABI_KVS_WAITCREATE 8
 #define ABI_JOB_EVENT_WATCH_WAITCREATE 1
 #define ABI_PLUGIN_ARG_IN 0
 #define ABI_PLUGIN_ARG_OUT 1
@@ -33,6 +36,8 @@ typedef struct flux_plugin_arg flux_plugin_arg_t;
 typedef struct flux_shell flux_shell_t;
 typedef struct shell_task flux_shell_task_t;
 typedef struct flux_command flux_cmd_t;
+typedef struct flux_subprocess flux_subprocess_t;
+typedef struct flux_kvs_txn flux_kvs_txn_t;
 typedef uint64_t flux_jobid_t;
 struct taskmap;
 
@@ -40,6 +45,28 @@ typedef int (*flux_plugin_f) (flux_plugin_t *, const char *topic, flux_plugin_ar
 typedef void (*flux_watcher_f) (flux_reactor_t *, flux_watcher_t *, int revents, void *);
 typedef void (*flux_continuation_f) (flux_future_t *, void *);
 typedef void (*flux_msg_handler_f) (flux_t *, flux_msg_handler_t *, const flux_msg_t *, void *);
+
+typedef void (*flux_free_f) (void *);
+typedef void (*subprocess_log_f) (void *, const char *, int, const char *, const char *, int,
+                                  const char *, va_list);
+
+/* Flux copies as many callbacks as its own version has, so there is room for later ones. */
+struct abi_subprocess_ops {
+    void (*on_completion) (flux_subprocess_t *);
+    void *on_state_change, *on_channel_out;
+    void (*on_stdout) (flux_subprocess_t *, const char *stream);
+    void (*on_stderr) (flux_subprocess_t *, const char *stream);
+    void *later[8];
+};
+struct abi_subprocess_hooks {
+    void (*pre_exec) (flux_subprocess_t *, void *);
+    void *pre_exec_arg;
+    void *later[8];
+};
+#ifndef _FLUX_CORE_SUBPROCESS_H
+typedef struct abi_subprocess_ops flux_subprocess_ops_t;
+typedef struct abi_subprocess_hooks flux_subprocess_hooks_t;
+#endif
 
 /* Plugins */
 int flux_plugin_set_name (flux_plugin_t *, const char *name);
@@ -63,6 +90,7 @@ char *taskmap_encode (const struct taskmap *, int flags);
 int flux_shell_add_completion_ref (flux_shell_t *, const char *format, ...);
 int flux_shell_remove_completion_ref (flux_shell_t *, const char *format, ...);
 int flux_shell_service_register (flux_shell_t *, const char *method, flux_msg_handler_f, void *);
+int flux_shell_add_event_handler (flux_shell_t *, const char *topic, flux_msg_handler_f, void *);
 int flux_shell_plugstack_call (flux_shell_t *, const char *topic, flux_plugin_arg_t *);
 void flux_shell_log (const char *component, int level, const char *file, int line,
                      const char *format, ...);
@@ -80,6 +108,21 @@ int flux_cmd_argv_append (flux_cmd_t *, const char *argument);
 int flux_cmd_argv_delete (flux_cmd_t *, int index);
 int flux_cmd_setcwd (flux_cmd_t *, const char *directory);
 
+/* Other processes */
+flux_cmd_t *flux_cmd_create (int argc, char *argv[], char **environment);
+void flux_cmd_destroy (flux_cmd_t *);
+flux_subprocess_t *flux_local_exec_ex (flux_reactor_t *, int flags, const flux_cmd_t *,
+                                       const flux_subprocess_ops_t *,
+                                       const flux_subprocess_hooks_t *, subprocess_log_f, void *);
+int flux_subprocess_close (flux_subprocess_t *, const char *stream);
+int flux_subprocess_read (flux_subprocess_t *, const char *stream, const char **bytes);
+int flux_subprocess_read_line (flux_subprocess_t *, const char *stream, const char **bytes);
+int flux_subprocess_status (flux_subprocess_t *);
+pid_t flux_subprocess_pid (flux_subprocess_t *);
+int flux_subprocess_aux_set (flux_subprocess_t *, const char *name, void *, flux_free_f);
+void *flux_subprocess_aux_get (flux_subprocess_t *, const char *name);
+void flux_subprocess_destroy (flux_subprocess_t *);
+
 /* The reactor */
 flux_reactor_t *flux_get_reactor (flux_t *);
 flux_watcher_t *flux_fd_watcher_create (flux_reactor_t *, int fd, int events,
@@ -87,6 +130,7 @@ flux_watcher_t *flux_fd_watcher_create (flux_reactor_t *, int fd, int events,
 flux_watcher_t *flux_timer_watcher_create (flux_reactor_t *, double after, double repeat,
                                            flux_watcher_f, void *);
 void flux_timer_watcher_reset (flux_watcher_t *, double after, double repeat);
+flux_watcher_t *flux_signal_watcher_create (flux_reactor_t *, int signal, flux_watcher_f, void *);
 void flux_watcher_start (flux_watcher_t *);
 void flux_watcher_stop (flux_watcher_t *);
 void flux_watcher_destroy (flux_watcher_t *);
@@ -97,13 +141,20 @@ flux_future_t *flux_rpc (flux_t *, const char *topic, const char *json, uint32_t
 flux_future_t *flux_rpc_raw (flux_t *, const char *topic, const void *data, size_t size,
                              uint32_t node, int flags);
 int flux_rpc_get (flux_future_t *, const char **json);
-int flux_request_decode_raw (const flux_msg_t *, const char **topic,
-                             const void **data, size_t *size);
+int flux_msg_get_payload (const flux_msg_t *, const void **data, size_t *size);
 int flux_respond (flux_t *, const flux_msg_t *request, const char *json);
 int flux_future_then (flux_future_t *, double timeout, flux_continuation_f, void *);
 const char *flux_future_error_string (flux_future_t *);
 void flux_future_reset (flux_future_t *);
 void flux_future_destroy (flux_future_t *);
+
+/* The job's KVS namespace */
+flux_kvs_txn_t *flux_kvs_txn_create (void);
+int flux_kvs_txn_put (flux_kvs_txn_t *, int flags, const char *key, const char *value);
+void flux_kvs_txn_destroy (flux_kvs_txn_t *);
+flux_future_t *flux_kvs_commit (flux_t *, const char *space, int flags, flux_kvs_txn_t *);
+flux_future_t *flux_kvs_lookup (flux_t *, const char *space, int flags, const char *key);
+int flux_kvs_lookup_get (flux_future_t *, const char **value);
 
 /* Jobs */
 int flux_job_id_encode (flux_jobid_t, const char *type, char *buffer, size_t size);

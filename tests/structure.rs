@@ -152,7 +152,7 @@ fn each_layer_imports_only_what_lies_below_it() {
     let allowed: [(&str, &[&str]); 6] = [
         ("job", &[]),
         ("launch", &["job"]),
-        ("protocol", &["job"]),
+        ("protocol", &["job", "launch/placement"]),
         ("protocol/engine", &["job"]),
         ("pmix", &["job", "launch"]),
         ("flux/api", &[]),

@@ -1,4 +1,5 @@
-//! Spawned jobs, which are Flux jobs: submitting them, passing their output on, and cancelling them.
+//! The spawned jobs that are Flux jobs: submitting them, passing their output on, and having them
+//! share their parent's signals, time limit and end.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -6,31 +7,34 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::Value;
+use nix::unistd::getuid;
+use serde_json::{Value, json};
 
-use super::api::broker::{Broker, Future, job_name};
+use super::api::broker::{ANY_BROKER, Broker, DEFAULT_URGENCY, Future, job_name};
 use super::api::log::LogLevel;
 use super::eventlog;
+use super::jobspec::{self, Draft};
 use super::mailbox::{self, Mail};
 use super::other_jobs::failure;
 use super::output::log;
-use crate::job::spawn::{ChildEvent, Origin};
-use crate::job::{Failure, JobId, Level, Namespace, Rank, Stream};
+use crate::job::spawn::{ChildEvent, OutputOwner, SeparateJob};
+use crate::job::{Failure, Job, JobId, Level, Namespace, Stream};
 use crate::protocol::Input;
 
 #[derive(Clone)]
 pub struct Children {
     broker: Broker,
     parent: JobId,
+    /// A child that has been withdrawn is not among them.
     states: Rc<RefCell<HashMap<Namespace, State>>>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum State {
-    Submitting,
-    /// It is to be cancelled as soon as it has an id.
-    Unwanted,
-    Submitted(JobId),
+#[derive(Clone, Copy, Default)]
+struct State {
+    /// Once it has been submitted.
+    id: Option<JobId>,
+    /// When it got its resources, from which its time limit counts.
+    allocated_at: Option<f64>,
 }
 
 /// Shared by the watches on a child's two eventlogs. When both are over, so is the child.
@@ -45,50 +49,116 @@ impl Children {
         Self { broker, parent, states: Rc::default() }
     }
 
-    pub fn submit(&self, jobspec: &Value, origin: &Origin) -> Result<()> {
-        let (children, name, rank) = (self.clone(), origin.name, origin.parent.rank);
-        self.broker.submit(jobspec)?.then(None, move |answer| match answer.job_id() {
-            Ok(id) => mailbox::or_fail(children.on_submitted(name, id, rank)),
-            Err(error) => {
-                children.on_ended(name, Some(Failure { status: 1, note: format!("{error:#}") }))
+    /// `info` is what the shell says of its job.
+    pub fn submit(&self, info: &Value, parent: &Job, job: SeparateJob) -> Result<()> {
+        let (name, owner) = (job.origin.name, job.output);
+        let most_urgent =
+            if info["instance_owner"] == getuid().as_raw() { u32::MAX } else { DEFAULT_URGENCY };
+        let draft = Draft::new(info, parent, job)?;
+        let listing = json!({ "id": self.parent, "attrs": ["urgency"] });
+        let listed = self.broker.call("job-list.list-id", ANY_BROKER, &listing)?;
+        self.states.borrow_mut().insert(name, State::default());
+        self.then(name, listed, move |children, listed| {
+            let urgency = listed.get()?["job"]["urgency"].as_u64().filter(|&urgency| urgency > 0);
+            let urgency =
+                urgency.map_or(DEFAULT_URGENCY, |urgency| urgency as u32).min(most_urgent);
+            let status = children.broker.call("resource.sched-status", 0, &json!({}))?;
+            children.then(name, status, move |children, status| {
+                let submitted = children.broker.submit(&draft.finish(&status.get()?)?, urgency)?;
+                children.then(name, submitted, move |children, answer| {
+                    children.clone().on_submitted(name, answer.job_id()?, owner)
+                })
+            })
+        })
+    }
+
+    /// The next step of submitting. If it fails, the child has ended.
+    fn then(
+        &self,
+        name: Namespace,
+        future: Future,
+        step: impl FnOnce(&Self, &Future) -> Result<()> + 'static,
+    ) -> Result<()> {
+        let children = self.clone();
+        future.then(None, move |answer| {
+            if let Err(error) = step(&children, answer) {
+                children.on_ended(name, Some(Failure { status: 1, note: format!("{error:#}") }));
             }
-        })?;
-        self.states.borrow_mut().insert(name, State::Submitting);
-        Ok(())
+        })
     }
 
     /// The answer may be ignored: it is an error only if the child has just ended by itself.
     pub fn cancel(&self, name: Namespace) -> Result<Option<Future>> {
-        match self.states.borrow_mut().get_mut(&name) {
-            Some(State::Submitted(id)) => {
-                let note = format!("no longer wanted by its parent, {}", job_name(self.parent));
-                return self.broker.raise(*id, "cancel", &note, None).map(Some);
-            }
-            Some(state) => *state = State::Unwanted,
-            None => {}
-        }
-        Ok(None)
+        let id = self.states.borrow().get(&name).and_then(|state| state.id);
+        id.map(|id| self.cancel_job(id)).transpose()
     }
 
-    fn on_submitted(self, name: Namespace, id: JobId, rank: Rank) -> Result<()> {
-        log(Level::Debug, &format!("spawned {name} as {}", job_name(id)));
-        let before = self.states.borrow_mut().insert(name, State::Submitted(id));
-        if before == Some(State::Unwanted)
-            && let Some(cancelled) = self.cancel(name)?
-        {
-            cancelled.then(None, |_| ())?;
+    pub fn withdraw(&self, name: Namespace) -> Result<()> {
+        let cancelled = self.cancel(name);
+        self.states.borrow_mut().remove(&name);
+        cancelled?.map_or(Ok(()), |answer| answer.then(None, |_| ()))
+    }
+
+    fn cancel_job(&self, id: JobId) -> Result<Future> {
+        let note = format!("no longer wanted by its parent, {}", job_name(self.parent));
+        self.broker.raise(id, "cancel", &note, None)
+    }
+
+    pub fn is_wanted(&self, name: Namespace) -> bool {
+        self.states.borrow().contains_key(&name)
+    }
+
+    /// Flux refuses for a child that is not running, which needs none.
+    pub fn signal(&self, signal: i32) -> Result<()> {
+        self.states.borrow().values().filter_map(|state| state.id).try_for_each(|id| {
+            let request = json!({ "id": id, "signum": signal });
+            self.broker.call("job-manager.kill", ANY_BROKER, &request)?.then(None, |_| ())
+        })
+    }
+
+    /// Flux lets only the instance's owner extend a job that runs.
+    pub fn set_expiration(&self, expiration: f64) -> Result<()> {
+        for State { id, allocated_at } in self.states.borrow().values().copied() {
+            let Some(id) = id else { continue };
+            let duration = (expiration - allocated_at.unwrap_or_else(jobspec::now)).max(1.0);
+            let request =
+                json!({ "id": id, "updates": { "attributes.system.duration": duration } });
+            self.broker.call("job-manager.update", ANY_BROKER, &request)?.then(None, move |answer| {
+                if let Err(error) = answer.get() {
+                    let job = job_name(id);
+                    let text = format!("the spawned job {job} keeps its time limit ({error:#}); have that changed too");
+                    log(Level::Warning, &text);
+                }
+            })?;
         }
-        follow(Followed { children: self, name, failure: RefCell::new(None) }, id, rank)
+        Ok(())
+    }
+
+    fn on_submitted(self, name: Namespace, id: JobId, owner: OutputOwner) -> Result<()> {
+        log(Level::Debug, &format!("spawned {name} as {}", job_name(id)));
+        match self.states.borrow_mut().get_mut(&name) {
+            Some(state) => state.id = Some(id),
+            None => return self.cancel_job(id)?.then(None, |_| ()),
+        }
+        follow(Followed { children: self, name, failure: RefCell::new(None) }, id, owner)
+    }
+
+    fn on_allocated(&self, name: Namespace, time: Option<f64>) {
+        self.states.borrow_mut().entry(name).and_modify(|state| state.allocated_at = time);
+        if self.is_wanted(name) {
+            mailbox::deliver(Input::Child(name, ChildEvent::Placed));
+        }
     }
 
     fn on_ended(&self, name: Namespace, failure: Option<Failure>) {
-        self.states.borrow_mut().remove(&name);
-        mailbox::deliver(Input::Child(name, ChildEvent::Ended(failure)));
+        let was_wanted = self.states.borrow_mut().remove(&name).is_some();
+        if was_wanted {
+            mailbox::deliver(Input::Child(name, ChildEvent::Ended(failure)));
+        }
     }
 }
 
-/// `rank` is the one that spawned the child.
-fn follow(child: Followed, job: JobId, rank: Rank) -> Result<()> {
+fn follow(child: Followed, job: JobId, owner: OutputOwner) -> Result<()> {
     let (broker, mut child) = (child.children.broker, Some(Rc::new(child)));
     eventlog::follow(broker, job, eventlog::MAIN, move |event| {
         let (Some(event), Some(shared)) = (event, &child) else {
@@ -98,12 +168,12 @@ fn follow(child: Followed, job: JobId, rank: Rank) -> Result<()> {
             let note = format!("{note} (Flux job {})", job_name(job));
             shared.failure.borrow_mut().get_or_insert(Failure { status, note });
         } else if event["name"] == "alloc" {
-            mailbox::deliver(Input::Child(shared.name, ChildEvent::Placed));
-        } else if event["name"] == "start" {
+            shared.children.on_allocated(shared.name, event["timestamp"].as_f64());
+        } else if event["name"] == "start" && shared.children.is_wanted(shared.name) {
             let (name, mut child) = (shared.name, child.clone());
             let following =
                 eventlog::follow(broker, job, eventlog::OUTPUT, move |entry| match entry {
-                    Some(entry) => pass_on(&entry, job, rank),
+                    Some(entry) => pass_on(&entry, job, owner),
                     None => stop_following(&mut child),
                 });
             if let Err(error) = following {
@@ -119,8 +189,8 @@ fn stop_following(child: &mut Option<Rc<Followed>>) {
     }
 }
 
-/// Adds an entry of a child's output (RFC 24) to that of the rank that spawned it.
-fn pass_on(entry: &Value, job: JobId, rank: Rank) {
+/// Adds an entry of a child's output (RFC 24) to its owner's.
+fn pass_on(entry: &Value, job: JobId, owner: OutputOwner) {
     let context = &entry["context"];
     // Fatal messages come again as the child's failure.
     let levels = LogLevel::Error as u64..=LogLevel::Notice as u64;
@@ -129,7 +199,7 @@ fn pass_on(entry: &Value, job: JobId, rank: Rank) {
             .then(|| BASE64_STANDARD.decode(data).unwrap_or_default());
         let text = decoded.as_deref().map_or(data.into(), String::from_utf8_lossy);
         let stream = if context["stream"] == "stdout" { Stream::Stdout } else { Stream::Stderr };
-        mailbox::post(Mail::Output(rank, stream, text.into_owned()));
+        mailbox::post(Mail::Output(owner, stream, text.into_owned()));
     } else if context["level"].as_u64().is_some_and(|level| levels.contains(&level)) {
         log(
             Level::Notice,

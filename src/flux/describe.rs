@@ -3,22 +3,26 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::unistd::{SysconfVar, sysconf};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::api::broker::{Broker, job_name};
 use super::api::shell::Shell;
-use super::{jobspec, neighbours, output};
+use super::{jobspec, neighbours, output, universe};
 use crate::job::spawn::Origin;
 use crate::job::{
-    Address, App, Binding, IdSet, Job, JobId, JobMap, Layout, Level, Namespace, NodeIndex, Options,
-    Variables, activation, hostlist,
+    Address, Allocation, App, Binding, IdSet, Job, JobId, JobMap, Layout, Level, Namespace,
+    NodeIndex, Options, Policies, Variables, activation, hostlist,
 };
 use crate::launch::binding::own_cpus;
 use crate::launch::multi_prog;
+use crate::launch::plan::{self, Plan};
+use crate::launch::resource_request::per_slot;
+use crate::launch::resource_set::ResourceSet;
 use crate::launch::scratch::ScratchDir;
+use crate::node::Setup;
 use crate::protocol::Overlay;
 
 #[derive(Deserialize)]
@@ -39,14 +43,23 @@ pub fn switches(shell: Shell) -> Result<Value> {
 }
 
 /// The job, and the directory in memory that it must not outlive.
-pub fn job(shell: Shell) -> Result<(Job, ScratchDir)> {
+pub fn job(shell: Shell) -> Result<(Job, Setup, ScratchDir)> {
     let options = Options::parse(&shell.option(c"pmix")?)?;
+    let policies = Policies::parse(&shell.option(c"pmix")?)?;
+    let plan = Option::<Plan>::deserialize(shell.option(plan::OPTION)?).context("bad pmix-plan")?;
     let info =
         ShellInfo::deserialize(shell.info()?).context("the shell's job info is malformed")?;
     let variables = Variables::deserialize(shell.environment()?).context("bad job environment")?;
     let layout = Layout::deserialize(shell.taskmap()?).context("the taskmap is malformed")?;
-    let (nodes, hosts) = nodes(&info.resources).context("the job's resource set is malformed")?;
-    let oversubscribed = is_oversubscribed(shell, &layout, &hosts, NodeIndex(info.rank))?;
+    let resources =
+        ResourceSet::read(&info.resources).context("the job's resource set is malformed")?;
+    let nodes = resources.brokers();
+    let cores_per_rank = per_slot(&info.jobspec, "core").max(1);
+    let allocation = Allocation { nodes: resources.nodes.into_values().collect(), cores_per_rank };
+    let hosts: Vec<_> = allocation.nodes.iter().map(|(host, _)| host.clone()).collect();
+    let cores: IdSet =
+        shell.own_rank_info()?["resources"]["cores"].as_str().unwrap_or_default().parse()?;
+    let oversubscribed = is_oversubscribed(&cores, &layout, &hosts, NodeIndex(info.rank))?;
 
     let leader = Address { job: info.jobid, node: nodes.first().context("the job has no node")? };
     let origin =
@@ -58,13 +71,18 @@ pub fn job(shell: Shell) -> Result<(Job, ScratchDir)> {
         PathBuf::from(variables.get("FLUX_JOB_TMPDIR").context("FLUX_JOB_TMPDIR is not set")?);
     let shm_dir = ScratchDir::in_memory(&tmpdir)?;
     let affinity = shell.option(c"cpu-affinity")?.as_str().unwrap_or_default().to_owned();
+    let (universe, mode, jobspec) = (options.universe, policies.spawn, &info.jobspec);
+    let question =
+        universe::Question { universe, mode, map: &map, allocation: &allocation, jobspec };
+    let universe_size =
+        options.universe_size(map.size(), || question.answer(shell.broker()?, info.rank == 0))?;
     let job = Job {
         parent: origin.as_ref().map(|origin| (origin.parent, origin.spawner)),
         apps: match origin {
             Some(origin) => origin.apps,
             None => apps(&info.jobspec, map.all_ranks())?,
         },
-        universe_size: options.universe_size(map.size(), || instance_cores(shell.broker()?))?,
+        universe_size,
         host_keys: neighbours::keys(shell.broker()?, &map.layout),
         map: Arc::new(map),
         index: info.rank,
@@ -86,7 +104,8 @@ pub fn job(shell: Shell) -> Result<(Job, ScratchDir)> {
             format!("cannot read the programs in {config}, so MPI_APPNUM is 0 for all ranks");
         output::log(Level::Warning, &text);
     }
-    Ok((job, shm_dir))
+    let mappings = plan.unwrap_or_default().mappings;
+    Ok((job, Setup { policies, allocation, cores: Some(cores), mappings }, shm_dir))
 }
 
 pub fn overlay(broker: Broker, job: &Job) -> Result<Overlay> {
@@ -97,18 +116,6 @@ pub fn overlay(broker: Broker, job: &Job) -> Result<Overlay> {
     let size = broker.attribute(c"size").and_then(|size| size.parse().ok());
     let size = size.context("the broker does not know the instance's size")?;
     Ok(Overlay::parse(&broker.attribute(c"tbon.topo").unwrap_or_default(), size))
-}
-
-/// The brokers' ranks and host names (RFC 20), both in the order of the shells.
-fn nodes(resources: &Value) -> Result<(IdSet, Vec<String>)> {
-    let execution = &resources["execution"];
-    let mut brokers = IdSet::default();
-    for entry in execution["R_lite"].as_array().context("no R_lite")? {
-        brokers.insert_all(&entry["rank"].as_str().context("no rank")?.parse()?);
-    }
-    let hosts = hostlist::expand(&Vec::<String>::deserialize(&execution["nodelist"])?.join(","))?;
-    ensure!(hosts.len() == brokers.len() as usize, "{} names for brokers {brokers}", hosts.len());
-    Ok((brokers, hosts))
 }
 
 pub fn apps(jobspec: &Value, ranks: IdSet) -> Result<Vec<App>> {
@@ -124,27 +131,13 @@ pub fn apps(jobspec: &Value, ranks: IdSet) -> Result<Vec<App>> {
     Ok(multi_prog::apps(&whole).unwrap_or_else(|| vec![whole]))
 }
 
-/// The cores of the instance that are up.
-fn instance_cores(broker: Broker) -> Result<u32> {
-    let status = broker.call("resource.sched-status", 0, &json!({}))?.get()?;
-    let cores = |state: &str| -> Result<u32> {
-        let count =
-            |ids: &Value| ids.as_str().unwrap_or_default().parse().map(|ids: IdSet| ids.len());
-        let entries = status[state]["execution"]["R_lite"].as_array().into_iter().flatten();
-        entries.map(|entry| Ok(count(&entry["rank"])? * count(&entry["children"]["core"])?)).sum()
-    };
-    Ok(cores("all")?.saturating_sub(cores("down")?))
-}
-
 /// Whether ranks must share CPUs: those allocated here, or those of a machine with several brokers.
 fn is_oversubscribed(
-    shell: Shell,
+    cores: &IdSet,
     layout: &Layout,
     hosts: &[String],
     NodeIndex(index): NodeIndex,
 ) -> Result<bool> {
-    let cores: IdSet =
-        shell.own_rank_info()?["resources"]["cores"].as_str().unwrap_or_default().parse()?;
     let sharing = (0..).zip(hosts).filter(|(_, host)| Some(*host) == hosts.get(index as usize));
     let on_machine: u32 = sharing.map(|(node, _)| layout.ranks_on(node).len()).sum();
     let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(libc::c_long::MAX);

@@ -1,25 +1,31 @@
 //! The [`Host`] that is a flux-shell.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::Value;
 
 use super::api::broker::Broker;
 use super::api::shell::Shell;
 use super::children::Children;
 use super::discovery::{self, Discovery};
+use super::inside::InsideRanks;
+use super::mailbox::{self, Mail};
 use super::other_jobs::Watches;
+use super::output;
 use super::service::{MESSAGE, topic};
-use super::{jobspec, output};
-use crate::job::spawn::Origin;
+use crate::job::spawn::{Origin, OutputOwner, SeparateJob};
 use crate::job::{Address, Job, JobId, Level, Namespace, Rank, Stream};
-use crate::node::Host;
+use crate::node::{Host, InsideRank};
 
 pub struct FluxHost {
     pub shell: Shell,
     pub broker: Broker,
     pub job: JobId,
+    address: Address,
     own_topic: String,
-    children: Children,
+    pub children: Children,
+    /// From the first rank that is spawned inside.
+    pub inside: Option<InsideRanks>,
+    forwards_signals: bool,
     watches: Watches,
     discovery: Discovery,
     /// Whether we keep the shell from ending.
@@ -30,13 +36,16 @@ pub struct FluxHost {
 }
 
 impl FluxHost {
-    pub fn new(shell: Shell, job: JobId) -> Result<Self> {
-        let broker = shell.broker()?;
+    pub fn new(shell: Shell, address: Address) -> Result<Self> {
+        let (broker, job) = (shell.broker()?, address.job);
         shell.hold()?;
         Ok(Self {
             shell,
             broker,
             job,
+            address,
+            inside: None,
+            forwards_signals: false,
             own_topic: topic(job, MESSAGE),
             children: Children::new(broker, job),
             watches: Watches::default(),
@@ -44,6 +53,18 @@ impl FluxHost {
             holding: true,
             exiting: false,
             failed: false,
+        })
+    }
+
+    /// Has children get what `flux job kill` sends.
+    fn forward_signals(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.forwards_signals, true) {
+            return Ok(());
+        }
+        self.shell.listen(c"kill", |event| {
+            if let Some(signal) = event.json().ok().and_then(|event| event["signum"].as_i64()) {
+                mailbox::post(Mail::JobSignal(signal as i32));
+            }
         })
     }
 
@@ -103,9 +124,37 @@ impl Host for FluxHost {
         }
     }
 
-    fn spawn(&mut self, parent: &Job, origin: Origin, hosts: &[String]) -> Result<()> {
-        self.children
-            .submit(&jobspec::for_child(&self.shell.info()?, parent, &origin, hosts)?, &origin)
+    fn output_as(&mut self, owner: OutputOwner, stream: Stream, text: &str) {
+        if owner.node == self.address {
+            self.output(owner.rank, stream, text);
+        } else {
+            output::write_as(self.broker, owner, stream, text);
+        }
+    }
+
+    fn spawn(&mut self, _: &Job, _: Origin, _: &[String]) -> Result<()> {
+        bail!("a node submits its children")
+    }
+
+    fn submit(&mut self, parent: &Job, job: SeparateJob) -> Result<bool> {
+        self.forward_signals()?;
+        self.children.submit(&self.shell.info()?, parent, job).map(|()| false)
+    }
+
+    fn withdraw(&mut self, child: Namespace) -> Result<()> {
+        self.children.withdraw(child)
+    }
+
+    fn start_rank(&mut self, rank: InsideRank) -> Result<i32> {
+        self.forward_signals()?;
+        let inside = self.inside.take().map_or_else(|| InsideRanks::new(self.shell), Ok)?;
+        self.inside.insert(inside).start(rank)
+    }
+
+    fn signal(&mut self, job: Namespace, signal: i32) {
+        if let Some(inside) = &self.inside {
+            inside.signal(Some(job), signal);
+        }
     }
 
     fn cancel(&mut self, child: Namespace) -> Result<()> {

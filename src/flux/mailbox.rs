@@ -7,15 +7,19 @@ use std::time::Duration;
 
 use anyhow::{Error, Result};
 
-use crate::job::{Rank, Stream};
+use crate::job::Stream;
+use crate::job::spawn::OutputOwner;
 use crate::protocol::Input;
 
 pub type Work = Box<dyn FnOnce() -> Result<()>>;
 
 pub enum Mail {
     Input(Input),
-    /// A spawned job's output, for that of this local rank.
-    Output(Rank, Stream, String),
+    /// A spawned job's output.
+    Output(OutputOwner, Stream, String),
+    /// A signal that the shell has got, or that `flux job kill` has sent to the whole job.
+    ShellSignal(i32),
+    JobSignal(i32),
     After(Duration, Work),
     /// The job is ending, so the shell need not wait for the leader's word.
     Release,

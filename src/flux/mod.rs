@@ -7,7 +7,9 @@ mod discovery;
 mod eventlog;
 mod exit_timeout;
 mod host;
+mod inside;
 mod jobspec;
+mod lifeline;
 mod mailbox;
 mod neighbours;
 mod other_jobs;
@@ -16,6 +18,7 @@ mod plugin;
 mod reminder;
 mod service;
 mod setxid;
+mod universe;
 
 use std::ffi::{CStr, c_int};
 
@@ -34,6 +37,7 @@ const TOPICS: &[&CStr] = &[
     c"task.fork",
     c"task.exit",
     c"shell.lost",
+    c"shell.resource-update",
     c"shell.exit",
 ];
 
@@ -72,7 +76,11 @@ fn on_topic(shell: Shell, topic: &CStr, arguments: &Arguments) -> Result<()> {
             });
             prepared?;
         }
-        b"task.exec" => setxid::restore(),
+        b"task.exec" => {
+            setxid::restore();
+            plugin::before_exec()?;
+        }
+        b"shell.resource-update" => with_plugin(plugin::Plugin::pass_on_time_limit),
         b"task.fork" => with_plugin(plugin::Plugin::task_forked),
         b"task.exit" => with_plugin(plugin::Plugin::task_exited),
         b"shell.lost" => with_plugin(|plugin| plugin.shell_lost(&arguments.get()?)),

@@ -12,6 +12,7 @@ use super::api::broker::Broker;
 use super::api::log::{self, LogLevel};
 use super::api::shell::Shell;
 use super::service::{OUTPUT, topic};
+use crate::job::spawn::OutputOwner;
 use crate::job::{Address, Level, Rank, Stream};
 
 #[derive(Clone, Copy)]
@@ -30,6 +31,7 @@ thread_local! {
 enum Entry {
     Log(Level, String),
     Output(Stream, String),
+    OutputOf(Rank, Stream, String),
 }
 
 pub fn divert_to_leader(broker: Broker, leader: Address) {
@@ -75,15 +77,23 @@ pub fn write(shell: Shell, rank: Rank, stream: Stream, text: &str) {
     }
 }
 
-fn relay(broker: Broker, leader: Address, entry: &Entry) -> Result<()> {
-    broker.post(&topic(leader.job, OUTPUT), leader.node, &serde_json::to_vec(entry)?)
+/// For a rank on another node.
+pub fn write_as(broker: Broker, owner: OutputOwner, stream: Stream, text: &str) {
+    if relay(broker, owner.node, &Entry::OutputOf(owner.rank, stream, text.into())).is_err() {
+        log(Level::Notice, text.trim_end());
+    }
 }
 
-/// At the leader, which writes output as that of its own `rank`.
+fn relay(broker: Broker, to: Address, entry: &Entry) -> Result<()> {
+    broker.post(&topic(to.job, OUTPUT), to.node, &serde_json::to_vec(entry)?)
+}
+
+/// Output that belongs to no local rank is written as that of `rank`.
 pub fn take_relayed(shell: Shell, rank: Rank, message: &[u8]) -> Result<()> {
     match serde_json::from_slice(message)? {
         Entry::Log(level, text) => log(level, &text),
         Entry::Output(stream, text) => write(shell, rank, stream, &text),
+        Entry::OutputOf(rank, stream, text) => write(shell, rank, stream, &text),
     }
     Ok(())
 }

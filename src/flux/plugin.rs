@@ -5,9 +5,11 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
+use nix::sched::sched_setaffinity;
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use super::api::broker::{Broker, Request};
@@ -18,11 +20,12 @@ use super::api::task::Task;
 use super::host::FluxHost;
 use super::mailbox::{self, Mail, Work};
 use super::other_jobs::fatal_exception;
-use super::{describe, eventlog, exit_timeout, output, service};
+use super::{describe, eventlog, exit_timeout, jobspec, output, service};
 use crate::job::{Ending, JobId, Level, NodeIndex, Rank};
+use crate::launch::binding::cpu_set;
 use crate::launch::scratch::ScratchDir;
 use crate::node::{Host, Node};
-use crate::protocol::{Input, wire};
+use crate::protocol::{ChildEvent, Input, wire};
 
 /// How long a shell without tasks waits for the leader's word before it also watches for a fatal
 /// exception, after which that word may never come. Most jobs thus spare Flux a watch per shell.
@@ -64,8 +67,15 @@ pub fn with_plugin(body: impl FnOnce(&mut Plugin) -> Result<()>) {
 }
 
 pub fn start(shell: Shell) -> Result<()> {
-    let (job, shm_dir) = describe::job(shell)?;
-    let mut host = FluxHost::new(shell, job.map.id)?;
+    let (job, setup, shm_dir) = describe::job(shell)?;
+    let mut host = FluxHost::new(shell, job.address())?;
+    if let (Some((_, spawner)), true) = (job.parent, job.is_leader()) {
+        let (topic, claim) = (service::topic(spawner.job, service::CLAIM), json!(job.map.name));
+        let answer = host.broker.call(&topic, spawner.node, &claim)?.get();
+        let is_wanted =
+            answer.context("the job that spawned this one does not answer")?["wanted"] == true;
+        ensure!(is_wanted, "the job that spawned this one no longer wants it");
+    }
     let wakeups = Arc::new(
         EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).context("eventfd")?,
     );
@@ -76,6 +86,7 @@ pub fn start(shell: Shell) -> Result<()> {
     shell.serve(service::MESSAGE, on_message)?;
     shell.serve(service::PING, on_ping)?;
     shell.serve(service::OUTPUT, on_output)?;
+    shell.serve(service::CLAIM, on_claim)?;
     if job.map.fault_tolerant && job.is_leader() {
         // Flux ends a job when it loses a critical shell, and by default all are.
         let critical = json!({ "id": job.map.id, "ranks": "0" });
@@ -91,7 +102,7 @@ pub fn start(shell: Shell) -> Result<()> {
     // Writing fails only if the counter is full, and then the reactor is due to wake anyway.
     let wake = Box::new(move || _ = bell.write(1));
     let overlay = describe::overlay(host.broker, &job)?;
-    let mut node = Node::start(job, overlay, wake, &mut host)?;
+    let mut node = Node::start_with(job, setup, overlay, wake, &mut host)?;
     if let Some(timeout) = exit_timeout::taken_over(shell)? {
         node.set_exit_timeout(timeout);
     }
@@ -126,6 +137,19 @@ pub fn stop() {
     }
 }
 
+/// In a task's own process, where nothing else of the plugin may run.
+pub fn before_exec() -> Result<()> {
+    PLUGIN.with(|slot| {
+        let Some(plugin) = &*slot.try_borrow()? else { return Ok(()) };
+        let (task, rank, _) = plugin.current_task()?;
+        // Flux has expanded `{{...}}` in the arguments since `task.init`.
+        plugin.set_program(&task, rank)?;
+        let Some(cpus) = plugin.node.mapped_cpus(rank) else { return Ok(()) };
+        sched_setaffinity(Pid::from_raw(0), &cpu_set(cpus)?)
+            .with_context(|| format!("cannot bind rank {rank} to CPUs {cpus}"))
+    })
+}
+
 impl Plugin {
     fn attempt(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) {
         if let Err(error) = flux_pmix_libpmix::catch_panic(|| step(self)).flatten() {
@@ -141,12 +165,28 @@ impl Plugin {
     fn read(&mut self, mail: Mail) -> Result<()> {
         match mail {
             Mail::Input(input) => self.handle(input),
-            Mail::Output(rank, stream, text) => self.host.output(rank, stream, &text),
+            Mail::Output(owner, stream, text) => self.host.output_as(owner, stream, &text),
+            Mail::ShellSignal(signal) => self.signal_inside_ranks(signal),
+            Mail::JobSignal(signal) => {
+                self.signal_inside_ranks(signal);
+                self.host.children.signal(signal)?;
+            }
             Mail::After(delay, work) => self.planned.push((Instant::now() + delay, work)),
             Mail::Release => self.host.release(),
             Mail::Failure(error) => return Err(error),
         }
         Ok(())
+    }
+
+    fn signal_inside_ranks(&self, signal: i32) {
+        if let Some(inside) = &self.host.inside {
+            inside.signal(None, signal);
+        }
+    }
+
+    pub fn pass_on_time_limit(&mut self) -> Result<()> {
+        let expiration = jobspec::expiration(&self.host.shell.info()?);
+        expiration.map_or(Ok(()), |time| self.host.children.set_expiration(time))
     }
 
     /// The task of the running callback, its rank, and all that the shell says of it.
@@ -156,12 +196,17 @@ impl Plugin {
         Ok((task, info["rank"].as_u64().context("a task has no rank")?.try_into()?, info))
     }
 
-    pub fn prepare_task(&mut self) -> Result<()> {
-        let ((task, rank, _), job) = (self.current_task()?, self.node.job());
-        // A spawn may name several programs, and a jobspec only one.
-        if let (Some(_), Some((_, app))) = (job.parent, job.app_of(rank)) {
-            task.replace_command(&app.argv, &app.cwd)?;
+    /// A spawn may name several programs, and a jobspec only one.
+    fn set_program(&self, task: &Task, rank: Rank) -> Result<()> {
+        match (self.node.job().parent, self.node.job().app_of(rank)) {
+            (Some(_), Some((_, app))) => task.replace_command(&app.argv, &app.cwd),
+            _ => Ok(()),
         }
+    }
+
+    pub fn prepare_task(&mut self) -> Result<()> {
+        let (task, rank, _) = self.current_task()?;
+        self.set_program(&task, rank)?;
         let changes = self.node.environment(rank)?;
         changes.unset.iter().try_for_each(|name| task.unset_variable(name))?;
         changes.set.iter().try_for_each(|(name, value)| task.set_variable(name, value))
@@ -244,6 +289,21 @@ fn on_message(request: Request) {
 
 fn on_ping(request: Request) {
     request.respond(&json!({ "format": wire::VERSION })).unwrap_or_else(refuse);
+}
+
+fn on_claim(request: Request) {
+    with_plugin(|plugin| {
+        let Ok(name) =
+            request.json().and_then(|name| Ok(serde_json::from_value(name)?)).map_err(refuse)
+        else {
+            return Ok(());
+        };
+        let is_wanted = plugin.host.children.is_wanted(name);
+        if is_wanted {
+            plugin.handle(Input::Child(name, ChildEvent::Placed));
+        }
+        request.respond(&json!({ "wanted": is_wanted }))
+    });
 }
 
 fn on_output(request: Request) {

@@ -13,8 +13,11 @@ pub const MESSAGE: &CStr = c"pmix";
 /// Answers with our wire format, which shows that the plugin is running.
 pub const PING: &CStr = c"pmix-ping";
 
-/// At the leader, takes what other shells can no longer write to the job's output.
+/// Takes what other shells cannot write to the job's output themselves.
 pub const OUTPUT: &CStr = c"pmix-output";
+
+/// Tells a spawned Flux job whether it may start, or has meanwhile been placed inside its parent.
+pub const CLAIM: &CStr = c"pmix-claim";
 
 /// A method of the shells of one of this user's jobs.
 pub fn topic(job: JobId, method: &CStr) -> String {

@@ -52,6 +52,11 @@ impl Members {
         self.0.keys().copied()
     }
 
+    pub(crate) fn lowest(&self) -> Option<Proc> {
+        let (&job, ranks) = self.0.first_key_value()?;
+        Some(Proc { job, rank: ranks.as_ref().map_or(Some(0), IdSet::first)? })
+    }
+
     fn contains(&self, proc: Proc) -> bool {
         let ranks = self.0.get(&proc.job);
         ranks.is_some_and(|ranks| ranks.as_ref().is_none_or(|ranks| ranks.contains(proc.rank)))

@@ -8,9 +8,13 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, ensure};
 
 /// More hosts than any machine has, so that a mistyped range cannot exhaust memory.
-const MAX_HOSTS: u64 = 1 << 20;
+const MAX_HOSTS: usize = 1 << 20;
 
 pub fn expand(list: &str) -> Result<Vec<String>> {
+    expand_at_most(list, MAX_HOSTS)
+}
+
+pub(crate) fn expand_at_most(list: &str, limit: usize) -> Result<Vec<String>> {
     let mut in_brackets = false;
     let items = list.split(|c| {
         in_brackets = c == '[' || in_brackets && c != ']';
@@ -18,12 +22,13 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
     });
     let mut hosts = Vec::new();
     for item in items.map(str::trim).filter(|item| !item.is_empty()) {
-        expand_item(item, &mut hosts).with_context(|| format!("{list:?} is not a hostlist"))?;
+        expand_item(item, limit, &mut hosts)
+            .with_context(|| format!("{list:?} is not a hostlist"))?;
     }
     Ok(hosts)
 }
 
-fn expand_item(item: &str, hosts: &mut Vec<String>) -> Result<()> {
+fn expand_item(item: &str, limit: usize, hosts: &mut Vec<String>) -> Result<()> {
     let Some((prefix, rest)) = item.split_once('[') else {
         hosts.push(item.to_owned());
         return Ok(());
@@ -33,8 +38,9 @@ fn expand_item(item: &str, hosts: &mut Vec<String>) -> Result<()> {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let width = first.len();
         let (first, last): (u64, u64) = (first.parse()?, last.parse()?);
-        let room = MAX_HOSTS.saturating_sub(hosts.len() as u64);
-        ensure!(first <= last && last - first < room, "{range} runs backwards or is too long");
+        ensure!(first <= last, "{range} runs backwards");
+        let room = limit.saturating_sub(hosts.len()) as u64;
+        ensure!(last - first < room, "it has more than {limit} hosts");
         hosts.extend((first..=last).map(|n| format!("{prefix}{n:0width$}{suffix}")));
     }
     Ok(())

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::idset::IdSet;
 use super::layout::Layout;
-use super::names::{Address, BrokerRank, JobId, Namespace, NodeIndex, Rank};
+use super::names::{Address, BrokerRank, Endpoint, JobId, JobKey, Namespace, NodeIndex, Rank};
 
 /// It is the same on every node, and all that another job needs to know.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,6 +73,18 @@ impl JobMap {
 
     pub(crate) fn address_at(&self, broker: BrokerRank) -> Address {
         Address { job: self.id, node: broker.0 }
+    }
+
+    pub(crate) fn key(&self) -> JobKey {
+        JobKey { id: self.id, index: self.name.index }
+    }
+
+    pub(crate) fn endpoint_at(&self, broker: BrokerRank) -> Endpoint {
+        Endpoint { job: self.key(), node: broker.0 }
+    }
+
+    pub(crate) fn leading_endpoint(&self) -> Endpoint {
+        self.endpoint_at(self.leader().broker())
     }
 
     pub(crate) fn ranks_of(&self, node: NodeIndex) -> IdSet {

@@ -2,14 +2,19 @@
 #![forbid(unsafe_code)]
 
 pub mod activation;
+mod allocation;
 mod app;
 mod collective;
 mod description;
 mod event;
+#[doc(hidden)]
+pub mod hostfile;
 pub mod hostlist;
 mod idset;
 mod layout;
 mod map;
+#[doc(hidden)]
+pub mod mapping;
 mod names;
 pub mod options;
 mod process;
@@ -18,6 +23,8 @@ pub(crate) mod query;
 mod request;
 pub mod spawn;
 
+#[doc(hidden)]
+pub use allocation::Allocation;
 pub use app::{App, Variables};
 pub use collective::{Awaited, Collective, Kind, Members, Stage, Wait};
 pub use description::{Binding, Job};
@@ -27,8 +34,10 @@ pub use idset::IdSet;
 pub use layout::Layout;
 pub use map::JobMap;
 pub use names::{Address, JobId, Namespace, Proc, Rank};
-pub(crate) use names::{BrokerRank, NodeIndex};
+pub(crate) use names::{BrokerRank, Endpoint, JobKey, NodeIndex};
 pub use options::Options;
+#[doc(hidden)]
+pub use options::{Policies, SpawnMode};
 pub use process::{Ending, Failure, Level, Stream};
 pub use query::ProcTableQuery as Table;
 pub use request::{Answer, Committed, Refusal, Reply, Request};

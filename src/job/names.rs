@@ -33,6 +33,41 @@ impl Address {
     }
 }
 
+/// Tells apart the jobs that share shells: the host's own, and those spawned inside it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct JobKey {
+    /// The host's job.
+    pub id: JobId,
+    /// That of the namespace.
+    pub index: u16,
+}
+
+/// One job's part of one node: what sends and receives the protocol's messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Endpoint {
+    pub job: JobKey,
+    /// The broker's rank.
+    pub node: u32,
+}
+
+impl Endpoint {
+    pub fn at(address: Address, index: u16) -> Self {
+        Self { job: JobKey { id: address.job, index }, node: address.node }
+    }
+
+    pub fn home(address: Address) -> Self {
+        Self::at(address, 0)
+    }
+
+    pub fn address(self) -> Address {
+        Address { job: self.job.id, node: self.node }
+    }
+
+    pub fn broker(self) -> BrokerRank {
+        BrokerRank(self.node)
+    }
+}
+
 /// A job's PMIx namespace, `flux-JOB-NODE@INDEX`.
 ///
 /// Open MPI hashes the text before the `@` to 16 bits, so a job shares it with the jobs that it

@@ -22,12 +22,41 @@ pub struct Options {
     pub remote_keys_limit: u32,
 }
 
+/// The options that say how ranks are started and watched.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Policies {
+    pub spawn: SpawnMode,
+}
+
+/// Where spawned ranks run.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum SpawnMode {
+    /// Inside if they fit, and else as a job.
+    #[default]
+    Auto,
+    /// On the job's idle cores.
+    Inside,
+    /// As a job of their own.
+    Job,
+}
+
+#[derive(Default)]
+struct Parsed {
+    options: Options,
+    policies: Policies,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Universe {
     Job,
     Size(u32),
-    /// All the cores that the host could give.
+    /// The job's ranks, and as many more as one spawn could start.
     Instance,
+    /// The job's ranks and its idle cores.
+    #[doc(hidden)]
+    Allocation,
 }
 
 impl Default for Options {
@@ -48,7 +77,7 @@ pub struct Spec {
     pub key: &'static str,
     accepted: &'static str,
     /// `None` if the value is not accepted.
-    set: fn(&mut Options, &Value) -> Option<()>,
+    set: fn(&mut Parsed, &Value) -> Option<()>,
 }
 
 /// Each rank with keys costs about 2 KiB and 10 µs, in the server and again in every local rank.
@@ -60,12 +89,12 @@ pub const SPECS: &[Spec] = &[
     Spec {
         key: "fault-tolerant",
         accepted: "no value, 1, true, 0 or false",
-        set: |options, value| boolean(value).map(|on| options.fault_tolerant = on),
+        set: |Parsed { options, .. }, value| boolean(value).map(|on| options.fault_tolerant = on),
     },
     Spec {
         key: "library",
         accepted: "the path of a libpmix or of its installation",
-        set: |options, value| {
+        set: |Parsed { options, .. }, value| {
             value
                 .as_str()
                 .filter(|path| !path.is_empty())
@@ -75,7 +104,7 @@ pub const SPECS: &[Spec] = &[
     Spec {
         key: "remote-keys",
         accepted: "auto, all or none",
-        set: |options, value| {
+        set: |Parsed { options, .. }, value| {
             let limits = [("auto", REMOTE_KEYS_LIMIT), ("all", u32::MAX), ("none", 0)];
             one_of(value, &limits).map(|limit| options.remote_keys_limit = limit)
         },
@@ -83,7 +112,7 @@ pub const SPECS: &[Spec] = &[
     Spec {
         key: "signals",
         accepted: "default or runtime",
-        set: |options, value| {
+        set: |Parsed { options, .. }, value| {
             one_of(value, &[("default", false), ("runtime", true)])
                 .map(|on| options.runtime_signals = on)
         },
@@ -91,50 +120,74 @@ pub const SPECS: &[Spec] = &[
     Spec {
         key: "stall-warning",
         accepted: DURATION,
-        set: |options, value| duration(value).map(|time| options.stall_warning = time),
+        set: |Parsed { options, .. }, value| {
+            duration(value).map(|time| options.stall_warning = time)
+        },
+    },
+    Spec {
+        key: "spawn",
+        accepted: "auto, inside or job",
+        set: |Parsed { policies, .. }, value| {
+            let modes =
+                [("auto", SpawnMode::Auto), ("inside", SpawnMode::Inside), ("job", SpawnMode::Job)];
+            one_of(value, &modes).map(|mode| policies.spawn = mode)
+        },
     },
     Spec {
         key: "spawn-timeout",
         accepted: DURATION,
-        set: |options, value| duration(value).map(|time| options.spawn_timeout = time),
+        set: |Parsed { options, .. }, value| {
+            duration(value).map(|time| options.spawn_timeout = time)
+        },
     },
     Spec {
         key: "universe-size",
-        accepted: "a number of ranks, or instance",
-        set: |options, value| {
+        accepted: "a number of ranks, allocation or instance",
+        set: |Parsed { options, .. }, value| {
             let size = word(value).parse().ok().filter(|size| (1..=IdSet::MAX).contains(size));
-            let universe =
-                size.map(Universe::Size).or(one_of(value, &[("instance", Universe::Instance)]));
+            let words = [("allocation", Universe::Allocation), ("instance", Universe::Instance)];
+            let universe = size.map(Universe::Size).or(one_of(value, &words));
             universe.map(|universe| options.universe = universe)
         },
     },
 ];
 
 impl Options {
-    /// For a job of `size` ranks, which the universe always holds.
-    pub fn universe_size(&self, size: u32, instance: impl FnOnce() -> Result<u32>) -> Result<u32> {
+    /// For a job of `size` ranks, which the universe always holds. `count` is asked for the two
+    /// universes that only the host knows.
+    pub fn universe_size(&self, size: u32, count: impl FnOnce() -> Result<u32>) -> Result<u32> {
         Ok(size.max(match self.universe {
             Universe::Job => size,
             Universe::Size(asked) => asked,
-            Universe::Instance => instance().context("pmix.universe-size=instance")?,
+            Universe::Instance | Universe::Allocation => count().context("pmix.universe-size")?,
         }))
     }
 
     /// Reads the value of the shell option `pmix`.
     pub fn parse(pmix: &Value) -> Result<Self> {
-        let mut options = Self::default();
-        if !pmix.is_null() && !pmix.is_object() {
-            bail!(
-                "-o pmix takes a key, as in -o pmix.signals=runtime; to switch PMIx on, use -o pmi=pmix"
-            );
-        }
-        for (key, value) in pmix.as_object().into_iter().flatten() {
-            let spec = SPECS.iter().find(|spec| spec.key == key).with_context(|| unknown(key))?;
-            let refusal = || format!("pmix.{key} cannot be {value}; use {}", spec.accepted);
-            (spec.set)(&mut options, value).with_context(refusal)?;
-        }
-        Ok(options)
+        parse(pmix).map(|parsed| parsed.options)
     }
+}
+
+impl Policies {
+    pub fn parse(pmix: &Value) -> Result<Self> {
+        parse(pmix).map(|parsed| parsed.policies)
+    }
+}
+
+fn parse(pmix: &Value) -> Result<Parsed> {
+    let mut parsed = Parsed::default();
+    if !pmix.is_null() && !pmix.is_object() {
+        bail!(
+            "-o pmix takes a key, as in -o pmix.signals=runtime; to switch PMIx on, use -o pmi=pmix"
+        );
+    }
+    for (key, value) in pmix.as_object().into_iter().flatten() {
+        let spec = SPECS.iter().find(|spec| spec.key == key).with_context(|| unknown(key))?;
+        let refusal = || format!("pmix.{key} cannot be {value}; use {}", spec.accepted);
+        (spec.set)(&mut parsed, value).with_context(refusal)?;
+    }
+    Ok(parsed)
 }
 
 fn unknown(key: &str) -> String {

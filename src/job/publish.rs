@@ -59,13 +59,17 @@ pub struct Lookup {
 }
 
 impl NameRequest {
-    /// The rank that asks.
-    pub fn rank(&self) -> Rank {
+    pub(crate) fn asker(&self) -> Option<Proc> {
         match self {
-            Self::Publish(names) => names.first().map_or(0, |name| name.publisher.rank),
+            Self::Publish(names) => names.first().map(|name| name.publisher),
             Self::Lookup(Lookup { asker: proc, .. }) | Self::Unpublish { publisher: proc, .. } => {
-                proc.rank
+                Some(*proc)
             }
         }
+    }
+
+    /// The rank that asks.
+    pub fn rank(&self) -> Rank {
+        self.asker().map_or(0, |asker| asker.rank)
     }
 }

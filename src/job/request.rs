@@ -9,7 +9,7 @@ use super::collective::Collective;
 use super::names::{Namespace, Proc};
 use super::publish::{NameRequest, Published};
 use super::query::{ProcInfo, ProcTableQuery, Query, QueryResults};
-use super::spawn::Spawn;
+use super::spawn::{Directives, Spawn};
 
 /// A PMIx call that a rank or a tool waits in.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,8 +24,11 @@ pub enum Request {
     JobInfo { job: Namespace, timeout: Option<Duration> },
     /// `PMIx_Publish`, `PMIx_Lookup` or `PMIx_Unpublish`.
     Names(NameRequest),
-    /// `PMIx_Spawn`.
+    /// The released form of [`Self::DirectedSpawn`].
     Spawn(Spawn),
+    /// `PMIx_Spawn`.
+    #[doc(hidden)]
+    DirectedSpawn(Spawn, Directives),
     /// `PMIx_Query_info`, `PMIx_Resolve_nodes` or `PMIx_Resolve_peers`.
     #[doc(hidden)]
     Query(Query),
@@ -45,7 +48,7 @@ impl Request {
             | Self::Introduce(job) => vec![*job],
             Self::Query(query) => Vec::from_iter(query.job()),
             Self::Survey(table) => Vec::from_iter(table.and_then(|table| table.job)),
-            Self::Names(_) | Self::Spawn(_) => Vec::new(),
+            Self::Names(_) | Self::Spawn(_) | Self::DirectedSpawn(..) => Vec::new(),
         }
     }
 }

@@ -2,12 +2,15 @@
 //!
 //! Flux binds a task after forking it and tells no plugin, so its choice is worked out again here.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
+use nix::sched::CpuSet;
 
 pub use crate::job::Binding;
 use crate::job::IdSet;
+use crate::job::mapping::Object;
 
 /// The CPUs that this process may run on, and its children will.
 pub fn own_cpus() -> Result<IdSet> {
@@ -23,7 +26,48 @@ pub fn own_cpus() -> Result<IdSet> {
     Ok(cpus)
 }
 
+/// `cpus` as the kernel takes them.
+pub(crate) fn cpu_set(cpus: &IdSet) -> Result<CpuSet> {
+    let mut set = CpuSet::new();
+    cpus.iter()
+        .try_for_each(|cpu| set.set(cpu as usize))
+        .context("cannot bind to a CPU of so high a number")?;
+    Ok(set)
+}
+
+/// How many objects of a kind `cpus` touch, for a caller that has no hwloc topology at hand.
+#[doc(hidden)]
+pub fn count_on_this_machine(kind: Object, cpus: &IdSet) -> u32 {
+    let sharing = |cpu: u32| {
+        let dir = format!("/sys/devices/system/cpu/cpu{cpu}");
+        let file = match kind {
+            Object::Package => "topology/core_siblings_list",
+            Object::L3Cache => "cache/index3/shared_cpu_list",
+            Object::L2Cache => "cache/index2/shared_cpu_list",
+            Object::L1Cache | Object::Core => "topology/thread_siblings_list",
+            Object::HwThread => return Some(cpu.to_string()),
+            Object::Numa => {
+                let entries = fs::read_dir(dir).ok()?.flatten();
+                let mut names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+                return names.find(|name| name.starts_with("node"));
+            }
+        };
+        fs::read_to_string(format!("{dir}/{file}")).ok()
+    };
+    cpus.iter().map(sharing).collect::<BTreeSet<_>>().len() as u32
+}
+
 impl Binding {
+    /// The binding that gives each local rank in turn these CPUs, or else all of the node's.
+    pub(crate) fn to_each(&self, cpus: &[Option<&IdSet>]) -> Self {
+        let lists = cpus.iter().map(|own| own.unwrap_or(&self.cpus).to_string());
+        let option = match cpus.iter().any(Option::is_some) {
+            true => format!("map:{}", lists.collect::<Vec<_>>().join(";")),
+            false => String::new(),
+        };
+        Self { cpus: self.cpus.clone(), option }
+    }
+
     fn policy(&self) -> &str {
         let mut policy = self.option.as_str();
         while let Some(rest) = policy.strip_prefix("verbose") {
@@ -43,7 +87,8 @@ impl Binding {
         let sets = match (policy, policy.strip_prefix("map:")) {
             ("per-task", _) => {
                 let topology = topology.context("cpu-affinity=per-task needs libhwloc")?;
-                let mut cores = cores(topology).context("cannot read the hwloc topology")?;
+                let mut objects = objects(topology).context("cannot read the hwloc topology")?;
+                let mut cores = objects.remove(&Object::Core).unwrap_or_default();
                 cores.iter_mut().for_each(|core| *core = core.intersection(&self.cpus));
                 cores.retain(|core| !core.is_empty());
                 deal_out(&cores, ranks)
@@ -56,12 +101,26 @@ impl Binding {
     }
 }
 
-/// The CPUs of every core, in hwloc's logical order.
-fn cores(topology: &str) -> Result<Vec<IdSet>> {
+/// The CPUs of every object in an hwloc XML, in logical order.
+pub(super) fn objects(topology: &str) -> Result<BTreeMap<Object, Vec<IdSet>>> {
     let options = roxmltree::ParsingOptions { allow_dtd: true, ..Default::default() };
-    let document = roxmltree::Document::parse_with_options(topology, options)?;
-    let cores = document.descendants().filter(|node| node.attribute("type") == Some("Core"));
-    cores.filter_map(|core| core.attribute("cpuset")).map(cpuset).collect()
+    let mut objects = BTreeMap::<_, Vec<_>>::new();
+    for element in roxmltree::Document::parse_with_options(topology, options)?.descendants() {
+        let kind = match element.attribute("type") {
+            Some("Package") => Object::Package,
+            Some("NUMANode") => Object::Numa,
+            Some("L3Cache") => Object::L3Cache,
+            Some("L2Cache") => Object::L2Cache,
+            Some("L1Cache") => Object::L1Cache,
+            Some("Core") => Object::Core,
+            Some("PU") => Object::HwThread,
+            _ => continue,
+        };
+        if let Some(cpus) = element.attribute("cpuset") {
+            objects.entry(kind).or_default().push(cpuset(cpus)?);
+        }
+    }
+    Ok(objects)
 }
 
 /// Shares cores out in proportion to their CPUs, with the outcome of `hwloc_distrib`: a core too

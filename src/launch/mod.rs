@@ -1,8 +1,13 @@
-//! What a rank is started with: its program, environment, CPUs and scratch directories.
+//! What a rank is started with: its node, program, environment, CPUs and scratch directories.
 #![forbid(unsafe_code)]
 
 pub mod binding;
+pub mod cores;
 pub mod environment;
 pub mod multi_prog;
+pub mod placement;
+pub mod plan;
+pub mod resource_request;
+pub mod resource_set;
 pub mod scratch;
 mod spawned;

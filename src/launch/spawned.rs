@@ -1,12 +1,14 @@
-//! The programs, directories and variables of a spawned job.
+//! The programs, directories, variables and hosts of a spawned job.
 
+use std::fs;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::environment;
 use crate::job::Job;
-use crate::job::spawn::Spawn;
+use crate::job::hostfile::{self, HostSlots};
+use crate::job::spawn::{Directives, HostFile, Spawn};
 
 impl Spawn {
     /// Fills in what the request leaves to its host, as mpirun does.
@@ -38,4 +40,39 @@ impl Spawn {
         }
         Ok(())
     }
+}
+
+impl Directives {
+    /// Reads the host files, which are relative to the directory of the rank that spawns.
+    pub(crate) fn complete(&mut self, job: &Job, spawn: &Spawn) -> Result<()> {
+        let parent_dir = job.app_of(spawn.parent.rank).map_or("/", |(_, app)| app.cwd.as_str());
+        for HostFile { program, path, adds } in std::mem::take(&mut self.host_files) {
+            let hosts = read_host_file(&Path::new(parent_dir).join(path))?;
+            let mapping = self.mappings.get_mut(program).context("a host file has no program")?;
+            let list = if adds { &mut mapping.added_hosts } else { &mut mapping.hosts };
+            *list = hostfile::merged([std::mem::take(list), hosts].concat());
+        }
+        for mapping in &mut self.mappings {
+            for host in mapping.hosts.iter_mut().chain(&mut mapping.added_hosts) {
+                if host.is_localhost() {
+                    host.name = job.host().to_owned();
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Reading a pipe or a huge file would hold up the job's server.
+fn read_host_file(path: &Path) -> Result<Vec<HostSlots>> {
+    const MAX_BYTES: u64 = 16 << 20;
+    let read = || {
+        let metadata = fs::metadata(path)?;
+        ensure!(
+            metadata.is_file() && metadata.len() <= MAX_BYTES,
+            "it is no file of at most 16 MiB"
+        );
+        hostfile::read_file(&String::from_utf8_lossy(&fs::read(path)?))
+    };
+    read().with_context(|| format!("the host file {}", path.display()))
 }

@@ -8,12 +8,17 @@ use nix::unistd::gethostname;
 
 use super::link::{self, ToLauncher};
 use super::process;
-use crate::job::spawn::Origin;
-use crate::job::{Address, Failure, Job, JobId, Level, Namespace, Rank, Stream};
-use crate::node::Host;
+use super::ranks::{RankPlan, Ranks};
+use crate::job::spawn::{Origin, SeparateJob};
+use crate::job::{Address, Failure, Job, JobId, JobMap, Level, Namespace, NodeIndex, Rank, Stream};
+use crate::launch::placement::{self, Candidate, Placement, Program};
+use crate::node::{Host, InsideRank};
 
 pub struct LocalHost {
     pub link: UnixStream,
+    pub ranks: Ranks,
+    /// How many each pretend node has: all of the machine's.
+    pub cores: u32,
     pub verbose: bool,
     pub label_io: bool,
     pub released: bool,
@@ -55,16 +60,52 @@ impl Host for LocalHost {
         self.tell(&ToLauncher::Fail(Failure { status, note: note.to_owned() }));
     }
 
-    fn spawn(&mut self, parent: &Job, origin: Origin, hosts: &[String]) -> Result<()> {
-        let machine = gethostname()?;
-        if let Some(host) =
-            hosts.iter().find(|&host| !parent.map.hosts.contains(host) && machine != **host)
-        {
-            bail!("without Flux there is no host {host}");
-        }
-        let hosts = if hosts.is_empty() { vec![parent.host().to_owned()] } else { hosts.to_vec() };
-        self.tell(&ToLauncher::Spawn(origin, hosts));
-        Ok(())
+    fn spawn(&mut self, _: &Job, _: Origin, _: &[String]) -> Result<()> {
+        bail!("a node submits its children")
+    }
+
+    /// Nothing is queued here: the child gets pretend nodes of its own, named as the parent's are.
+    fn submit(&mut self, parent: &Job, job: SeparateJob) -> Result<bool> {
+        let SeparateJob { origin, mut mappings, .. } = job;
+        let machine = gethostname()?.to_string_lossy().into_owned();
+        let nodes: Vec<NodeIndex> = match mappings.iter().all(|mapping| mapping.is_indifferent()) {
+            true => vec![parent.node()],
+            false => parent.map.node_indexes().collect(),
+        };
+        let names = |&node| vec![parent.map.host_name(node).to_owned(), machine.clone()];
+        let candidates: Vec<_> = nodes
+            .iter()
+            .map(|node| Candidate { names: names(node), free_cores: self.cores })
+            .collect();
+        mappings.iter_mut().for_each(|mapping| _ = mapping.oversubscribe.get_or_insert(true));
+        let programs = origin.apps.iter().zip(&mappings);
+        let programs: Vec<_> = programs
+            .map(|(app, mapping)| Program { ranks: Some(app.ranks.len()), mapping })
+            .collect();
+        let Placement { nodes: used, layout, .. } = placement::place(&programs, &candidates, 0)?;
+        let used = used.iter().map(|&(place, _)| nodes[place]);
+        let map = JobMap {
+            id: link::id_of(origin.name),
+            name: origin.name,
+            layout,
+            nodes: used.clone().filter_map(|node| Some(parent.map.broker_of(node)?.0)).collect(),
+            hosts: used.map(|node| parent.map.host_name(node).to_owned()).collect(),
+            fault_tolerant: parent.map.fault_tolerant,
+        };
+        self.tell(&ToLauncher::Spawn(Box::new((map, origin, mappings))));
+        Ok(true)
+    }
+
+    fn start_rank(
+        &mut self,
+        InsideRank { job, rank, changes, cpus, output }: InsideRank,
+    ) -> Result<i32> {
+        let label = self.label(output.rank);
+        self.ranks.start(RankPlan { job, rank, command: None, changes, cpus, label })
+    }
+
+    fn signal(&mut self, job: Namespace, signal: i32) {
+        self.ranks.signal(Some(job), signal);
     }
 
     fn cancel(&mut self, child: Namespace) -> Result<()> {

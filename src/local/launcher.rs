@@ -14,9 +14,8 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::gethostname;
 
-use super::link::{self, Plan, ToLauncher, ToNode};
+use super::link::{self, Plan, ToLauncher, ToNode, id_of};
 use super::{process, settings};
-use crate::job::spawn::Origin;
 use crate::job::{
     Address, App, BrokerRank, Ending, Failure, IdSet, JobId, JobMap, Layout, Namespace, NodeIndex,
     Options, Stream, hostlist,
@@ -56,8 +55,9 @@ struct Launcher {
 }
 
 struct Running {
-    /// Each node's process and link. A pretend node's index is its broker rank too.
+    /// Each node's process and link.
     nodes: BTreeMap<BrokerRank, (Child, UnixStream)>,
+    leader: Address,
     spawner: Option<Address>,
     watchers: BTreeSet<Address>,
     /// The highest exit status of any rank.
@@ -95,6 +95,7 @@ pub fn launch(launch: Launch) -> Result<u8> {
     let plan = Plan {
         apps: vec![App { ranks: map.all_ranks(), argv, cwd, ..App::default() }],
         map,
+        mappings: Vec::new(),
         node: NodeIndex(0),
         command: launch.command,
         parent: None,
@@ -116,16 +117,19 @@ impl Launcher {
         let (id, spawner) = (plan.map.id, plan.parent.map(|(_, node)| node));
         let mut job = Running {
             nodes: BTreeMap::new(),
+            leader: plan.map.leader(),
             spawner,
             watchers: BTreeSet::new(),
             worst: 0,
             failure: None,
             kill_at: None,
         };
-        let started: Result<()> = plan.map.node_indexes().try_for_each(|node| {
-            job.nodes.insert(BrokerRank(node.0), self.start_node(Plan { node, ..plan.clone() })?);
-            Ok(())
-        });
+        let started: Result<()> =
+            plan.map.node_indexes().zip(plan.map.nodes.iter()).try_for_each(|(node, broker)| {
+                let broker = BrokerRank(broker);
+                job.nodes.insert(broker, self.start_node(broker, Plan { node, ..plan.clone() })?);
+                Ok(())
+            });
         self.jobs.insert(id, job);
         if let Err(error) = started {
             self.fail(id, Failure { status: 1, note: format!("{error:#}") }, Signal::SIGTERM);
@@ -133,7 +137,7 @@ impl Launcher {
         }
     }
 
-    fn start_node(&self, plan: Plan) -> Result<(Child, UnixStream)> {
+    fn start_node(&self, broker: BrokerRank, plan: Plan) -> Result<(Child, UnixStream)> {
         let (ours, theirs) = UnixStream::pair().context("cannot connect to a node")?;
         let mut command = Command::new(env::current_exe()?);
         let has_input = plan.node == NodeIndex(0) && plan.parent.is_none();
@@ -148,7 +152,7 @@ impl Launcher {
                 io::copy(&mut io::stdin(), &mut pipe)
             })?;
         }
-        let address = plan.map.address_at(BrokerRank(plan.node.0));
+        let address = plan.map.address_at(broker);
         link::listen(&ours, self.events.clone(), move |frame| Event::Node(address, frame))?;
         link::write(&ours, &ToNode::Start(Box::new(plan)))?;
         Ok((child, ours))
@@ -185,7 +189,18 @@ impl Launcher {
             ToLauncher::Message(to, bytes) => self.tell(to, &ToNode::Message(bytes)),
             ToLauncher::Exited(status) => self.note_status(from.job, status),
             ToLauncher::Fail(failure) => self.fail(from.job, failure, Signal::SIGTERM),
-            ToLauncher::Spawn(origin, hosts) => self.spawn(origin, hosts),
+            ToLauncher::Spawn(job) => {
+                let (map, origin, mappings) = *job;
+                let (apps, parent) = (origin.apps, Some((origin.parent, origin.spawner)));
+                self.start(&Plan {
+                    map,
+                    apps,
+                    mappings,
+                    command: Vec::new(),
+                    parent,
+                    ..self.plan.clone()
+                });
+            }
             ToLauncher::Cancel(name) => {
                 let note = "no longer wanted by its parent".to_owned();
                 self.fail(id_of(name), Failure { status: 1, note }, Signal::SIGTERM);
@@ -201,57 +216,26 @@ impl Launcher {
         }
     }
 
-    fn spawn(&mut self, origin: Origin, mut hosts: Vec<String>) {
-        let (name, size) = (origin.name, origin.size());
-        hosts.truncate(size.min(MAX_NODES) as usize);
-        let nodes = IdSet::below(hosts.len() as u32);
-        let event = match Layout::even(nodes.len(), size) {
-            Ok(layout) => {
-                let map = JobMap {
-                    id: id_of(name),
-                    name,
-                    layout,
-                    nodes,
-                    hosts: hostlist::distinct(hosts),
-                    ..self.plan.map
-                };
-                let parent = Some((origin.parent, origin.spawner));
-                self.start(&Plan {
-                    map,
-                    apps: origin.apps,
-                    command: Vec::new(),
-                    parent,
-                    ..self.plan.clone()
-                });
-                ChildEvent::Placed
-            }
-            Err(error) => ChildEvent::Ended(Some(Failure { status: 1, note: error.to_string() })),
-        };
-        self.tell(origin.spawner, &ToNode::Child(name, event));
-    }
-
     fn note_status(&mut self, id: JobId, status: u8) {
         self.jobs.entry(id).and_modify(|job| job.worst = job.worst.max(status));
     }
 
     fn node_ended(&mut self, address: Address) {
         let (id, node) = (address.job, address.broker());
-        let Some((mut child, _)) = self.jobs.get_mut(&id).and_then(|job| job.nodes.remove(&node))
-        else {
-            return;
-        };
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let (Some((mut child, _)), leader) = (job.nodes.remove(&node), job.leader) else { return };
         let ending = child
             .wait()
             .map_or(Ending::Code(1), |status| Ending::from_wait_status(status.into_raw()));
         self.note_status(id, ending.status());
-        match (ending.status(), node) {
-            (0, _) => {}
-            (status, BrokerRank(0)) => self.fail(
+        match ending.status() {
+            0 => {}
+            status if address == leader => self.fail(
                 id,
                 Failure { status, note: format!("the first node {ending}") },
                 Signal::SIGTERM,
             ),
-            _ => self.tell(Address { job: id, node: 0 }, &ToNode::Lost(node)),
+            _ => self.tell(leader, &ToNode::Lost(node)),
         }
         self.retire_if_empty(id);
     }
@@ -312,8 +296,4 @@ impl Running {
             .values()
             .for_each(|(_, link)| _ = link::write(link, &ToNode::Signal(signal as i32)));
     }
-}
-
-fn id_of(name: Namespace) -> JobId {
-    name.home.job + JobId::from(name.index)
 }

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::job::mapping::Mapping;
 use crate::job::spawn::Origin;
 use crate::job::{Address, App, BrokerRank, Failure, JobId, JobMap, Namespace, NodeIndex, Proc};
 use crate::protocol::ChildEvent;
@@ -34,8 +35,7 @@ pub enum ToLauncher {
     Fail(Failure),
     /// A rank ended with this exit status.
     Exited(u8),
-    /// With a name for each of its nodes.
-    Spawn(Origin, Vec<String>),
+    Spawn(Box<(JobMap, Origin, Vec<Mapping>)>),
     Cancel(Namespace),
     Watch(JobId),
 }
@@ -46,6 +46,8 @@ pub struct Plan {
     pub map: JobMap,
     pub node: NodeIndex,
     pub apps: Vec<App>,
+    /// One for each program, if the job was placed by any.
+    pub mappings: Vec<Mapping>,
     /// The user's command exactly as given, which need not be UTF-8. Empty for a spawned job.
     pub command: Vec<OsString>,
     pub parent: Option<(Proc, Address)>,
@@ -55,6 +57,11 @@ pub struct Plan {
     /// Each node makes its directories inside these.
     pub tmpdir: PathBuf,
     pub shm_dir: PathBuf,
+}
+
+/// The launcher's number for a job that is not spawned inside another.
+pub fn id_of(name: Namespace) -> JobId {
+    name.home.job + JobId::from(name.index)
 }
 
 pub fn write(mut link: &UnixStream, frame: &impl Serialize) -> Result<()> {

@@ -8,6 +8,7 @@ mod launcher;
 mod link;
 mod node_process;
 mod process;
+mod ranks;
 mod settings;
 
 pub use launcher::{Launch, launch};

@@ -10,13 +10,14 @@ use std::sync::mpsc::Sender;
 use std::thread;
 
 use anyhow::{Context, Result};
-use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sched::sched_setaffinity;
 use nix::sys::prctl;
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, signal};
 use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getpid, getppid};
 
 use crate::job::{Ending, IdSet, Stream};
+use crate::launch::binding::cpu_set;
 
 /// Output without a newline is passed on in pieces of this size.
 const LONGEST_LINE: u64 = 1 << 16;
@@ -113,12 +114,7 @@ pub fn inherited_link(descriptor: RawFd) -> Result<UnixStream> {
 
 /// Gives a rank its CPUs, a process group, no descriptor of ours, and death along with its node.
 pub fn prepare_rank(command: &mut Command, cpus: Option<&IdSet>, mask: SigSet) -> Result<()> {
-    let cpus = cpus.map(|cpus| {
-        let mut set = CpuSet::new();
-        cpus.iter().try_for_each(|cpu| set.set(cpu as usize)).map(|()| set)
-    });
-    let (cpus, node) =
-        (cpus.transpose().context("cannot bind to a CPU of so high a number")?, getpid());
+    let (cpus, node) = (cpus.map(cpu_set).transpose()?, getpid());
     // SAFETY: the closure makes only system calls, which are safe after a fork.
     unsafe {
         command.process_group(0).pre_exec(move || {

@@ -1,9 +1,21 @@
 //! What a node needs from whatever launched it.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
-use crate::job::spawn::Origin;
-use crate::job::{Address, Job, JobId, Level, Namespace, Rank, Stream};
+use crate::job::spawn::{Origin, OutputOwner, SeparateJob};
+use crate::job::{Address, IdSet, Job, JobId, Level, Namespace, Rank, Stream};
+use crate::launch::environment::Changes;
+
+/// A rank of a job that is spawned inside the host's own.
+#[doc(hidden)]
+pub struct InsideRank<'a> {
+    pub job: &'a Job,
+    pub rank: Rank,
+    pub changes: Changes,
+    /// `None` for all of the job's.
+    pub cpus: Option<&'a IdSet>,
+    pub output: OutputOwner,
+}
 
 /// No method may block: one that has a result gives it later, as an `Input` of the protocol.
 pub trait Host {
@@ -28,5 +40,29 @@ pub trait Host {
     #[doc(hidden)]
     fn probe(&mut self, _node: Address) -> Result<()> {
         Ok(())
+    }
+    /// [`Self::spawn`] with all of the hints. Returns whether the job has been placed already.
+    #[doc(hidden)]
+    fn submit(&mut self, parent: &Job, job: SeparateJob) -> Result<bool> {
+        let hosts = job.host_names();
+        self.spawn(parent, job.origin, &hosts).map(|()| false)
+    }
+    /// Like [`Self::cancel`], but the job must not start, and its end is not reported.
+    #[doc(hidden)]
+    fn withdraw(&mut self, child: Namespace) -> Result<()> {
+        self.cancel(child)
+    }
+    /// Returns the process id. It leads to `Input::Exited` of that job.
+    #[doc(hidden)]
+    fn start_rank(&mut self, _rank: InsideRank) -> Result<i32> {
+        bail!("this host cannot start processes")
+    }
+    /// For the local ranks of a job spawned inside, and what they have started.
+    #[doc(hidden)]
+    fn signal(&mut self, _job: Namespace, _signal: i32) {}
+    /// [`Self::output`] for a rank that may be on another node.
+    #[doc(hidden)]
+    fn output_as(&mut self, owner: OutputOwner, stream: Stream, text: &str) {
+        self.output(owner.rank, stream, text);
     }
 }

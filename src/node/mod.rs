@@ -1,26 +1,47 @@
 //! One node of one job: joins libpmix's upcalls, the protocol and a [`Host`].
 #![forbid(unsafe_code)]
 
+mod children;
 mod event_log;
 mod host;
 mod library;
+mod seating;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::fs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use flux_pmix_libpmix::version_text;
 
-use crate::job::{Failure, IdSet, Job, Level, Rank, Refusal, Reply, Request, Stream};
+use crate::job::mapping::Mapping;
+use crate::job::spawn::{InsideJob, SeparateJob};
+use crate::job::{
+    Allocation, Ending, Failure, IdSet, Job, Level, Namespace, Policies, Proc, Rank, Refusal,
+    Reply, Request, SpawnMode, Stream,
+};
 pub use crate::launch::binding::own_cpus;
 use crate::launch::environment::{self, Changes};
 use crate::launch::scratch;
 pub use crate::launch::scratch::ScratchDir;
-use crate::pmix::{Completion, Library, Server, Upcall, Waker};
+use crate::pmix::{Completion, Library, Server, Upcall, Waker, notify};
 use crate::protocol::{ABORT_HOLD, ChildEvent, Config, Effect, Input, Overlay, Protocol, Ticket};
+use children::Children;
 use event_log::EventLog;
 pub use host::Host;
+#[doc(hidden)]
+pub use host::InsideRank;
+use seating::Seating;
+
+/// What a host knows beyond the [`Job`].
+pub(crate) struct Setup {
+    pub policies: Policies,
+    pub allocation: Allocation,
+    /// The logical numbers of this node's cores in that, if they are not all that it may use.
+    pub cores: Option<IdSet>,
+    /// One for each program, if the job was placed by any.
+    pub mappings: Vec<Mapping>,
+}
 
 /// The host calls [`Node::handle`] with each input, and with [`Input::Tick`] when woken or when
 /// [`Node::deadline`] comes. It ends with [`Node::stop`].
@@ -30,15 +51,40 @@ pub struct Node {
     server: Server,
     protocol: Protocol,
     started: Instant,
-    pending: HashMap<Ticket, Completion>,
+    /// With the job that it reads from, for a get.
+    pending: BTreeMap<Ticket, (Completion, Option<Namespace>)>,
     last_ticket: Ticket,
     event_log: EventLog,
     /// Ranks that wait in `PMIx_Abort`, with the time at which each may go on.
     aborting: VecDeque<(Instant, Completion)>,
+    children: Children,
+    /// Made when first needed, as that reads the topology.
+    seating: Option<Seating>,
+    cores: Option<IdSet>,
+    cores_per_rank: u32,
+    /// The local ranks of the host's own job that have not ended.
+    running: IdSet,
 }
 
 impl Node {
     pub fn start(job: Job, overlay: Overlay, wake: Waker, host: &mut impl Host) -> Result<Self> {
+        let policies = Policies { spawn: SpawnMode::Job };
+        let setup = Setup {
+            policies,
+            allocation: Allocation::default(),
+            cores: None,
+            mappings: Vec::new(),
+        };
+        Self::start_with(job, setup, overlay, wake, host)
+    }
+
+    pub(crate) fn start_with(
+        mut job: Job,
+        setup: Setup,
+        overlay: Overlay,
+        wake: Waker,
+        host: &mut impl Host,
+    ) -> Result<Self> {
         let library = library::load_for(&job)?;
         let (version, choice) = (version_text(library.version), &library.choice);
         let path = choice.path.display();
@@ -55,8 +101,15 @@ impl Node {
         for dir in job.local_ranks().iter().map(|rank| job.rank_dir(rank)) {
             fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
         }
-        let server = Server::start(library, &job, wake)?;
-        let protocol = Protocol::new(Config {
+        let mut seating = None;
+        let server = Server::start_empty(library, &job, wake)?.or_stop(|server| {
+            if setup.mappings.iter().any(|mapping| mapping.bind_to.is_some()) {
+                let seating = seating.insert(Seating::new(server, &job, setup.cores.as_ref())?);
+                job.binding = seating.add(&job, &setup.mappings);
+            }
+            server.register(&job, 0)
+        })?;
+        let mut protocol = Protocol::new(Config {
             job: job.map.clone(),
             me: job.address(),
             overlay,
@@ -65,14 +118,20 @@ impl Node {
             series: library.version.0 as u8,
             spawner: job.parent.map(|(_, node)| node),
         });
-        let started = Instant::now();
+        let (started, cores_per_rank) = (Instant::now(), setup.allocation.cores_per_rank);
+        protocol.set_spawning(setup.policies.spawn, setup.allocation);
         Ok(Self {
+            children: Children::default(),
+            seating,
+            cores: setup.cores,
+            cores_per_rank,
+            running: job.local_ranks(),
             job,
             library,
             server,
             protocol,
             started,
-            pending: HashMap::new(),
+            pending: BTreeMap::new(),
             last_ticket: 0,
             event_log: EventLog::default(),
             aborting: VecDeque::new(),
@@ -94,33 +153,27 @@ impl Node {
         self.server.cpus(rank)
     }
 
+    /// The CPUs that the host is to bind a local rank to, if a mapping says so.
+    pub(crate) fn mapped_cpus(&self, rank: Rank) -> Option<&IdSet> {
+        self.seating.as_ref()?.cpus(Proc { job: self.job.map.name, rank })
+    }
+
     pub fn handle(&mut self, input: Input, host: &mut impl Host) {
-        match input {
-            Input::Forked { rank, pid } => {
-                if let Err(error) = self.server.rank_forked(rank, pid) {
-                    host.log(
-                        Level::Warning,
-                        &format!("rank {rank} gets no PMIX_PROC_PID: {error:#}"),
-                    );
-                }
-            }
-            Input::Exited(rank, _) => self.server.rank_ended(rank),
-            _ => {}
-        }
+        self.note_process(self.job.map.name, &input, host);
         // Upcalls first: a rank finalizes before it exits, and must be seen to.
         for upcall in self.server.upcalls() {
             if let Some(input) = self.admit(upcall, host) {
-                self.protocol.handle(self.started.elapsed(), input);
+                self.feed(input);
             }
         }
-        self.protocol.handle(self.started.elapsed(), input);
+        self.feed(input);
         while self.aborting.front().is_some_and(|&(until, _)| until <= Instant::now())
             && let Some((_, done)) = self.aborting.pop_front()
         {
             done.answer(Ok(Reply::Done));
         }
         while let Some(effect) = self.protocol.poll_effect() {
-            if let Err(error) = self.carry_out(effect, host) {
+            if let Err(error) = self.carry_out(self.job.map.name, effect, host) {
                 host.fail(1, &format!("PMIx failed on {}: {error:#}", self.job.host()));
             }
         }
@@ -151,57 +204,110 @@ impl Node {
         }
     }
 
-    fn keep(&mut self, done: Completion) -> Ticket {
+    fn feed(&mut self, input: Input) {
+        self.protocol.handle(self.started.elapsed(), input);
+    }
+
+    fn note_process(&mut self, job: Namespace, input: &Input, host: &mut impl Host) {
+        match *input {
+            Input::Of(job, ref input) => self.note_process(job, input, host),
+            Input::Forked { rank, pid } => {
+                if let Err(error) = self.server.rank_forked(Proc { job, rank }, pid) {
+                    host.log(
+                        Level::Warning,
+                        &format!("rank {rank} gets no PMIX_PROC_PID: {error:#}"),
+                    );
+                }
+            }
+            Input::Exited(rank, _) => {
+                self.server.process_ended(Proc { job, rank });
+                if job == self.job.map.name {
+                    self.running.remove(rank);
+                }
+                if let Some(seating) = &mut self.seating {
+                    seating.remove(Proc { job, rank });
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn take_seating(&mut self) -> Result<Seating> {
+        if let Some(seating) = self.seating.take() {
+            return Ok(seating);
+        }
+        let mut seating = Seating::new(&self.server, &self.job, self.cores.as_ref())?;
+        seating.add_running(&self.server, &self.job, &self.running, self.cores_per_rank);
+        Ok(seating)
+    }
+
+    fn keep(&mut self, request: &Request, done: Completion) -> Ticket {
+        let source = match request {
+            Request::Fetch { target: Proc { job, .. }, .. } | Request::JobInfo { job, .. } => {
+                Some(*job)
+            }
+            _ => None,
+        };
         self.last_ticket += 1;
-        self.pending.insert(self.last_ticket, done);
+        self.pending.insert(self.last_ticket, (done, source));
         self.last_ticket
+    }
+
+    fn output(&self, source: Proc, stream: Stream, text: String, host: &mut impl Host) {
+        let text = if text.ends_with('\n') { text } else { text + "\n" };
+        match self.children.get(source.job) {
+            Some(inside) => host.output_as(inside.output, stream, &text),
+            None => host.output(source.rank, stream, &text),
+        }
     }
 
     /// Deals with an upcall, or turns it into the protocol's input.
     fn admit(&mut self, upcall: Upcall, host: &mut impl Host) -> Option<Input> {
+        let of = |proc: Proc, input| Some(Input::Of(proc.job, Box::new(input)));
         match upcall {
-            Upcall::Connected(proc) => return Some(Input::Connected(proc.rank)),
-            Upcall::Finalized(proc) => return Some(Input::Finalized(proc.rank)),
+            Upcall::OfJob(index, upcall) => {
+                let job = Namespace { index, ..self.job.map.name };
+                return Some(Input::Of(job, Box::new(self.admit(*upcall, host)?)));
+            }
+            Upcall::Connected(proc) => return of(proc, Input::Connected(proc.rank)),
+            Upcall::Finalized(proc) => return of(proc, Input::Finalized(proc.rank)),
             Upcall::Dropped(rank, during) => return Some(Input::Dropped(rank, during)),
             Upcall::Waiting => return Some(Input::Waiting),
             Upcall::Raised { event, beyond_job } => {
                 return Some(Input::Raised { event, beyond_job });
             }
             Upcall::Committed(rank, read) => return Some(Input::Committed(rank, read)),
-            Upcall::Request(mut request, done) => {
-                if let Request::Spawn(spawn) = &mut request
-                    && let Err(error) = spawn.complete(&self.job)
-                {
-                    host.log(
-                        Level::Error,
-                        &format!("cannot start what rank {} spawned: {error:#}", spawn.parent.rank),
-                    );
+            Upcall::Completed(what) if self.children.are_all_local(&self.job, &what) => {
+                return Some(Input::CompletedLocally(what));
+            }
+            Upcall::Completed(_) => {}
+            Upcall::Request(mut request, done) => match self.complete(&mut request, host) {
+                Ok(()) => return Some(Input::Request(self.keep(&request, done), request)),
+                Err(error) => {
+                    host.log(Level::Error, &format!("{error:#}"));
                     done.answer(Err(Refusal::CannotStart));
-                    return None;
                 }
-                return Some(Input::Request(self.keep(done), request));
-            }
+            },
             Upcall::Incomplete(request, done) if self.job.map.fault_tolerant => {
-                return Some(Input::Request(self.keep(done), request));
+                return Some(Input::Request(self.keep(&request, done), request));
             }
-            Upcall::Incomplete(_, done) => {
+            Upcall::Incomplete(request, done) => {
                 // The ranks get no answer, and the job ends; see `Quirk::IgnoresFenceErrors`.
-                self.keep(done);
-                return Some(Input::MemberLost);
+                self.keep(&request, done);
+                let job = if let [job] = request.jobs()[..] { job } else { self.job.map.name };
+                return Some(Input::Of(job, Box::new(Input::MemberLost)));
             }
             Upcall::Abort { source, code, message, done } => {
                 let colon = if message.is_empty() { "" } else { ": " };
                 let line =
                     format!("rank {} called abort with code {code}{colon}{message}", source.rank);
-                host.output(source.rank, Stream::Stderr, &as_lines(line));
+                self.output(source, Stream::Stderr, line, host);
                 self.aborting.push_back((Instant::now() + ABORT_HOLD, done));
                 // Only eight bits of a code survive, and a failure must not turn into success.
                 let status = if code == 0 { 0 } else { (code as u8).max(1) };
-                return Some(Input::Abort { rank: source.rank, status });
+                return of(source, Input::Abort { rank: source.rank, status });
             }
-            Upcall::Output { source, stream, text } => {
-                host.output(source.rank, stream, &as_lines(text))
-            }
+            Upcall::Output { source, stream, text } => self.output(source, stream, text, host),
             Upcall::Log(level, text) => host.log(level, &text),
             Upcall::Notified(line) => {
                 let (level, text) = self.event_log.entry(line, self.job.host());
@@ -214,44 +320,111 @@ impl Node {
         None
     }
 
-    fn carry_out(&mut self, effect: Effect, host: &mut impl Host) -> Result<()> {
+    fn complete(&mut self, request: &mut Request, host: &mut impl Host) -> Result<()> {
+        let Request::DirectedSpawn(spawn, directives) = request else { return Ok(()) };
+        let rank = spawn.parent.rank;
+        let completed = self.take_seating().and_then(|seating| {
+            self.children.complete(
+                &self.job,
+                self.seating.insert(seating),
+                (spawn, directives),
+                host,
+            )
+        });
+        completed.with_context(|| format!("cannot start what rank {rank} spawned"))
+    }
+
+    /// `job` is the one whose ranks the effect is on, if it is on ranks.
+    fn carry_out(&mut self, job: Namespace, effect: Effect, host: &mut impl Host) -> Result<()> {
         match effect {
+            Effect::Of(job, effect) => self.carry_out(job, *effect, host)?,
             Effect::Send { to, message } => {
                 to.iter().try_for_each(|&to| host.send(to, &message))?
             }
             Effect::Answer(ticket, answer) => {
-                if let Some(done) = self.pending.remove(&ticket) {
+                if let Some((done, _)) = self.pending.remove(&ticket) {
                     done.answer(answer);
                 }
             }
-            Effect::ReadCommitted { rank, ended } => self.server.read_committed(rank, ended)?,
+            Effect::ReadCommitted { rank, ended } => {
+                self.server.read_committed_by(Proc { job, rank }, ended)?
+            }
             Effect::Inspect => {
-                self.protocol.handle(self.started.elapsed(), Input::Inspected(self.server.waits()))
+                self.feed(Input::Of(job, Box::new(Input::Inspected(self.server.waits_in(job)))))
             }
             Effect::Deliver(event) => self.server.deliver(&event)?,
-            Effect::Died(proc) => self.server.announce_death(proc)?,
-            Effect::Register(job, size) => self.server.introduce(job, size)?,
-            Effect::Spawn(mut origin, hosts) => {
-                library::hand_down(self.library, &mut origin);
-                let name = origin.name;
-                if let Err(error) = host.spawn(&self.job, origin, &hosts) {
-                    let ended =
-                        ChildEvent::Ended(Some(Failure { status: 1, note: format!("{error:#}") }));
-                    self.protocol.handle(self.started.elapsed(), Input::Child(name, ended));
-                }
+            Effect::Died(proc) => {
+                let to = if self.children.is_empty() { None } else { Some(job) };
+                notify::death(self.library, proc, self.protocol.ending_of(proc), to)?
             }
+            Effect::NotifyEnd { parent, child, failure } => {
+                notify::job_end(self.library, parent, child, failure.as_ref())?
+            }
+            Effect::Register(name, size) => match self.protocol.map_of(name) {
+                Some(map) => self.server.introduce_mapped(map, &self.job)?,
+                None => self.server.introduce(name, size)?,
+            },
+            Effect::StartInside(job) => self.start_inside(*job, host)?,
+            Effect::Signal(signal) => host.signal(job, signal),
+            Effect::Submit(job) => self.submit(*job, host),
+            Effect::Spawn(origin, hosts) => host.spawn(&self.job, origin, &hosts)?,
             Effect::Cancel(child) => host.cancel(child)?,
+            Effect::Withdraw(child) => host.withdraw(child)?,
             Effect::Watch(job) => host.watch(job)?,
             Effect::ListJobs => host.list_jobs()?,
             Effect::Log(level, text) => host.log(level, &text),
             Effect::Fail { status, note } => host.fail(status, &note),
             Effect::Probe(node) => host.probe(node)?,
-            Effect::Release => host.release(),
+            Effect::Release if job == self.job.map.name => host.release(),
+            Effect::Release => {
+                self.pending.retain(|_, (_, source)| *source != Some(job));
+                self.children.remove(&mut self.server, job)?
+            }
         }
         Ok(())
     }
-}
 
-fn as_lines(text: String) -> String {
-    if text.ends_with('\n') { text } else { text + "\n" }
+    fn submit(&mut self, mut job: SeparateJob, host: &mut impl Host) {
+        library::hand_down(self.library, &mut job.origin);
+        let name = job.origin.name;
+        match host.submit(&self.job, job) {
+            Ok(false) => {}
+            Ok(true) => self.feed(Input::Child(name, ChildEvent::Placed)),
+            Err(error) => {
+                let failure = Failure { status: 1, note: format!("{error:#}") };
+                self.feed(Input::Child(name, ChildEvent::Ended(Some(failure))));
+            }
+        }
+    }
+
+    /// The ranks that cannot be started count as having exited, so that their job can end.
+    fn start_inside(&mut self, job: InsideJob, host: &mut impl Host) -> Result<()> {
+        let (name, ranks) = (job.map.name, job.map.ranks_at(self.job.address().broker()));
+        let mut seating = self.take_seating()?;
+        let mut outcome = self.children.add(&self.job, &mut self.server, &mut seating, job);
+        let mut inputs = Vec::new();
+        for rank in ranks.iter() {
+            outcome = outcome.and_then(|()| {
+                let pid = self.children.start_rank(
+                    &self.server,
+                    &seating,
+                    Proc { job: name, rank },
+                    host,
+                )?;
+                inputs.push(Input::Forked { rank, pid });
+                Ok(())
+            });
+        }
+        self.seating = Some(seating);
+        if let Err(error) = outcome {
+            let unstarted = ranks.iter().skip(inputs.len());
+            inputs.push(Input::Broken(Failure { status: 1, note: format!("{error:#}") }));
+            inputs.extend(unstarted.map(|rank| Input::Exited(rank, Ending::Code(1))));
+        }
+        for input in inputs.into_iter().chain([Input::Launched]) {
+            self.note_process(name, &input, host);
+            self.feed(Input::Of(name, Box::new(input)));
+        }
+        Ok(())
+    }
 }

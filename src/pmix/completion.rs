@@ -85,12 +85,16 @@ impl Completion {
         })
     }
 
-    /// Does `first` just before the answer is given.
-    pub(super) fn after(self, first: impl FnOnce() + Send + 'static) -> Self {
-        Self(Some(Box::new(move |answer| {
-            first();
-            self.answer(answer);
-        })))
+    /// Asks `is_still_owed` just before the answer is given, and drops the answer unless it is.
+    pub(super) fn provided(
+        mut self,
+        is_still_owed: impl FnOnce() -> bool + Send + 'static,
+    ) -> Self {
+        Self(Some(Box::new(
+            move |answer| {
+                if is_still_owed() { self.give(answer) } else { drop(self.0.take()) }
+            },
+        )))
     }
 
     /// Answers on libpmix's thread; see `Quirk::CallbacksNeedItsThread`.

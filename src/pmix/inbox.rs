@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::completion::Completion;
 use super::guard::{self, Waker};
-use crate::job::{Committed, Event, Kind, Level, Proc, Rank, Request, Stream};
+use crate::job::{Collective, Committed, Event, Kind, Level, Proc, Rank, Request, Stream};
 
 /// What libpmix has called its host for, or what the hook on its sockets has seen.
 pub enum Upcall {
@@ -42,6 +42,18 @@ pub enum Upcall {
     Notified(String),
     /// The server cannot go on, for this reason.
     Broken(String),
+    /// One of the above about a rank of the job with this index. A bare one is about the host's own.
+    #[doc(hidden)]
+    OfJob(u16, Box<Upcall>),
+    /// A connect or disconnect of several jobs is over.
+    #[doc(hidden)]
+    Completed(Collective),
+}
+
+impl Upcall {
+    pub(super) fn of_job(self, index: u16) -> Self {
+        Self::OfJob(index, Box::new(self))
+    }
 }
 
 /// Upcalls carry no pointer of the host's, so this has to be global.

@@ -10,20 +10,30 @@ use super::library::Library;
 use super::quirks::Quirk;
 use super::topology::Topology;
 use super::values::infos::Infos;
-use crate::job::{IdSet, Job, NodeIndex, Proc, Rank};
+use crate::job::{IdSet, Job, JobMap, NodeIndex, Proc, Rank};
 use crate::launch::environment;
 
 /// The most nodes that are described to a libpmix that resolves by itself. Its time for that is quadratic.
 const MAX_DESCRIBED_NODES: u32 = 1024;
 
+/// How a job fits in with the others on its node.
+pub struct Tenancy {
+    /// The server's own namespace and rank.
+    pub server: (String, Rank),
+    /// How many `PMIX_NODE_RANK`s other jobs may be using.
+    pub first_node_rank: u16,
+}
+
 pub fn of_job(
     library: &Library,
     job: &Job,
+    tenancy: &Tenancy,
     topology: Option<&Topology>,
     cpus: &BTreeMap<Rank, IdSet>,
 ) -> Infos {
     let mut infos = Infos::default();
     add_job(&mut infos, job);
+    infos.string(PMIX_SERVER_NSPACE, &tenancy.server.0).rank(PMIX_SERVER_RANK, tenancy.server.1);
     if let Some(topology) = topology {
         infos.string(PMIX_HWLOC_XML_V2, &topology.xml);
     }
@@ -32,7 +42,7 @@ pub fn of_job(
     }
     add_apps(&mut infos, job);
     add_this_node(&mut infos, job);
-    add_local_ranks(&mut infos, library, job, topology, cpus);
+    add_local_ranks(&mut infos, library, job, tenancy, topology, cpus);
     if job.has_remote_keys() {
         add_other_nodes(&mut infos, job);
         add_remote_ranks(&mut infos, job);
@@ -43,6 +53,29 @@ pub fn of_job(
         {
             add_other_nodes(&mut infos, job);
         }
+    }
+    infos
+}
+
+/// For a job whose ranks another server serves. libpmix sends all of these along with each get.
+pub fn of_remote_job(library: &Library, map: &JobMap, own: &Job) -> Infos {
+    let mut infos = Infos::default();
+    infos.u32(PMIX_JOB_SIZE, map.size()).u32(PMIX_NUM_NODES, map.nodes.len());
+    if map.nodes.len() <= MAX_DESCRIBED_NODES {
+        infos.string(PMIX_NODE_LIST, map.hosts.join(","));
+    }
+    let neighbours = map.ranks_at(own.address().broker());
+    if let Some(first) = neighbours.first()
+        && !Quirk::KeepsOtherServersPeersFromRanks.affects(library.version)
+    {
+        infos.nested(PMIX_NODE_INFO_ARRAY, |infos| {
+            infos
+                .string(PMIX_HOSTNAME, own.host())
+                .u32(PMIX_NODEID, own.index)
+                .string(PMIX_LOCAL_PEERS, listed(&neighbours))
+                .u32(PMIX_LOCAL_SIZE, neighbours.len())
+                .rank(PMIX_LOCALLDR, first);
+        });
     }
     infos
 }
@@ -65,8 +98,6 @@ fn add_job(infos: &mut Infos, job: &Job) {
         .u32(PMIX_NUM_NODES, job.map.nodes.len())
         .u32(PMIX_JOB_NUM_APPS, job.apps.len() as u32)
         .rank(PMIX_NPROC_OFFSET, 0)
-        .string(PMIX_SERVER_NSPACE, server_namespace(job))
-        .rank(PMIX_SERVER_RANK, job.index)
         .string(PMIX_MAPBY, if round_robin { "BYNODE" } else { "BYSLOT" })
         .string(PMIX_RANKBY, if round_robin { "NODE" } else { "SLOT" })
         .string(PMIX_BINDTO, if job.binding.is_per_rank() { "CORE" } else { "NONE" })
@@ -155,6 +186,7 @@ fn add_local_ranks(
     infos: &mut Infos,
     library: &Library,
     job: &Job,
+    tenancy: &Tenancy,
     topology: Option<&Topology>,
     cpus: &BTreeMap<Rank, IdSet>,
 ) {
@@ -163,7 +195,8 @@ fn add_local_ranks(
     for (local_rank, (&rank, cpus)) in (0..=u16::MAX).zip(cpus) {
         let locality = localities.entry(cpus).or_insert_with(|| topology?.locality(library, cpus));
         infos.nested(PMIX_PROC_DATA, |infos| {
-            add_place(infos, job, rank, job.node(), local_rank);
+            let node_rank = local_rank.saturating_add(tenancy.first_node_rank);
+            add_place(infos, job, rank, job.node(), [local_rank, node_rank]);
             infos
                 .string(PMIX_PROCDIR, job.rank_dir(rank).as_os_str().as_bytes())
                 .string(PMIX_CPUSET, cpus.to_string());
@@ -196,7 +229,8 @@ fn add_remote_ranks(infos: &mut Infos, job: &Job) {
             continue;
         }
         for (local_rank, rank) in (0..=u16::MAX).zip(ranks.iter()) {
-            infos.nested(PMIX_PROC_DATA, |infos| add_place(infos, job, rank, node, local_rank));
+            infos
+                .nested(PMIX_PROC_DATA, |infos| add_place(infos, job, rank, node, [local_rank; 2]));
         }
     }
     infos.string(PMIX_NODE_MAP, job.map.hosts.join(",")).string(PMIX_PROC_MAP, lists.join(";"));
@@ -211,20 +245,27 @@ fn add_outline(infos: &mut Infos, job: &Job) {
             && node != job.node()
         {
             let local_rank = job.map.ranks_of(node).position(rank).unwrap_or(0) as u16;
-            infos.nested(PMIX_PROC_DATA, |infos| add_place(infos, job, rank, node, local_rank));
+            infos
+                .nested(PMIX_PROC_DATA, |infos| add_place(infos, job, rank, node, [local_rank; 2]));
         }
     }
 }
 
 /// libpmix wants the rank first.
-fn add_place(infos: &mut Infos, job: &Job, rank: Rank, node: NodeIndex, local_rank: u16) {
+fn add_place(
+    infos: &mut Infos,
+    job: &Job,
+    rank: Rank,
+    node: NodeIndex,
+    [local_rank, node_rank]: [u16; 2],
+) {
     infos
         .rank(PMIX_RANK, rank)
         .rank(PMIX_GLOBAL_RANK, rank)
         .u32(PMIX_NODEID, node.0)
         .string(PMIX_HOSTNAME, job.map.host_name(node))
         .u16(PMIX_LOCAL_RANK, local_rank)
-        .u16(PMIX_NODE_RANK, local_rank)
+        .u16(PMIX_NODE_RANK, node_rank)
         .u32(PMIX_REINCARNATION, 0);
     add_parent(infos, job);
     if let Some((number, app)) = job.app_of(rank) {

@@ -8,6 +8,7 @@ mod inbox;
 mod init;
 mod keys;
 mod library;
+pub(crate) mod notify;
 mod quirks;
 mod server;
 mod sockets;

@@ -24,6 +24,7 @@ pub enum Quirk {
     ResolvesWithoutHost,
     CrashesOnRankWithoutHost,
     NeedsKeysOfLastRank,
+    KeepsOtherServersPeersFromRanks,
     FinalizeHangs,
     TreematchNeedsEveryNode,
     HanCrashesAfterDeath,
@@ -149,6 +150,13 @@ const TABLE: &[Row] = &[
         upstream: "PMIx_Init",
         fault: "fails if the last rank has no keys",
         remedy: "that rank always has some",
+    },
+    Row {
+        quirk: Quirk::KeepsOtherServersPeersFromRanks,
+        versions: OLDEST..(6, 0, 0),
+        upstream: "_cnct, with Open MPI 5's ompi_dpm_connect_accept",
+        fault: "tells only the rank that spawns of another server's ranks on its node",
+        remedy: "none is told, or they would disagree on their neighbours",
     },
     Row {
         quirk: Quirk::FinalizeHangs,

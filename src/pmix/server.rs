@@ -12,18 +12,21 @@ use flux_pmix_libpmix::sys::*;
 use flux_pmix_libpmix::without_signals;
 use nix::unistd::{getegid, geteuid};
 
-use super::completion::{end_callbacks, ignore, on_progress_thread};
+use super::completion::{end_callbacks, on_progress_thread};
 use super::components::Components;
 use super::descriptors::check_descriptors;
 use super::guard::{Waker, catch_panic};
 use super::inbox::{self, Upcall};
 use super::init::init;
+use super::keys::Tenancy;
 use super::library::Library;
 use super::topology::Topology;
 use super::values::infos::Infos;
-use super::values::view::{self, Unpacked};
-use super::{keys, quirks, sockets, upcalls};
-use crate::job::{Address, Committed, Event, IdSet, Job, Level, Namespace, Proc, Rank, Wait};
+use super::values::view;
+use super::{keys, notify, quirks, sockets, upcalls};
+use crate::job::{
+    Address, Committed, Event, IdSet, Job, JobMap, Level, Namespace, Proc, Rank, Wait,
+};
 
 /// See `Quirk::FinalizeHangs`.
 const STOP_DEADLINE: Duration = Duration::from_millis(1500);
@@ -33,6 +36,9 @@ const STOP_DEADLINE: Duration = Duration::from_millis(1500);
 pub struct Server {
     library: &'static Library,
     job: Namespace,
+    /// The server's own namespace and rank.
+    identity: (String, Rank),
+    topology: Option<Topology>,
     handler: Option<usize>,
     /// The indexes registered under each home, which stay small however many jobs are spawned.
     namespaces: BTreeMap<Address, IdSet>,
@@ -44,6 +50,19 @@ pub struct Server {
 impl Server {
     /// Starts the server and registers the job. No other thread may be using the environment.
     pub fn start(library: &'static Library, job: &Job, wake: Waker) -> Result<Self> {
+        Self::start_empty(library, job, wake)?.or_stop(|server| server.register(job, 0))
+    }
+
+    /// For a step of starting. The first error is the one that explains.
+    pub(crate) fn or_stop(mut self, step: impl FnOnce(&mut Self) -> Result<()>) -> Result<Self> {
+        match step(&mut self) {
+            Ok(()) => Ok(self),
+            Err(error) => self.stop().or(Ok(())).and(Err(error)),
+        }
+    }
+
+    /// Leaves it to the caller to register the job.
+    pub(crate) fn start_empty(library: &'static Library, job: &Job, wake: Waker) -> Result<Self> {
         check_descriptors()?;
         inbox::open(wake);
         for line in quirks::workarounds_for(library.version) {
@@ -55,8 +74,6 @@ impl Server {
                 inbox::log(Level::Warning, format!("ranks get no topology: {error:#}"))
             })
             .ok();
-        let (ranks, xml) = (job.local_ranks(), topology.as_ref().map(|known| known.xml.as_str()));
-        let cpus = ranks.iter().zip(job.binding.per_rank(xml, ranks.len() as usize)?).collect();
         init(library, job, topology.as_ref(), guarded)?;
         let corrections = Components::new(guarded).corrections(&job.variables);
         if job.is_leader() {
@@ -67,51 +84,79 @@ impl Server {
                 inbox::log(Level::Warning, text);
             }
         }
-        let mut server = Self {
+        let server = Self {
             library,
             job: job.map.name,
+            identity: (keys::server_namespace(job), job.index),
+            topology,
             handler: None,
             namespaces: BTreeMap::new(),
-            cpus,
+            cpus: BTreeMap::new(),
             corrections,
         };
-        match server.register(job, topology.as_ref()) {
-            Ok(()) => Ok(server),
-            Err(error) => {
-                // The first error is the one that explains.
-                let _ = server.stop();
-                Err(error)
-            }
-        }
+        server.or_stop(Self::register_event_handler)
     }
 
-    fn register(&mut self, job: &Job, topology: Option<&Topology>) -> Result<()> {
-        let api = &self.library.api;
+    fn register_event_handler(&mut self) -> Result<()> {
+        let register = self.library.api.PMIx_Register_event_handler;
         let (codes, infos, handler) =
             (ptr::null_mut(), ptr::null_mut(), Some(upcalls::on_event as _));
         // SAFETY: no codes make a default handler, and without a callback the call blocks.
-        let id = unsafe {
-            (api.PMIx_Register_event_handler)(codes, 0, infos, 0, handler, None, ptr::null_mut())
-        };
-        self.library.check("PMIx_Register_event_handler", id.min(SUCCESS))?;
+        let id = unsafe { register(codes, 0, infos, 0, handler, None, ptr::null_mut()) };
         self.handler = usize::try_from(id).ok();
+        self.library.check("PMIx_Register_event_handler", id.min(SUCCESS))
+    }
 
-        let ranks = job.local_ranks();
+    /// The machine as hwloc XML.
+    pub(crate) fn topology(&self) -> Option<&str> {
+        self.topology.as_ref().map(|topology| topology.xml.as_str())
+    }
+
+    /// Registers a job that has ranks here: the host's own, or one spawned inside it.
+    pub(crate) fn register(&mut self, job: &Job, first_node_rank: u16) -> Result<()> {
+        let (name, ranks) = (job.map.name, job.local_ranks());
         ensure!(ranks.len() <= 1 << 16, "PMIx cannot number {} ranks on one node", ranks.len());
-        self.register_namespace(
-            self.job,
-            ranks.len(),
-            keys::of_job(self.library, job, topology, &self.cpus),
-        )?;
+        let cpus = ranks
+            .iter()
+            .zip(job.binding.per_rank(self.topology(), ranks.len() as usize)?)
+            .collect();
+        let tenancy = Tenancy { server: self.identity.clone(), first_node_rank };
+        let keys = keys::of_job(self.library, job, &tenancy, self.topology.as_ref(), &cpus);
+        self.register_namespace(name, ranks.len(), keys)?;
+        if name == self.job {
+            self.cpus = cpus;
+        }
         let (uid, gid, none) = (geteuid().as_raw(), getegid().as_raw(), ptr::null_mut());
-        for rank in ranks.iter() {
+        for proc in ranks.iter().map(|rank| Proc { job: name, rank }.into()) {
+            let register = self.library.api.PMIx_server_register_client;
             // SAFETY: without a callback the call blocks, so the process outlives its use.
-            let status = unsafe {
-                (api.PMIx_server_register_client)(&self.proc(rank), uid, gid, none, None, none)
-            };
+            let status = unsafe { register(&proc, uid, gid, none, None, none) };
             self.library.check("PMIx_server_register_client", status)?;
         }
         Ok(())
+    }
+
+    /// Frees all that libpmix holds of a job spawned inside, and leaves it known as a remote one.
+    /// The caller answers the gets from that job first.
+    pub(crate) fn retire(&mut self, map: &JobMap) -> Result<()> {
+        sockets::job_ended(map.name);
+        let name = CString::new(map.name.to_string())?;
+        // SAFETY: without a callback the call blocks, so the name outlives its use.
+        unsafe {
+            (self.library.api.PMIx_server_deregister_nspace)(name.as_ptr(), None, ptr::null_mut())
+        };
+        if upcalls::forget_gets_from(map.name) {
+            let text =
+                format!("a get from job {} came just as that ended, and has no answer", map.name);
+            inbox::log(Level::Warning, text);
+        }
+        self.namespaces.entry(map.name.home).or_default().remove(map.name.index.into());
+        self.introduce(map.name, map.size())
+    }
+
+    /// Like [`Self::introduce`], with more keys. `own` is the host's job.
+    pub(crate) fn introduce_mapped(&mut self, map: &JobMap, own: &Job) -> Result<()> {
+        self.register_namespace(map.name, 0, keys::of_remote_job(self.library, map, own))
     }
 
     /// Has libpmix know that another job exists and has no rank here. Collectives that name a job
@@ -126,12 +171,12 @@ impl Server {
     }
 
     /// Gives a rank that has been started its `PMIX_PROC_PID`.
-    pub(crate) fn rank_forked(&self, rank: Rank, pid: i32) -> Result<()> {
+    pub(crate) fn rank_forked(&self, proc: Proc, pid: i32) -> Result<()> {
         let data = pmix_value__bindgen_ty_1 { pid };
         let mut value = pmix_value_t { type_: PMIX_PID as u16, data };
         let store = self.library.api.PMIx_Store_internal;
         // SAFETY: the call blocks until libpmix has copied the process, the key and the value.
-        let status = unsafe { store(&self.proc(rank), PMIX_PROC_PID.as_ptr(), &mut value) };
+        let status = unsafe { store(&proc.into(), PMIX_PROC_PID.as_ptr(), &mut value) };
         self.library.check("PMIx_Store_internal", status)
     }
 
@@ -157,16 +202,20 @@ impl Server {
         self.library.check("PMIx_server_register_nspace", status)
     }
 
-    fn proc(&self, rank: Rank) -> pmix_proc_t {
-        Proc { job: self.job, rank }.into()
+    fn own(&self, rank: Rank) -> Proc {
+        Proc { job: self.job, rank }
     }
 
     /// The variables by which a rank finds this server.
     pub fn contact_variables(&self, rank: Rank) -> Result<Vec<(String, String)>> {
+        self.contact_variables_of(self.own(rank))
+    }
+
+    pub(crate) fn contact_variables_of(&self, proc: Proc) -> Result<Vec<(String, String)>> {
         let mut list: *mut *mut c_char = ptr::null_mut();
         // SAFETY: libpmix builds a null-terminated array with malloc, all of which is ours to free.
         let (status, entries) = unsafe {
-            let status = (self.library.api.PMIx_server_setup_fork)(&self.proc(rank), &mut list);
+            let status = (self.library.api.PMIx_server_setup_fork)(&proc.into(), &mut list);
             let entries = view::strings(list);
             view::slice(list, entries.len()).iter().for_each(|entry| libc::free(entry.cast()));
             libc::free(list.cast());
@@ -188,21 +237,37 @@ impl Server {
     }
 
     pub fn upcalls(&self) -> VecDeque<Upcall> {
-        inbox::collect()
+        let in_released_form = |upcall| match upcall {
+            Upcall::OfJob(index, upcall) if index == self.job.index => *upcall,
+            upcall => upcall,
+        };
+        inbox::collect().into_iter().map(in_released_form).collect()
     }
 
     /// What the local ranks wait for. After this has found nothing, the next wait is announced.
     pub fn waits(&self) -> Vec<Wait> {
-        sockets::waits()
+        self.waits_in(self.job)
+    }
+
+    pub(crate) fn waits_in(&self, job: Namespace) -> Vec<Wait> {
+        sockets::waits(job)
     }
 
     /// Call this before collecting upcalls, so that they tell how far the rank had come.
     pub fn rank_ended(&self, rank: Rank) {
-        sockets::rank_ended(rank);
+        self.process_ended(self.own(rank));
+    }
+
+    pub(crate) fn process_ended(&self, proc: Proc) {
+        sockets::rank_ended(proc);
     }
 
     /// Leads to an [`Upcall::Committed`]: once the rank has committed, or at once if it has `ended`.
     pub fn read_committed(&self, rank: Rank, ended: bool) -> Result<()> {
+        self.read_committed_by(self.own(rank), ended)
+    }
+
+    pub(crate) fn read_committed_by(&self, proc: Proc, ended: bool) -> Result<()> {
         unsafe extern "C" fn on_read(
             status: i32,
             bytes: *mut c_char,
@@ -213,49 +278,35 @@ impl Server {
                 // SAFETY: libpmix lends the bytes for this call.
                 let bytes = unsafe { view::slice(bytes.cast::<u8>(), length) };
                 let data = (status == SUCCESS && length > 0).then(|| Bytes::copy_from_slice(bytes));
-                let (rank, last) = ((tag.addr() >> 1) as Rank, tag.addr() & 1 == 1);
-                inbox::post(Upcall::Committed(rank, Committed { data, last }));
+                let tag = tag.addr() as u64;
+                let (index, rank, last) = ((tag >> 33) as u16, (tag >> 1) as Rank, tag & 1 == 1);
+                inbox::post(Upcall::Committed(rank, Committed { data, last }).of_job(index));
             })
         }
         // A read may never be answered, so its tag must not own memory.
-        let tag = ptr::without_provenance_mut((rank as usize) << 1 | usize::from(ended));
+        let (index, rank) = (proc.job.index, proc.rank);
+        let tag = u64::from(index) << 33 | u64::from(rank) << 1 | u64::from(ended);
+        let tag = ptr::without_provenance_mut(usize::try_from(tag)?);
         // SAFETY: libpmix copies the process, and only hands the tag back.
         let status = unsafe {
-            (self.library.api.PMIx_server_dmodex_request)(&self.proc(rank), Some(on_read), tag)
+            (self.library.api.PMIx_server_dmodex_request)(&proc.into(), Some(on_read), tag)
         };
         if ended {
             // This comes second, so it counts only if the rank never committed.
             let nothing = Committed { data: None, last: true };
-            on_progress_thread(move || inbox::post(Upcall::Committed(rank, nothing)));
+            on_progress_thread(move || inbox::post(Upcall::Committed(rank, nothing).of_job(index)));
         }
         self.library.check("PMIx_server_dmodex_request", status)
     }
 
     /// Gives an event from another node to the local ranks in its range.
     pub fn deliver(&self, event: &Event) -> Result<()> {
-        let attributes = Unpacked::new(self.library, &event.attributes)?;
-        self.notify(event.code, event.source, event.range, attributes.into())
+        notify::deliver(self.library, event)
     }
 
     /// Tells the local ranks of a death, in the form that Open MPI's fault tolerance expects.
     pub fn announce_death(&self, dead: Proc) -> Result<()> {
-        let mut infos = Infos::default();
-        infos.proc(PMIX_EVENT_AFFECTED_PROC, dead);
-        self.notify(PMIX_ERR_PROC_TERM_WO_SYNC, dead, PMIX_RANGE_LOCAL as u8, infos)
-    }
-
-    fn notify(&self, code: i32, source: Proc, range: u8, mut infos: Infos) -> Result<()> {
-        infos.flag(upcalls::RELAYED, true);
-        let source = Box::new(pmix_proc_t::from(source));
-        let (notify, none) = (self.library.api.PMIx_Notify_event, ptr::null_mut());
-        // SAFETY: libpmix copies the source and the attributes, from 6.1 only on its own thread.
-        // They live until that has had its turn.
-        let status = unsafe {
-            notify(code, &*source, range, infos.as_mut_ptr(), infos.len(), Some(ignore), none)
-        };
-        // Not in the call's own callback, which never comes for an event that libpmix caches.
-        on_progress_thread(move || drop((source, infos)));
-        self.library.check("PMIx_Notify_event", status)
+        notify::death(self.library, dead, None, None)
     }
 
     /// Refuses what is pending and ends the server, or gives up on it at the deadline.

@@ -33,6 +33,9 @@ pub struct Topology {
     pub xml: String,
 }
 
+// SAFETY: hwloc's topology belongs to no thread, and is only read once it has been loaded.
+unsafe impl Send for Topology {}
+
 impl Topology {
     /// Loads the host's XML, which is several times faster, or else looks at the machine.
     pub fn load(library: &Library, xml: Option<&str>) -> Result<Self> {

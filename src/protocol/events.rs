@@ -3,27 +3,26 @@
 //! The raising node sends `Event` along its job's tree, and to the leader of each connected job,
 //! which sends it along its own. libpmix has already given it to the raising node's ranks.
 
-use super::engine::context::Context;
-use super::engine::io::Effect;
+use super::engine::context::{Context, EventId, Notice};
 use super::engine::wire::messages;
 use super::jobs::Jobs;
 use crate::job::Event;
 
 messages! {
     EventMessage of Events {
-        1 => Event { event: Event },
+        1 => Event { id: EventId, event: Event },
     }
 }
 
-pub fn raise(cx: &mut Context, jobs: &Jobs, event: Event, to_connected_jobs: bool) {
-    let message = EventMessage::Event { event };
+pub fn raise(cx: &mut Context, jobs: &Jobs, id: EventId, event: Event, to_connected_jobs: bool) {
+    let message = EventMessage::Event { id, event };
     if to_connected_jobs {
-        let leaders = jobs.connected(cx).map(|job| job.leader()).collect();
+        let leaders = jobs.connected(cx).map(|job| job.leading_endpoint()).collect();
         cx.tell_jobs(leaders, message.clone());
     }
     cx.tell_others(message);
 }
 
-pub fn on_message(cx: &mut Context, EventMessage::Event { event }: EventMessage) {
-    cx.emit(Effect::Deliver(event));
+pub fn on_message(cx: &mut Context, EventMessage::Event { id, event }: EventMessage) {
+    cx.notices.push_back(Notice::Event(id, event));
 }

@@ -12,25 +12,29 @@ use super::engine::gather::{Ask, Partial, Round};
 use super::engine::wire::{Envelope, Header, Message};
 use super::events::EventMessage;
 use super::health::samples as health_samples;
-use super::jobs::JobsMessage;
+use super::jobs::{Hope, JobsMessage, StartReport};
 use super::modex::ModexMessage;
 use super::publish::{PublishMessage, sample_stored};
 use super::query::QueryMessage;
+use crate::job::mapping::Mapping;
 use crate::job::publish::{Lookup, NameRequest, Scope};
 use crate::job::query::ProcInfo;
+use crate::job::spawn::{InsideJob, Origin, OutputOwner};
 use crate::job::{
-    Address, BrokerRank, Ending, Event, Failure, IdSet, JobMap, Layout, Namespace, Proc, Refusal,
+    Address, App, BrokerRank, Ending, Endpoint, Event, Failure, IdSet, JobKey, JobMap, Layout,
+    Namespace, Proc, Refusal,
 };
 
-const NODE: Address = Address { job: 7, node: 3 };
-const JOB: Namespace = Namespace { home: NODE, index: 1 };
+const NODE: Endpoint = Endpoint { job: JobKey { id: 7, index: 2 }, node: 3 };
+const JOB: Namespace = Namespace { home: Address { job: 7, node: 3 }, index: 1 };
 const PROC: Proc = Proc { job: JOB, rank: 9 };
 
 /// A line for each message: its name and its bytes. Each must also read back as it was.
 fn lines<M: Message + Clone + Debug + PartialEq>(messages: impl IntoIterator<Item = M>) -> String {
     let mut text = String::new();
     for message in messages {
-        let bytes = Header { from: NODE, series: 5, relay: false }.encode(message.clone()).unwrap();
+        let bytes =
+            Header { from: NODE, to: 4, series: 5, relay: false }.encode(message.clone()).unwrap();
         assert_eq!(Envelope::open(&bytes).unwrap().read::<M>().unwrap(), message);
         let name = format!("{message:?}");
         writeln!(text, "{:?}.{} {bytes:x}", M::FEATURE, name.split(' ').next().unwrap()).unwrap();
@@ -83,7 +87,7 @@ fn publish() -> String {
     ])
 }
 
-fn jobs() -> String {
+fn jobs(ask: Ask) -> String {
     use JobsMessage::*;
     let (layout, hosts) = (Layout::even(1, 2).unwrap(), vec!["h".into()]);
     let map = Arc::new(JobMap {
@@ -94,12 +98,33 @@ fn jobs() -> String {
         hosts,
         fault_tolerant: true,
     });
+    let mut mapping = Mapping {
+        hosts: crate::job::hostfile::read_list("h:2", None).unwrap(),
+        ..Mapping::default()
+    };
+    mapping
+        .read_map_by("ppr:2:numa:PE=3")
+        .and(mapping.read_rank_by("node"))
+        .and(mapping.read_bind_to("core"))
+        .unwrap();
+    let (failure, spawner) = (Failure { status: 2, note: "n".into() }, NODE.address());
+    let app =
+        App { ranks: IdSet::below(2), argv: vec!["a".into()], cwd: "/".into(), ..App::default() };
+    let job = Box::new(InsideJob {
+        map: map.clone(),
+        origin: Origin { name: JOB, parent: PROC, spawner, apps: vec![app] },
+        mappings: vec![mapping.clone()],
+        output: OutputOwner { node: spawner, rank: 1 },
+    });
+    let (answered, answer) = (IdSet::one(1), StartReport { failed: true });
+    let partial = Partial { round: ask.round, answered, silent: IdSet::default(), answer };
     let state = JobState {
-        map,
+        map: map.clone(),
+        endings: [(Ending::Signal(9), IdSet::one(1))].into(),
         series: 5,
         dead: IdSet::one(1),
         over: false,
-        failure: Some(Failure { status: 2, note: "n".into() }),
+        failure: Some(failure.clone()),
     };
     lines([
         Subscribe { job: JOB },
@@ -107,20 +132,26 @@ fn jobs() -> String {
         State { job: JOB, state: None },
         ReserveName { ticket: 1, port: Some("p".into()) },
         NameReserved { ticket: 1, name: Some(JOB) },
-        ChildLaunched { state, spawner: NODE },
-        ChildStarted { name: JOB, size: 2 },
+        ChildLaunched { state },
+        ChildStarted { map: map.clone() },
         ChildEnded { name: JOB },
+        Gone { job: JOB },
+        Unsubscribe {},
+        FindCores { name: JOB, programs: vec![(2, mapping)] },
+        CoresReserved { map },
+        NoCores { name: JOB, cause: "c".into(), hope: Hope::Ranks },
+        ReturnCores { name: JOB, ranks: Some(IdSet::one(1)) },
+        StartInside { job },
+        AskStarted { ask },
+        Started { partial },
+        Kill { failure, abandoned: true },
+        NodeLost { broker: BrokerRank(2) },
+        InsideEnded { name: JOB, failure: None },
     ])
 }
 
-fn events_health_and_query() -> String {
-    let round = Round { asker: NODE, number: 1, round: 2 };
-    let ask = Ask {
-        round,
-        brokers: IdSet::below(4),
-        limit: Duration::from_secs(5),
-        margin: Duration::from_secs(1),
-    };
+fn events_health_and_query(ask: Ask) -> String {
+    let round = ask.round;
     let row = ProcInfo {
         proc: PROC,
         host: "h".into(),
@@ -132,6 +163,7 @@ fn events_health_and_query() -> String {
     let partial =
         Partial { round, answered: IdSet::one(1), silent: IdSet::one(2), answer: vec![row] };
     lines([EventMessage::Event {
+        id: 6,
         event: Event { code: -1, source: PROC, range: 3, attributes: "a".into() },
     }]) + &lines(health_samples(ask.clone()))
         + &lines([QueryMessage::AskProcTable { ask }, QueryMessage::ProcTable { partial }])
@@ -139,6 +171,14 @@ fn events_health_and_query() -> String {
 
 #[test]
 fn every_message_keeps_its_bytes() {
-    let actual = [collective_and_modex(), events_health_and_query(), publish(), jobs()].concat();
+    let ask = Ask {
+        round: Round { asker: NODE, number: 1, round: 2 },
+        brokers: IdSet::below(4),
+        limit: Duration::from_secs(5),
+        margin: Duration::from_secs(1),
+    };
+    let actual =
+        [collective_and_modex(), events_health_and_query(ask.clone()), publish(), jobs(ask)]
+            .concat();
     assert!(actual == include_str!("golden_bytes.txt"), "the bytes are now:\n{actual}");
 }

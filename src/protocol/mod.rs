@@ -1,7 +1,8 @@
 //! What the nodes of a job say to each other.
 //!
-//! `engine` is what every feature stands on, `router` hands each input to its feature, and the other
-//! modules are the features. Each of those owns its requests, messages, timers and state.
+//! `engine` is what every feature stands on, `tenants` hands each input to its job, `router` hands it
+//! to its feature, and the other modules are the features.
+//! Each of those owns its requests, messages, timers and state.
 //!
 //! Nothing here does I/O or reads a clock. The caller passes each [`Input`] to
 //! [`Protocol::handle`] with the time, carries out what [`Protocol::poll_effect`] gives, and passes
@@ -21,11 +22,12 @@ mod publish;
 mod query;
 mod released;
 mod router;
+mod tenants;
 
 pub use engine::io::{Config, Effect, Input, Ticket, Time};
 pub use engine::overlay::Overlay;
 pub use engine::wire;
 pub(crate) use health::ABORT_HOLD;
-pub use router::Protocol;
+pub use tenants::Protocol;
 
 pub use crate::job::spawn::ChildEvent;

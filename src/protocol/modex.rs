@@ -12,7 +12,7 @@ use super::engine::deadlines::Deadlines;
 use super::engine::io::{Effect, Ticket, Time};
 use super::engine::wire::messages;
 use super::health::LocalRanks;
-use crate::job::{Address, Answer, Committed, Proc, Rank, Refusal, Reply};
+use crate::job::{Answer, Committed, Endpoint, Proc, Rank, Refusal, Reply};
 
 /// How long a rank that has committed gets to add a missing key, unless the asker says. Asking
 /// for a key that never comes is legal, and libpmix waits as long for a rank on the same node.
@@ -41,7 +41,7 @@ pub struct Modex {
 }
 
 struct RemoteGet {
-    from: Address,
+    from: Endpoint,
     ticket: Ticket,
     key: Option<String>,
     patient_until: Time,
@@ -69,7 +69,7 @@ impl Modex {
         &mut self,
         cx: &mut Context,
         ranks: &LocalRanks,
-        from: Address,
+        from: Endpoint,
         message: ModexMessage,
     ) {
         match message {
@@ -178,11 +178,12 @@ fn read(cx: &mut Context, ranks: &LocalRanks, rank: Rank) {
     cx.emit(Effect::ReadCommitted { rank, ended: ranks.exit_of(rank).is_some() });
 }
 
-fn node_of(cx: &Context, target: Proc) -> Result<Address, Refusal> {
+fn node_of(cx: &Context, target: Proc) -> Result<Endpoint, Refusal> {
     if cx.dead_of(target.job).is_some_and(|dead| dead.contains(target.rank)) {
         return Err(Refusal::Unreachable);
     }
-    cx.map_of(target.job)?.address_of(target.rank).ok_or(Refusal::NotFound)
+    let map = cx.map_of(target.job)?;
+    Ok(Endpoint::at(map.address_of(target.rank).ok_or(Refusal::NotFound)?, map.name.index))
 }
 
 /// libpmix packs each key as a C string. A value that happens to look like the key only ends the

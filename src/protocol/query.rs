@@ -14,7 +14,7 @@ use super::engine::wire::{Message, messages};
 use super::health::LocalRanks;
 use super::jobs::Jobs;
 use crate::job::query::{ProcInfo, ProcTableQuery, Query, QueryResults};
-use crate::job::{Address, App, IdSet, Namespace, Refusal, Reply};
+use crate::job::{App, Endpoint, IdSet, Namespace, Refusal, Reply};
 
 /// A node may have been lost or stopped, which is when tools ask.
 pub const TIME_LIMIT: Duration = Duration::from_secs(10);
@@ -74,7 +74,7 @@ impl Queries {
                     cx.brokers_with_survivors(map, &map.all_ranks())
                 };
                 self.pending.insert(ticket, results);
-                self.proc_tables.begin(cx, ticket, map.id, brokers, TIME_LIMIT);
+                self.proc_tables.begin(cx, ticket, map.key(), brokers, TIME_LIMIT);
                 self.answer_gathered(cx);
                 return Ok(());
             }
@@ -87,7 +87,7 @@ impl Queries {
         &mut self,
         cx: &mut Context,
         ranks: &LocalRanks,
-        from: Address,
+        from: Endpoint,
         message: QueryMessage,
     ) {
         match message {

@@ -1,14 +1,16 @@
-//! The released forms of two requests, which users of the crate may still make.
+//! The released forms of three requests, which users of the crate may still make.
 
 use std::collections::BTreeSet;
 
-use super::engine::io::Ticket;
+use super::engine::io::{Effect, Ticket};
 use crate::job::query::Query;
-use crate::job::{Answer, Reply, Request};
+use crate::job::spawn::Directives;
+use crate::job::{Reply, Request};
 
 #[derive(Default)]
 pub struct ReleasedForms {
     surveys: BTreeSet<Ticket>,
+    has_seen_spawn: bool,
 }
 
 impl ReleasedForms {
@@ -20,17 +22,36 @@ impl ReleasedForms {
                 self.surveys.insert(ticket);
                 Request::Query(table.map_or(Query::Namespaces, Query::ProcTable))
             }
+            Request::Spawn(spawn) => {
+                self.has_seen_spawn = true;
+                let directives = Directives::of_hosts(&spawn);
+                Request::DirectedSpawn(spawn, directives)
+            }
             request => request,
         }
     }
 
-    /// The answer as its asker expects it.
-    pub fn answer(&mut self, ticket: Ticket, answer: Answer) -> Answer {
-        match (self.surveys.remove(&ticket), answer) {
-            (true, Ok(Reply::Query(results))) => {
-                Ok(Reply::Survey { jobs: results.namespaces, processes: results.proc_table })
+    /// The effect as the caller expects it.
+    pub fn effect(&mut self, effect: Effect) -> Effect {
+        match effect {
+            Effect::Answer(ticket, answer) if self.surveys.remove(&ticket) => {
+                Effect::Answer(ticket, answer.map(as_survey))
             }
-            (_, answer) => answer,
+            Effect::Submit(job) if self.has_seen_spawn => {
+                let hosts = job.host_names();
+                Effect::Spawn(job.origin, hosts)
+            }
+            Effect::Withdraw(job) if self.has_seen_spawn => Effect::Cancel(job),
+            effect => effect,
         }
+    }
+}
+
+fn as_survey(reply: Reply) -> Reply {
+    match reply {
+        Reply::Query(results) => {
+            Reply::Survey { jobs: results.namespaces, processes: results.proc_table }
+        }
+        reply => reply,
     }
 }

@@ -1,4 +1,4 @@
-//! Hands each input, message and timer to the feature that it concerns.
+//! Hands each input, message and timer of one job to the feature that it concerns.
 
 use std::time::Duration;
 
@@ -6,32 +6,47 @@ use anyhow::Result;
 use bytes::Bytes;
 
 use super::collective::Collectives;
-use super::engine::context::{Change, Context};
+use super::engine::context::{Change, Context, EventId, JobState};
 use super::engine::deadlines::earliest;
 use super::engine::io::{Config, Effect, Input, Ticket, Time};
 use super::engine::wire::{self, Envelope, Feature, Header};
 use super::events;
 use super::health::Health;
-use super::jobs::Jobs;
+use super::jobs::{Jobs, JobsMessage};
 use super::modex::Modex;
 use super::publish::{self, NameService};
 use super::query::{self, Queries};
-use super::released::ReleasedForms;
-use crate::job::{Address, BrokerRank, Level, Namespace, Refusal, Reply, Request};
+use crate::job::spawn::InsideJob;
+use crate::job::{Address, BrokerRank, Collective, Event, Level, Refusal, Reply, Request};
 
-/// One node's part in a job.
-pub struct Protocol {
-    cx: Context,
+/// One job's part of one node.
+pub struct Router {
+    pub cx: Context,
+    pub jobs: Jobs,
     collectives: Collectives,
     modex: Modex,
     health: Health,
     names: NameService,
-    jobs: Jobs,
     queries: Queries,
-    released_forms: ReleasedForms,
+    exit_timeout: Option<Duration>,
 }
 
-impl Protocol {
+/// What a job gets from the rest of its node.
+pub enum Delivery {
+    Input(Input),
+    Message(Envelope),
+    /// A message for a job spawned inside that has ended.
+    Misdirected(Envelope),
+    Raised {
+        id: EventId,
+        event: Event,
+        beyond_job: bool,
+    },
+    /// The state of another job on this node.
+    Cohosted(JobState),
+}
+
+impl Router {
     pub fn new(mut config: Config) -> Self {
         let (apps, spawner) = (std::mem::take(&mut config.apps), config.spawner);
         let cx = Context::new(config);
@@ -40,23 +55,47 @@ impl Protocol {
             modex: Modex::default(),
             health: Health::new(&cx),
             names: NameService::default(),
-            jobs: Jobs::new(spawner),
+            jobs: Jobs::new(&cx, spawner),
             queries: Queries::new(apps),
-            released_forms: ReleasedForms::default(),
+            exit_timeout: None,
             cx,
         }
     }
 
-    /// Ends the job this long after a rank has ended without finalizing cleanly.
-    #[doc(hidden)]
+    /// The router of a job that is spawned inside this one.
+    pub fn for_inside(&self, job: &InsideJob) -> Self {
+        let mut router = Self::new(Config {
+            job: job.map.clone(),
+            me: self.cx.me.address(),
+            overlay: self.cx.overlay,
+            apps: job.origin.apps.clone(),
+            options: self.cx.options.clone(),
+            series: self.cx.series,
+            spawner: None,
+        });
+        router.jobs.move_inside(&self.jobs, job);
+        if let Some(timeout) = self.exit_timeout {
+            router.set_exit_timeout(timeout);
+        }
+        router
+    }
+
     pub fn set_exit_timeout(&mut self, timeout: Duration) {
+        self.exit_timeout = Some(timeout);
         self.health.set_exit_timeout(timeout);
     }
 
-    pub fn handle(&mut self, now: Time, input: Input) {
+    pub fn has_local_survivors_in(&self, what: &Collective) -> bool {
+        let members = what.members.ranks_of(self.cx.job.name, self.cx.job.size());
+        let local = members.intersection(&self.cx.job.ranks_at(self.cx.me.broker()));
+        !local.without(&self.cx.dead).is_empty()
+    }
+
+    pub fn handle(&mut self, now: Time, delivery: Delivery) {
         self.cx.now = now;
-        self.on_input(input);
+        self.on_delivery(delivery);
         loop {
+            self.health.ranks.set_has_children(&self.cx, self.jobs.has_children());
             if let Some(change) = self.cx.next_change() {
                 self.on_change(change);
             } else if let Some((ticket, request)) = self.jobs.next_resumed_request() {
@@ -72,13 +111,11 @@ impl Protocol {
     }
 
     pub fn poll_effect(&mut self) -> Option<Effect> {
-        match self.cx.next_effect()? {
-            Effect::Answer(ticket, answer) => {
-                self.jobs.answered(ticket, answer.is_ok());
-                Some(Effect::Answer(ticket, self.released_forms.answer(ticket, answer)))
-            }
-            effect => Some(effect),
+        let effect = self.cx.next_effect()?;
+        if let Effect::Answer(ticket, answer) = &effect {
+            self.jobs.answered(*ticket, answer.is_ok());
         }
+        Some(effect)
     }
 
     pub fn deadline(&self) -> Option<Time> {
@@ -92,12 +129,6 @@ impl Protocol {
         ])
     }
 
-    /// The jobs that local ranks have spawned and that have not ended.
-    pub fn children(&self) -> Vec<Namespace> {
-        self.jobs.children().collect()
-    }
-
-    /// Whether the node holds nothing of any request.
     pub fn is_idle(&self) -> bool {
         self.cx.requests.next().is_none()
             && self.collectives.is_idle()
@@ -108,10 +139,38 @@ impl Protocol {
             && self.queries.is_idle()
     }
 
+    fn on_delivery(&mut self, delivery: Delivery) {
+        let cx = &mut self.cx;
+        match delivery {
+            Delivery::Input(input) => self.on_input(input),
+            Delivery::Message(envelope) => {
+                let read = self.on_message(&envelope);
+                self.refuse_if_malformed(read);
+            }
+            Delivery::Misdirected(envelope) => {
+                if let (Feature::Jobs, Ok(JobsMessage::Subscribe { job })) =
+                    (envelope.feature, envelope.read())
+                {
+                    cx.send(envelope.header.from, JobsMessage::Gone { job });
+                }
+            }
+            Delivery::Raised { id, event, beyond_job } => {
+                events::raise(cx, &self.jobs, id, event, beyond_job)
+            }
+            Delivery::Cohosted(state) => {
+                if state.over {
+                    self.health.on_cohosted_job_ended(cx, state.map.name);
+                }
+                self.jobs.learn_cohosted(cx, state);
+            }
+        }
+    }
+
     fn on_input(&mut self, input: Input) {
         let (cx, health) = (&mut self.cx, &mut self.health);
         match input {
-            Input::Tick => {}
+            // The node deals with the last two before it chooses a router.
+            Input::Tick | Input::Of(..) | Input::Raised { .. } => {}
             Input::Received(bytes) => self.receive(&bytes),
             Input::Request(ticket, request) => self.admit(ticket, request),
             Input::Forked { rank, pid } => health.ranks.forked(rank, pid),
@@ -124,36 +183,40 @@ impl Protocol {
                 self.names.rank_exited(cx, rank);
                 health.ranks.exited(cx, rank, ending);
                 self.modex.rank_exited(cx, rank);
+                self.jobs.release_if_abandoned(cx, health);
             }
             Input::Waiting => health.watch_waits(cx),
             Input::Inspected(waits) => health.on_inspected(cx, &self.collectives, waits),
-            Input::NodeLost(broker) => health.on_node_lost(cx, BrokerRank(broker)),
+            Input::NodeLost(broker) => {
+                self.jobs.on_node_lost(cx, BrokerRank(broker));
+                health.on_node_lost(cx, BrokerRank(broker));
+            }
             Input::Committed(rank, read) => {
                 self.modex.on_committed(cx, &mut health.ranks, rank, read)
             }
-            Input::Raised { event, beyond_job } => events::raise(cx, &self.jobs, event, beyond_job),
             Input::JobsListed(leaders) => self.names.home.on_jobs_listed(cx, &leaders),
             Input::JobsNotListed(cause) => self.names.home.on_jobs_not_listed(cx, &cause),
             Input::Launched => self.jobs.on_launched(cx),
-            Input::Child(name, event) => self.jobs.on_child(cx, &mut health.ranks, name, event),
+            Input::Child(name, event) => self.jobs.on_child(cx, health, name, event),
             Input::JobEnded(id, failure) => {
                 self.jobs.on_job_ended(cx, &mut self.names.home, id, failure)
             }
             Input::Probed(node, version) => self.on_probed(node, version),
+            Input::CompletedLocally(what) => self.jobs.completed_locally(cx, &what),
+            Input::Broken(failure) => cx.fail(failure),
         }
     }
 
     /// A request gets its deadline here, and keeps it through whatever it then waits for.
     fn admit(&mut self, ticket: Ticket, request: Request) {
-        let request = self.released_forms.request(ticket, request);
         let limit = match &request {
             Request::Collective { timeout, .. }
             | Request::Fetch { timeout, .. }
             | Request::JobInfo { timeout, .. } => *timeout,
             Request::Names(request) => publish::time_limit(request),
-            Request::Spawn(_) => Some(self.cx.options.spawn_timeout),
+            Request::DirectedSpawn(..) => Some(self.cx.options.spawn_timeout),
             Request::Query(_) => Some(query::TIME_LIMIT),
-            Request::Introduce(_) | Request::Survey(_) => None,
+            Request::Introduce(_) | Request::Survey(_) | Request::Spawn(_) => None,
         };
         if let Some(limit) = limit {
             self.cx.requests.set(ticket, self.cx.after(limit));
@@ -178,13 +241,15 @@ impl Protocol {
                 self.names.request(cx, ticket, request);
                 Ok(())
             }
-            Request::Spawn(spawn) => {
-                self.jobs.spawn(cx, &mut self.health.ranks, ticket, spawn);
+            Request::DirectedSpawn(spawn, directives) => {
+                self.jobs.spawn(cx, ticket, spawn, directives);
                 Ok(())
             }
             Request::Query(query) => self.queries.begin(cx, &self.jobs, ticket, query),
-            // `admit` has replaced these.
-            Request::Introduce(_) | Request::Survey(_) => Err(Refusal::NotSupported),
+            // The node has replaced these released forms.
+            Request::Introduce(_) | Request::Survey(_) | Request::Spawn(_) => {
+                Err(Refusal::NotSupported)
+            }
         };
         if let Err(refusal) = begun {
             cx.answer(ticket, Err(refusal));
@@ -193,18 +258,22 @@ impl Protocol {
 
     fn receive(&mut self, bytes: &Bytes) {
         if let Some((sender, version)) = wire::other_version(bytes)
-            && sender.job == self.cx.me.job
+            && sender.job == self.cx.me.job.id
         {
-            self.on_probed(sender, Some(version));
-        } else if let Err(error) =
-            Envelope::open(bytes).and_then(|envelope| self.on_message(&envelope))
-        {
+            return self.on_probed(sender, Some(version));
+        }
+        let read = Envelope::open(bytes).and_then(|envelope| self.on_message(&envelope));
+        self.refuse_if_malformed(read);
+    }
+
+    fn refuse_if_malformed(&mut self, read: Result<()>) {
+        if let Err(error) = read {
             self.cx.log(Level::Error, format!("refused a message: {error:#}"));
         }
     }
 
     fn on_message(&mut self, envelope: &Envelope) -> Result<()> {
-        let (cx, Header { from, series, relay }) = (&mut self.cx, envelope.header);
+        let (cx, Header { from, series, relay, .. }) = (&mut self.cx, envelope.header);
         if relay {
             cx.relay(envelope);
         }
@@ -223,7 +292,7 @@ impl Protocol {
             Feature::Publish => self.names.on_message(cx, from, envelope.read()?),
             Feature::Jobs => self.jobs.on_message(
                 cx,
-                &mut self.health.ranks,
+                &mut self.health,
                 &mut self.names.home,
                 from,
                 envelope.read()?,
@@ -238,8 +307,8 @@ impl Protocol {
     fn on_probed(&mut self, node: Address, version: Option<u8>) {
         match version {
             Some(wire::VERSION) => {}
-            Some(theirs) if node.job == self.cx.me.job => {
-                Health::fail_over_version(&mut self.cx, node, theirs)
+            Some(theirs) if node.job == self.cx.me.job.id => {
+                Health::fail_over_version(&mut self.cx, node.broker(), theirs)
             }
             _ => self.jobs.on_unreachable_home(&mut self.cx, node, version.is_some()),
         }
@@ -254,7 +323,11 @@ impl Protocol {
             }
             Change::OwnState => self.jobs.tell_subscribers(cx),
             Change::Stranded(rank) => self.health.ranks.report_needed(cx, rank),
+            Change::AllEnded if self.jobs.report_end(cx, &self.health) => {}
             Change::AllEnded => self.health.release_nodes_at(self.names.home.needed_until(cx)),
+            Change::RanksEnded(ranks) => self.jobs.on_ranks_ended(cx, ranks),
+            Change::Failed(failure) => self.jobs.end_job(cx, failure),
+            Change::Released => cx.emit(Effect::Release),
         }
     }
 
@@ -265,13 +338,13 @@ impl Protocol {
             self.collectives.time_out(cx, ticket);
             self.modex.time_out(cx, ticket);
             self.names.time_out(cx, ticket);
-            self.jobs.time_out(cx, &mut self.health.ranks, ticket);
+            self.jobs.time_out(cx, ticket);
             self.queries.time_out(cx, ticket);
         }
         self.modex.on_timers(cx, &self.health.ranks);
         self.health.on_timers(cx);
         self.names.home.on_timers(cx);
-        self.jobs.on_timers(cx, &self.health.ranks);
+        self.jobs.on_timers(cx, &self.health);
         self.queries.on_timers(cx);
     }
 }

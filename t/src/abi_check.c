@@ -18,3 +18,14 @@ SAME (SHELL_ERROR);
 SAME (SHELL_WARN);
 SAME (SHELL_NOTICE);
 SAME (SHELL_DEBUG);
+SAME (KVS_WAITCREATE);
+
+#define SAME_PLACE(type, member) \
+    _Static_assert (offsetof (struct abi_##type, member) == offsetof (flux_##type##_t, member) \
+                    && sizeof (struct abi_##type) >= sizeof (flux_##type##_t), #member)
+
+SAME_PLACE (subprocess_ops, on_completion);
+SAME_PLACE (subprocess_ops, on_stdout);
+SAME_PLACE (subprocess_ops, on_stderr);
+SAME_PLACE (subprocess_hooks, pre_exec);
+SAME_PLACE (subprocess_hooks, pre_exec_arg);

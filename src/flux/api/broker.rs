@@ -15,13 +15,16 @@ type JobId = flux_jobid_t;
 
 pub const ANY_BROKER: u32 = ABI_NODEID_ANY;
 
+/// It is also the highest that a guest may give.
+pub const DEFAULT_URGENCY: u32 = ABI_JOB_URGENCY_DEFAULT;
+
 #[derive(Clone, Copy)]
 pub struct Broker(*mut flux_t);
 
 /// The answer, or stream of answers, to a request.
 pub struct Future(*mut flux_future_t);
 
-/// A request to one of our methods.
+/// A request to one of our methods, or an event.
 pub struct Request<'a>(Broker, &'a flux_msg_t);
 
 impl Broker {
@@ -65,13 +68,47 @@ impl Broker {
     }
 
     /// Submits a job, signed as the user's own commands would. It leads to [`Future::job_id`].
-    pub fn submit(self, jobspec: &Value) -> Result<Future> {
-        let (jobspec, urgency) = (c_text(&jobspec.to_string()), ABI_JOB_URGENCY_DEFAULT as c_int);
+    pub fn submit(self, jobspec: &Value, urgency: u32) -> Result<Future> {
+        let (jobspec, urgency) = (c_text(&jobspec.to_string()), urgency as c_int);
         // SAFETY: the handle is valid, and the jobspec is copied.
         non_null("flux_job_submit", unsafe {
             flux_job_submit(self.0, jobspec.as_ptr(), urgency, 0)
         })
         .map(Future)
+    }
+
+    /// Stores a value in the job's KVS namespace. This and the next block.
+    pub fn put(self, key: &CStr, value: &str) -> Result<()> {
+        // SAFETY: the transaction lives from here to its destruction, and copies the C strings.
+        let committed = unsafe {
+            let transaction = non_null("flux_kvs_txn_create", flux_kvs_txn_create())?;
+            let committed = check(
+                "flux_kvs_txn_put",
+                flux_kvs_txn_put(transaction, 0, key.as_ptr(), c_text(value).as_ptr()),
+            )
+            .and_then(|_| {
+                non_null("flux_kvs_commit", flux_kvs_commit(self.0, ptr::null(), 0, transaction))
+            });
+            flux_kvs_txn_destroy(transaction);
+            committed
+        };
+        Future(committed?).get().map(drop)
+    }
+
+    pub fn await_value(self, key: &CStr) -> Result<String> {
+        let mut value = ptr::null();
+        // SAFETY: the handle is valid, and the future lends a C string or null for as long as it lives.
+        unsafe {
+            let future =
+                flux_kvs_lookup(self.0, ptr::null(), ABI_KVS_WAITCREATE as c_int, key.as_ptr());
+            let future = Future(non_null("flux_kvs_lookup", future)?);
+            check("flux_kvs_lookup_get", flux_kvs_lookup_get(future.0, &mut value))?;
+            Ok(if value.is_null() {
+                String::new()
+            } else {
+                CStr::from_ptr(value).to_string_lossy().into_owned()
+            })
+        }
     }
 
     /// Posts a fatal exception. Flux before 0.84 ignores the exit status.
@@ -217,10 +254,13 @@ impl<'a> Request<'a> {
         let (mut start, mut length) = (ptr::null(), 0);
         // SAFETY: the message is valid, and lends its payload for as long as it is.
         unsafe {
-            let status = flux_request_decode_raw(self.1, ptr::null_mut(), &mut start, &mut length);
-            check("flux_request_decode_raw", status)?;
+            check("flux_msg_get_payload", flux_msg_get_payload(self.1, &mut start, &mut length))?;
             Ok(if start.is_null() { &[] } else { std::slice::from_raw_parts(start.cast(), length) })
         }
+    }
+
+    pub fn json(&self) -> Result<Value> {
+        Ok(serde_json::from_slice(CStr::from_bytes_until_nul(self.payload()?)?.to_bytes())?)
     }
 
     pub fn respond(&self, answer: &Value) -> Result<()> {

@@ -5,6 +5,7 @@ mod call;
 pub mod log;
 pub mod reactor;
 pub mod shell;
+pub mod subprocess;
 mod sys;
 pub mod task;
 

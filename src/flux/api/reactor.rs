@@ -43,6 +43,17 @@ impl Watcher {
             Ok(Self(watcher))
         }
     }
+
+    /// The shell's own watcher of the signal is called as well.
+    pub fn on_signal(broker: Broker, signal: c_int, callback: fn()) -> Result<Self> {
+        // SAFETY: the broker's reactor is valid, and only hands the argument back.
+        unsafe {
+            let watcher =
+                flux_signal_watcher_create(broker.reactor(), signal, Some(on_ready), callback as _);
+            flux_watcher_start(non_null("flux_signal_watcher_create", watcher)?);
+            Ok(Self(watcher))
+        }
+    }
 }
 
 impl Timer {

@@ -52,6 +52,19 @@ unsafe extern "C" fn on_topic(
     })
 }
 
+unsafe extern "C" fn on_message(
+    handle: *mut flux_t,
+    _: *mut flux_msg_handler_t,
+    message: *const flux_msg_t,
+    handler: *mut c_void,
+) {
+    // SAFETY: the argument is the function that was registered, and the shell lends its handle and
+    // the message for this call.
+    catch_panic((), || unsafe {
+        std::mem::transmute::<*mut c_void, fn(Request)>(handler)(Request::new(handle, &*message))
+    })
+}
+
 impl Shell {
     /// Names the plugin, and has the shell call `handler` for each of the topics.
     ///
@@ -149,27 +162,20 @@ impl Shell {
 
     /// Only the job's user and the instance's owner can reach the method.
     pub fn serve(self, method: &CStr, handler: fn(Request)) -> Result<()> {
-        unsafe extern "C" fn on_request(
-            handle: *mut flux_t,
-            _: *mut flux_msg_handler_t,
-            message: *const flux_msg_t,
-            handler: *mut c_void,
-        ) {
-            catch_panic((), || {
-                // SAFETY: the argument is the function given below, and the shell lends its handle
-                // and the message for this call.
-                unsafe {
-                    std::mem::transmute::<*mut c_void, fn(Request)>(handler)(Request::new(
-                        handle, &*message,
-                    ))
-                }
-            })
-        }
         // SAFETY: the shell is valid and copies the name. It only hands the argument back.
         let status = unsafe {
-            flux_shell_service_register(self.0, method.as_ptr(), Some(on_request), handler as _)
+            flux_shell_service_register(self.0, method.as_ptr(), Some(on_message), handler as _)
         };
         check("flux_shell_service_register", status).map(drop)
+    }
+
+    /// For the events that Flux sends to all of the job's shells.
+    pub fn listen(self, event: &CStr, handler: fn(Request)) -> Result<()> {
+        // SAFETY: the shell is valid and copies the name. It only hands the argument back.
+        let status = unsafe {
+            flux_shell_add_event_handler(self.0, event.as_ptr(), Some(on_message), handler as _)
+        };
+        check("flux_shell_add_event_handler", status).map(drop)
     }
 
     /// Adds text to a local task's `stdout` or `stderr`, wherever the job sends that.

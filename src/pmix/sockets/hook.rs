@@ -79,7 +79,10 @@ impl Hook {
     fn carry_out(&self, action: Action) {
         match action {
             Action::ReportWaiting => post(Upcall::Waiting),
-            Action::ReportDropped(rank, during) => post(Upcall::Dropped(rank, during)),
+            Action::ReportDropped(Proc { job, rank }, during) => {
+                post(Upcall::Dropped(rank, during).of_job(job.index))
+            }
+            Action::ReportCompleted(what) => post(Upcall::Completed(what)),
             Action::Park(descriptor) => {
                 if let Some(event) = self.read_events.get(&descriptor) {
                     event.suspend();

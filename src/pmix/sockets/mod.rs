@@ -24,7 +24,7 @@ use anyhow::Result;
 use flux_pmix_libpmix::Version;
 
 use super::library::Library;
-use crate::job::{Rank, Wait};
+use crate::job::{Namespace, Proc, Wait};
 use hook::with_observer;
 use observe::Observer;
 pub use observe::Reported;
@@ -48,8 +48,8 @@ pub fn is_observing() -> bool {
 }
 
 /// Once there are any, an `Upcall::Waiting` has been posted since this last found none.
-pub fn waits() -> Vec<Wait> {
-    with_observer(Observer::waits)
+pub fn waits(job: Namespace) -> Vec<Wait> {
+    with_observer(|observer| observer.waits(job))
 }
 
 /// The libpmix of each rank that is connected. `None` without the hook.
@@ -58,8 +58,12 @@ pub fn client_versions() -> Option<Vec<Version>> {
 }
 
 /// Posts the `Upcall::Dropped` that may be due, without waiting for libpmix to read the socket.
-pub fn rank_ended(rank: Rank) {
-    with_observer(|observer| observer.rank_ended(rank));
+pub fn rank_ended(proc: Proc) {
+    with_observer(|observer| observer.rank_ended(proc));
+}
+
+pub fn job_ended(job: Namespace) {
+    with_observer(|observer| observer.job_ended(job));
 }
 
 /// The hook's check of itself.

@@ -10,21 +10,23 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::RawFd;
 
 use flux_pmix_libpmix::Version;
 
 use super::connection::{Connection, Received, State};
 use super::requests;
-use crate::job::{Kind, Proc, Rank, Wait};
+use crate::job::{Awaited, Collective, Kind, Namespace, Proc, Wait};
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
     /// Some rank has begun to wait.
     ReportWaiting,
     /// A connection has ended without finalizing, during this collective if any.
-    ReportDropped(Rank, Option<Kind>),
+    ReportDropped(Proc, Option<Kind>),
+    /// A connect or disconnect of several jobs is over. It had no upcall if all were local ranks.
+    ReportCompleted(Collective),
     Park(RawFd),
     /// Have libpmix read the end of the connection again.
     Unpark(RawFd),
@@ -46,8 +48,8 @@ pub struct Observer {
     connections: BTreeMap<RawFd, Connection>,
     observing: bool,
     fault_tolerant: bool,
-    /// Whether the host knows that ranks are waiting, and so will keep asking.
-    announced: bool,
+    /// The jobs of which the host knows that ranks are waiting, and so will keep asking.
+    announced: BTreeSet<Namespace>,
     /// The parked connections of ranks that had finalized.
     to_release: Vec<(RawFd, Proc)>,
     /// The ranks' requests for fences, less libpmix's upcalls for them.
@@ -97,8 +99,9 @@ impl Observer {
     pub fn received(&mut self, descriptor: RawFd, bytes: &[u8]) -> bool {
         let Some(connection) = self.observed(descriptor) else { return self.knows(descriptor) };
         let Some(request) = connection.received(bytes) else { return false };
+        let waiter = if request == Received::NoWait { None } else { connection.proc };
         self.unreported_fences += u64::from(request == Received::Fence);
-        if request != Received::NoWait && !std::mem::replace(&mut self.announced, true) {
+        if waiter.is_some_and(|proc| self.announced.insert(proc.job)) {
             self.actions.push(Action::ReportWaiting);
         }
         request == Received::NoWait
@@ -107,8 +110,15 @@ impl Observer {
     pub fn answered(&mut self, descriptor: RawFd, header: &[u8]) {
         if let (Some(connection), Some((tag, _))) =
             (self.observed(descriptor), requests::header(header))
-            && connection.waits.remove(&tag).is_some()
+            && let Some((_, awaited)) = connection.waits.remove(&tag)
         {
+            if let Some(Awaited::Collective(what)) = awaited
+                && matches!(what.kind, Kind::Connect | Kind::Disconnect)
+                && what.members.jobs().count() > 1
+                && what.members.lowest() == connection.proc
+            {
+                self.actions.push(Action::ReportCompleted(what));
+            }
             self.release_unawaited();
         }
     }
@@ -151,24 +161,39 @@ impl Observer {
         self.to_release.retain(|&(parked, _)| parked != descriptor);
     }
 
-    pub fn rank_ended(&mut self, rank: Rank) {
+    pub fn rank_ended(&mut self, proc: Proc) {
         for connection in self.connections.values_mut() {
-            if self.observing && connection.proc.is_some_and(|proc| proc.rank == rank) {
+            if self.observing && connection.proc == Some(proc) {
                 self.actions.extend(end(connection));
             }
         }
     }
 
-    pub fn waits(&mut self) -> Vec<Wait> {
-        let mut waits = Vec::new();
-        for connection in self.connections.values() {
-            for (since, awaited) in connection.waits.values() {
-                if let (Some(Proc { rank, .. }), Some(what)) = (connection.proc, awaited) {
-                    waits.push(Wait { rank, age: since.elapsed(), what: what.clone() });
-                }
+    /// Lets libpmix see that a spawned job's ranks are gone, so that nobody waits for them.
+    pub fn job_ended(&mut self, job: Namespace) {
+        self.announced.remove(&job);
+        self.to_release.retain(|(_, proc)| proc.job != job);
+        for (&descriptor, connection) in &mut self.connections {
+            if connection.proc.take_if(|proc| proc.job == job).is_some() {
+                connection.waits.clear();
+                self.actions.push(Action::Unpark(descriptor));
             }
         }
-        self.announced = !waits.is_empty();
+    }
+
+    pub fn waits(&mut self, job: Namespace) -> Vec<Wait> {
+        let mut waits = Vec::new();
+        for connection in self.connections.values() {
+            let Some(Proc { rank, .. }) = connection.proc.filter(|proc| proc.job == job) else {
+                continue;
+            };
+            for (since, awaited) in connection.waits.values() {
+                waits.extend(awaited.clone().map(|what| Wait { rank, age: since.elapsed(), what }));
+            }
+        }
+        if waits.is_empty() {
+            self.announced.remove(&job);
+        }
         waits
     }
 
@@ -216,7 +241,7 @@ fn end(connection: &mut Connection) -> Option<Action> {
     connection.waits.clear();
     let (Some(proc), State::Open) = (connection.proc, connection.state) else { return None };
     connection.state = State::Dropped;
-    Some(Action::ReportDropped(proc.rank, during))
+    Some(Action::ReportDropped(proc, during))
 }
 
 fn is_awaited(connections: &BTreeMap<RawFd, Connection>, proc: Proc) -> bool {

@@ -85,7 +85,7 @@ fn note_event(code: pmix_status_t, source: &pmix_proc_t, infos: View) {
         && !sockets::is_observing()
         && let Ok(lost) = view::proc(source)
     {
-        post(Upcall::Dropped(lost.rank, None));
+        post(Upcall::Dropped(lost.rank, None).of_job(lost.job.index));
     }
     let name = format!("{}.{}", view::text_in(&source.nspace), source.rank);
     let message = infos.string(PMIX_EVENT_TEXT_MESSAGE).unwrap_or_default();

@@ -10,14 +10,42 @@ use flux_pmix_libpmix::sys::*;
 
 use super::directives::check_required;
 use super::request::{Process, submit};
-use crate::job::spawn::Spawn;
-use crate::job::{App, IdSet, Level, Refusal, Reply, Request, Variables, hostlist};
+use crate::job::hostfile;
+use crate::job::mapping::Mapping;
+use crate::job::spawn::{Directives, HostFile, Spawn};
+use crate::job::{App, IdSet, Level, Refusal, Reply, Request, Variables};
 use crate::pmix::completion::{Completion, status_of};
 use crate::pmix::guard::catch_panic;
 use crate::pmix::inbox::{Upcall, post};
 use crate::pmix::values::view::{self, View};
 
-const DIRECTIVES: [&CStr; 3] = [PMIX_HOST, PMIX_WDIR, PMIX_SET_ENVAR];
+const DIRECTIVES: [&CStr; 11] = [
+    PMIX_HOST,
+    PMIX_HOSTFILE,
+    PMIX_ADD_HOST,
+    PMIX_ADD_HOSTFILE,
+    PMIX_MAPBY,
+    PMIX_PPR,
+    PMIX_RANKBY,
+    PMIX_BINDTO,
+    PMIX_WDIR,
+    PMIX_SET_ENVAR,
+    PMIX_NOTIFY_COMPLETION,
+];
+
+/// libpmix and Open MPI add these by themselves, and they ask for nothing that is not done anyway.
+const ROUTINE_KEYS: [&CStr; 10] = [
+    PMIX_PERSONALITY,
+    PMIX_USERID,
+    PMIX_GRPID,
+    PMIX_PARENT_ID,
+    PMIX_SPAWNED,
+    PMIX_REQUESTOR_IS_CLIENT,
+    PMIX_REQUESTOR_IS_TOOL,
+    PMIX_FWD_STDOUT,
+    PMIX_FWD_STDERR,
+    PMIX_FWD_STDDIAG,
+];
 
 pub unsafe extern "C" fn spawn(
     proc: *const pmix_proc_t,
@@ -53,9 +81,15 @@ pub unsafe extern "C" fn spawn(
                 check_required("PMIx_Spawn", of_app, &DIRECTIVES)?;
             }
             let mut spawn = Spawn { parent, apps: Vec::new(), hosts: Vec::new() };
-            // SAFETY: each app is libpmix's own, valid for this call.
-            let read = apps.iter().try_for_each(|app| unsafe { add_app(&mut spawn, app, of_job) });
-            read.map(|()| Request::Spawn(spawn)).map_err(|error| {
+            let notify_completion = of_job.has(PMIX_NOTIFY_COMPLETION)
+                && of_job.flag(PMIX_NOTIFY_COMPLETION) != Some(false);
+            let mut directives = Directives { notify_completion, ..Directives::default() };
+            let read = apps.iter().try_for_each(|app| {
+                // SAFETY: each app is libpmix's own, valid for this call.
+                let of_app = unsafe { add_app(&mut spawn, app, of_job) }?;
+                add_hints(&mut directives, of_app, of_job)
+            });
+            read.map(|()| Request::DirectedSpawn(spawn, directives)).map_err(|error| {
                 post(Upcall::Log(
                     Level::Error,
                     format!("cannot start what rank {} spawned: {error:#}", parent.rank),
@@ -66,9 +100,11 @@ pub unsafe extern "C" fn spawn(
     })
 }
 
+/// Returns the program's own directives.
+///
 /// # Safety
 /// libpmix made `app`.
-unsafe fn add_app(spawn: &mut Spawn, app: &pmix_app_t, of_job: View) -> Result<()> {
+unsafe fn add_app<'a>(spawn: &mut Spawn, app: &'a pmix_app_t, of_job: View) -> Result<View<'a>> {
     // SAFETY: the caller's promise.
     let (command, mut argv, mut variables, cwd, of_app) = unsafe {
         (
@@ -91,13 +127,6 @@ unsafe fn add_app(spawn: &mut Spawn, app: &pmix_app_t, of_job: View) -> Result<(
     };
 
     let hint = |key| of_app.c_string(key).or_else(|| of_job.c_string(key));
-    for host in hostlist::expand(&text(hint(PMIX_HOST).unwrap_or_default())?)? {
-        // mpirun takes a number of slots after a colon.
-        let host = host.split(':').next().unwrap_or_default().to_owned();
-        if !spawn.hosts.contains(&host) {
-            spawn.hosts.push(host);
-        }
-    }
     variables.retain(|entry| entry.to_str().is_ok() || !is_inherited(entry));
     let mut environment = Variables::new();
     for entry in variables {
@@ -115,6 +144,38 @@ unsafe fn add_app(spawn: &mut Spawn, app: &pmix_app_t, of_job: View) -> Result<(
         cwd: text(hint(PMIX_WDIR).or(cwd).unwrap_or_default())?,
         variables: environment,
     });
+    Ok(of_app)
+}
+
+/// A program's own hint goes before that of the whole spawn.
+fn add_hints(directives: &mut Directives, of_app: View, of_job: View) -> Result<()> {
+    let hint = |key| of_app.c_string(key).or_else(|| of_job.c_string(key)).map(text).transpose();
+    let (mut mapping, program) = (Mapping::default(), directives.mappings.len());
+    for (key, list) in [(PMIX_HOST, &mut mapping.hosts), (PMIX_ADD_HOST, &mut mapping.added_hosts)]
+    {
+        *list = hostfile::read_list(&hint(key)?.unwrap_or_default(), None)?;
+    }
+    for (key, adds) in [(PMIX_HOSTFILE, false), (PMIX_ADD_HOSTFILE, true)] {
+        directives.host_files.extend(hint(key)?.map(|path| HostFile { program, path, adds }));
+    }
+    let readers: [(_, _, fn(&mut Mapping, &str) -> _); 4] = [
+        ("ppr", PMIX_PPR, Mapping::read_map_by),
+        ("map_by", PMIX_MAPBY, Mapping::read_map_by),
+        ("rank_by", PMIX_RANKBY, Mapping::read_rank_by),
+        ("bind_to", PMIX_BINDTO, Mapping::read_bind_to),
+    ];
+    for (name, key, read) in readers {
+        let Some(value) = hint(key)? else { continue };
+        let unimplemented =
+            read(&mut mapping, &value).with_context(|| format!("{name}={value}"))?;
+        directives.ignored.extend(unimplemented.iter().map(|word| format!("{name}={word}")));
+    }
+    directives.mappings.push(mapping);
+    let is_known = |key: &String| {
+        DIRECTIVES.iter().chain(&ROUTINE_KEYS).any(|known| known.to_bytes() == key.as_bytes())
+    };
+    let keys = of_app.each().chain(of_job.each()).map(|(key, _)| key);
+    directives.ignored.extend(keys.filter(|key| !key.is_empty() && !is_known(key)));
     Ok(())
 }
 

@@ -19,6 +19,7 @@ mod request;
 use flux_pmix_libpmix::sys::pmix_server_module_t;
 
 pub use events::{RELAYED, on_event};
+pub use modex::forget_gets_from;
 
 /// libpmix copies as many slots as its own version has, which may be more than our headers show.
 #[repr(C)]

@@ -1,14 +1,14 @@
 //! `PMIx_Get` of what libpmix does not have.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use flux_pmix_libpmix::sys::*;
 
 use super::directives::check_required;
 use super::request::{Process, submit};
-use crate::job::Request;
+use crate::job::{Namespace, Request};
 use crate::pmix::completion::Completion;
 use crate::pmix::guard::catch_panic;
 use crate::pmix::values::view::View;
@@ -30,8 +30,18 @@ const GET_DIRECTIVES: [&CStr; 13] = [
     PMIX_NODEID,
 ];
 
-/// The callback data of the gets that await their answer; see `Quirk::RepeatsDirectModex`.
-static FETCHING: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+/// The job that each unanswered get is about, by its callback data; see `Quirk::RepeatsDirectModex`.
+static FETCHING: Mutex<BTreeMap<usize, Namespace>> = Mutex::new(BTreeMap::new());
+
+fn fetching() -> MutexGuard<'static, BTreeMap<usize, Namespace>> {
+    FETCHING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// libpmix has dropped its gets from a job along with the job, so they must not be answered.
+/// Returns whether there were any.
+pub fn forget_gets_from(job: Namespace) -> bool {
+    fetching().extract_if(.., |_, target| *target == job).count() > 0
+}
 
 pub unsafe extern "C" fn direct_modex(
     proc: *const pmix_proc_t,
@@ -45,14 +55,13 @@ pub unsafe extern "C" fn direct_modex(
         let (target, infos) = unsafe { (Process::of(proc), View::new(infos, info_count)) };
         // Refusing through the callback would make libpmix record a namespace that never registers.
         let Process::Rank(target) = target else { return PMIX_ERR_NOT_FOUND };
-        let (fetching, tracker) =
-            (|| FETCHING.lock().unwrap_or_else(PoisonError::into_inner), data.addr());
-        if !fetching().insert(tracker) {
+        let tracker = data.addr();
+        if fetching().insert(tracker, target.job).is_some() {
             return SUCCESS;
         }
         // SAFETY: the callback is this upcall's, and we return success.
         let done = unsafe { Completion::modex(callback, data) }
-            .after(move || _ = fetching().remove(&tracker));
+            .provided(move || fetching().remove(&tracker).is_some());
         submit(done, || {
             check_required("PMIx_Get", infos, &GET_DIRECTIVES)?;
             let timeout = infos.timeout();

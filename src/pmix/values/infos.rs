@@ -43,6 +43,14 @@ impl Infos {
         self.push(key, PMIX_UINT32, Data { uint32 })
     }
 
+    pub fn int(&mut self, key: &CStr, integer: i32) -> &mut Self {
+        self.push(key, PMIX_INT, Data { integer })
+    }
+
+    pub fn status(&mut self, key: &CStr, status: pmix_status_t) -> &mut Self {
+        self.push(key, PMIX_STATUS, Data { status })
+    }
+
     pub fn u64(&mut self, key: &CStr, uint64: u64) -> &mut Self {
         self.push(key, PMIX_UINT64, Data { uint64 })
     }

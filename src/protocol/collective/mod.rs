@@ -22,7 +22,7 @@ use bytes::Bytes;
 use super::engine::context::Context;
 use super::engine::io::{Ticket, Time};
 use super::engine::wire;
-use crate::job::{Address, Collective, Rank, Refusal};
+use crate::job::{Collective, Endpoint, Rank, Refusal};
 pub use messages::{CollectiveMessage, Key};
 use place::Place;
 use slot::Slot;
@@ -52,7 +52,7 @@ impl Collectives {
         Ok(())
     }
 
-    pub fn on_message(&mut self, cx: &mut Context, from: Address, message: CollectiveMessage) {
+    pub fn on_message(&mut self, cx: &mut Context, from: Endpoint, message: CollectiveMessage) {
         self.update(cx, message.key(), |slot, cx| slot.on_message(cx, from, message));
     }
 

@@ -1,14 +1,14 @@
 //! Where this node stands in the tree of a collective.
 
-use crate::job::{Address, Collective, IdSet, Refusal};
+use crate::job::{Collective, Endpoint, IdSet, Refusal};
 use crate::protocol::engine::context::{Context, Neighbours};
 use crate::protocol::engine::wire;
 
 #[derive(Clone, Default)]
 pub struct Place {
     pub view: u64,
-    pub parent: Option<Address>,
-    pub children: Vec<Address>,
+    pub parent: Option<Endpoint>,
+    pub children: Vec<Endpoint>,
     /// Whether members may die. Only then are rounds counted, which keeps a slot for good.
     pub changeable: bool,
 }
@@ -25,7 +25,7 @@ impl Place {
                 return Err(Refusal::BadParameter);
             }
             place.changeable |= map.fault_tolerant;
-            jobs.push((map.id, cx.brokers_with_survivors(map, &ranks)));
+            jobs.push((map.key(), cx.brokers_with_survivors(map, &ranks)));
         }
         place.view = wire::digest(&jobs) as u64;
 
@@ -35,7 +35,7 @@ impl Place {
         if place.parent.is_none() && jobs.len() > 1 {
             let mut roots = jobs
                 .iter()
-                .filter_map(|(job, brokers)| Some(Address { job: *job, node: brokers.first()? }));
+                .filter_map(|(job, brokers)| Some(Endpoint { job: *job, node: brokers.first()? }));
             match roots.next() {
                 Some(first) if first != cx.me => place.parent = Some(first),
                 _ => place.children.extend(roots),

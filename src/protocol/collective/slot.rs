@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::messages::CollectiveMessage::{self, Down, Retract, Retracted, Up, WasItCompleted};
 use super::messages::Key;
 use super::place::Place;
-use crate::job::{Address, Collective, Rank, Refusal, Reply};
+use crate::job::{Collective, Endpoint, Rank, Refusal, Reply};
 use crate::protocol::engine::context::{Change, Context};
 use crate::protocol::engine::io::{Ticket, Time};
 
@@ -21,11 +21,11 @@ pub struct Slot {
     context: u64,
     entries: VecDeque<Entry>,
     state: State,
-    arrived: BTreeMap<Address, Arrival>,
+    arrived: BTreeMap<Endpoint, Arrival>,
     /// Children that wait to get their `Up` back.
-    leaving: BTreeSet<Address>,
+    leaving: BTreeSet<Endpoint>,
     /// Neighbours that have sent `WasItCompleted`, and about which round.
-    asking: BTreeMap<Address, u64>,
+    asking: BTreeMap<Endpoint, u64>,
 }
 
 #[derive(Default, PartialEq)]
@@ -109,7 +109,7 @@ impl Slot {
         }
     }
 
-    pub fn on_message(&mut self, cx: &mut Context, from: Address, message: CollectiveMessage) {
+    pub fn on_message(&mut self, cx: &mut Context, from: Endpoint, message: CollectiveMessage) {
         match message {
             Up { key, round, .. } | WasItCompleted { key, round } if round < self.round => {
                 let (context, data) = (self.context, Bytes::new());
@@ -232,14 +232,14 @@ impl Slot {
         &mut self,
         cx: &mut Context,
         key: Key,
-        from: Option<Address>,
+        from: Option<Endpoint>,
         next_round: u64,
         context: u64,
         data: Bytes,
     ) {
         let round = std::mem::replace(&mut self.round, next_round);
         let arrived = self.arrived.extract_if(.., |_, arrival| arrival.round <= round);
-        let mut waiting: BTreeSet<Address> = arrived.map(|(child, _)| child).collect();
+        let mut waiting: BTreeSet<Endpoint> = arrived.map(|(child, _)| child).collect();
         waiting
             .extend(self.asking.extract_if(.., |_, asked| *asked <= round).map(|(node, _)| node));
         self.leaving.retain(|child| self.arrived.contains_key(child));

@@ -13,8 +13,10 @@ use super::deadlines::Deadlines;
 use super::io::{Config, Effect, Ticket, Time};
 use super::overlay::Overlay;
 use super::wire::{Envelope, Header, Message};
+use crate::job::spawn::InsideJob;
 use crate::job::{
-    Address, Answer, BrokerRank, Failure, IdSet, JobMap, Level, Namespace, Options, Rank, Refusal,
+    Answer, BrokerRank, Ending, Endpoint, Event, Failure, IdSet, JobId, JobMap, Level, Namespace,
+    Options, Rank, Refusal,
 };
 
 /// A job as it describes itself to others.
@@ -25,6 +27,8 @@ pub struct JobState {
     pub series: u8,
     /// The ranks that a fault-tolerant job goes on without.
     pub dead: IdSet,
+    /// How they have ended, where that is known.
+    pub endings: BTreeMap<Ending, IdSet>,
     /// Whether all of its ranks have ended.
     pub over: bool,
     pub failure: Option<Failure>,
@@ -49,18 +53,36 @@ pub enum Change {
     Stranded(Rank),
     /// At the leader: all ranks have ended, and so have all the jobs that they spawned.
     AllEnded,
+    /// At the leader: some ranks' processes have ended.
+    RanksEnded(IdSet),
+    /// The job is to be ended.
+    Failed(Failure),
+    /// No other node needs this one any more.
+    Released,
 }
+
+/// What concerns the other jobs on this node.
+pub enum Notice {
+    /// This job's [`JobState`] is another now.
+    OwnState,
+    /// An event has come, which may also come for another of the node's jobs.
+    Event(EventId, Event),
+    Start(Box<InsideJob>),
+}
+
+/// A digest of the raising node and its count of events.
+pub type EventId = u64;
 
 /// This node's neighbours in a tree.
 #[derive(Clone, Default)]
 pub struct Neighbours {
-    pub parent: Option<Address>,
-    pub children: Vec<Address>,
+    pub parent: Option<Endpoint>,
+    pub children: Vec<Endpoint>,
 }
 
 pub struct Context {
     pub job: Arc<JobMap>,
-    pub me: Address,
+    pub me: Endpoint,
     pub overlay: Overlay,
     pub now: Time,
     pub options: Options,
@@ -70,6 +92,7 @@ pub struct Context {
     pub tree_broken: bool,
     /// The ranks that a fault-tolerant job goes on without.
     pub dead: IdSet,
+    pub endings: BTreeMap<Ending, IdSet>,
     /// At the leader: whether all ranks have ended, and why the job has failed, if it has.
     pub over: bool,
     pub failure: Option<Failure>,
@@ -82,6 +105,7 @@ pub struct Context {
     effects: VecDeque<Effect>,
     to_self: VecDeque<Bytes>,
     changes: VecDeque<Change>,
+    pub notices: VecDeque<Notice>,
 }
 
 impl Context {
@@ -90,11 +114,12 @@ impl Context {
             tree_broken: config.job.fault_tolerant,
             options: config.options,
             series: config.series,
+            me: Endpoint::at(config.me, config.job.name.index),
             job: config.job,
-            me: config.me,
             overlay: config.overlay,
             now: Time::ZERO,
             dead: IdSet::default(),
+            endings: BTreeMap::new(),
             over: false,
             failure: None,
             remote_jobs: BTreeMap::new(),
@@ -103,16 +128,17 @@ impl Context {
             effects: VecDeque::new(),
             to_self: VecDeque::new(),
             changes: VecDeque::new(),
+            notices: VecDeque::new(),
         }
     }
 
     pub fn is_leader(&self) -> bool {
-        self.me == self.job.leader()
+        self.me == self.job.leading_endpoint()
     }
 
     /// The node that keeps this job's published names, and names the jobs that it spawns.
-    pub fn home(&self) -> Address {
-        self.job.name.home
+    pub fn home(&self) -> Endpoint {
+        Endpoint::home(self.job.name.home)
     }
 
     pub fn after(&self, delay: Duration) -> Time {
@@ -162,13 +188,20 @@ impl Context {
 
     pub fn own_state(&self) -> JobState {
         let (map, dead, failure) = (self.job.clone(), self.dead.clone(), self.failure.clone());
-        JobState { map, series: self.series, dead, over: self.over, failure }
+        JobState {
+            map,
+            series: self.series,
+            dead,
+            endings: self.endings.clone(),
+            over: self.over,
+            failure,
+        }
     }
 
     /// In the tree that joins those of this job's nodes that have these broker ranks.
     pub fn neighbours(&self, brokers: &IdSet) -> Neighbours {
         let links = self.overlay.links(brokers, self.me.node);
-        let address = |broker| self.job.address_at(BrokerRank(broker));
+        let address = |broker| self.job.endpoint_at(BrokerRank(broker));
         Neighbours {
             parent: links.parent.map(address),
             children: links.children.into_iter().map(address).collect(),
@@ -177,6 +210,18 @@ impl Context {
 
     pub fn emit(&mut self, effect: Effect) {
         self.effects.push_back(effect);
+    }
+
+    /// Ends the job from this node, at once.
+    pub fn fail(&mut self, failure: Failure) {
+        self.note(Change::Failed(failure));
+    }
+
+    /// Leads to `Input::JobEnded`. The jobs that share our shells tell of their ends themselves.
+    pub fn watch(&mut self, job: JobId) {
+        if job != self.me.job.id {
+            self.emit(Effect::Watch(job));
+        }
     }
 
     pub fn note(&mut self, change: Change) {
@@ -197,15 +242,15 @@ impl Context {
         self.log(Level::Warning, format!("{text}; the job goes on (see pmix.stall-warning)"));
     }
 
-    pub fn send(&mut self, to: Address, message: impl Message) {
+    pub fn send(&mut self, to: Endpoint, message: impl Message) {
         self.send_to_all(vec![to], message);
     }
 
     pub fn tell_leader(&mut self, message: impl Message) {
-        self.send(self.job.leader(), message);
+        self.send(self.job.leading_endpoint(), message);
     }
 
-    pub fn send_to_all(&mut self, to: Vec<Address>, message: impl Message) {
+    pub fn send_to_all(&mut self, to: Vec<Endpoint>, message: impl Message) {
         self.post(to, false, |header| header.encode(message));
     }
 
@@ -220,7 +265,7 @@ impl Context {
     }
 
     /// Tells every node of each of the remote jobs that have these leaders.
-    pub fn tell_jobs(&mut self, leaders: Vec<Address>, message: impl Message) {
+    pub fn tell_jobs(&mut self, leaders: Vec<Endpoint>, message: impl Message) {
         self.post(leaders, true, |header| header.encode(message));
     }
 
@@ -236,38 +281,51 @@ impl Context {
 
     fn spread(&mut self, encode: impl FnOnce(Header) -> Result<Bytes>) {
         if self.tree_broken {
-            let all = self.job.nodes.iter().map(|broker| self.job.address_at(BrokerRank(broker)));
+            let all = self.job.nodes.iter().map(|broker| self.job.endpoint_at(BrokerRank(broker)));
             self.post(all.filter(|&node| node != self.me).collect(), false, encode);
         } else {
             self.post(self.tree_beyond(self.me), true, encode);
         }
     }
 
-    fn tree_beyond(&self, sender: Address) -> Vec<Address> {
+    fn tree_beyond(&self, sender: Endpoint) -> Vec<Endpoint> {
         let Neighbours { parent, children } = self.neighbours(&self.job.nodes);
         parent.into_iter().chain(children).filter(|&node| node != sender).collect()
     }
 
     fn post(
         &mut self,
-        mut to: Vec<Address>,
+        mut to: Vec<Endpoint>,
         relay: bool,
         encode: impl FnOnce(Header) -> Result<Bytes>,
     ) {
-        if to.is_empty() {
-            return;
+        let Some(first) = to.first() else { return };
+        let header = Header { from: self.me, to: first.job.index, series: self.series, relay };
+        if let Err(error) =
+            encode(header).and_then(|message| self.post_bytes(&mut to, header, message))
+        {
+            self.fail(Failure { status: 1, note: format!("{error:#}") });
         }
-        let message = match encode(Header { from: self.me, series: self.series, relay }) {
-            Ok(message) => message,
-            Err(error) => return self.emit(Effect::Fail { status: 1, note: format!("{error:#}") }),
-        };
-        if to.contains(&self.me) {
-            to.retain(|&node| node != self.me);
-            self.to_self.push_back(message.clone());
+    }
+
+    /// The header names the receiver's namespace, so each of those gets bytes of its own.
+    fn post_bytes(&mut self, to: &mut [Endpoint], header: Header, first: Bytes) -> Result<()> {
+        to.sort_by_key(|endpoint| endpoint.job.index);
+        for alike in to.chunk_by(|a, b| a.job.index == b.job.index) {
+            let message = match alike[0].job.index {
+                index if index == header.to => first.clone(),
+                index => Envelope::open(&first)?.forward(Header { to: index, ..header })?,
+            };
+            if alike.contains(&self.me) {
+                self.to_self.push_back(message.clone());
+            }
+            let others = alike.iter().filter(|&&endpoint| endpoint != self.me);
+            let to: Vec<_> = others.map(|endpoint| endpoint.address()).collect();
+            if !to.is_empty() {
+                self.emit(Effect::Send { to, message });
+            }
         }
-        if !to.is_empty() {
-            self.emit(Effect::Send { to, message });
-        }
+        Ok(())
     }
 
     pub fn next_message_to_self(&mut self) -> Option<Bytes> {

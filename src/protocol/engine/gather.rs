@@ -16,7 +16,7 @@ use super::context::Context;
 use super::deadlines::Deadlines;
 use super::io::Time;
 use super::wire::Message;
-use crate::job::{Address, IdSet, JobId};
+use crate::job::{Endpoint, IdSet, JobKey};
 
 const MAX_ROUNDS: u8 = 3;
 
@@ -32,7 +32,7 @@ pub type Number = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Round {
-    pub asker: Address,
+    pub asker: Endpoint,
     pub number: Number,
     pub round: u8,
 }
@@ -74,7 +74,7 @@ pub struct Gather<T> {
 
 /// A gather that this node has begun.
 struct Asking<T> {
-    job: JobId,
+    job: JobKey,
     brokers: IdSet,
     limit: Duration,
     so_far: Partial<T>,
@@ -82,8 +82,8 @@ struct Asking<T> {
 
 /// This node's part in a round.
 struct Branch<T> {
-    parent: Address,
-    unanswered: BTreeSet<Address>,
+    parent: Endpoint,
+    unanswered: BTreeSet<Endpoint>,
     so_far: Partial<T>,
 }
 
@@ -110,8 +110,8 @@ impl<T: Gatherable> Asking<T> {
         self.brokers.without(&self.so_far.answered).without(&self.so_far.silent)
     }
 
-    fn root(&self) -> Option<Address> {
-        Some(Address { job: self.job, node: self.unreached().first()? })
+    fn root(&self) -> Option<Endpoint> {
+        Some(Endpoint { job: self.job, node: self.unreached().first()? })
     }
 }
 
@@ -121,7 +121,7 @@ impl<T: Gatherable> Gather<T> {
         &mut self,
         cx: &mut Context,
         number: Number,
-        job: JobId,
+        job: JobKey,
         brokers: IdSet,
         limit: Duration,
     ) {
@@ -158,7 +158,7 @@ impl<T: Gatherable> Gather<T> {
         }
     }
 
-    pub fn on_ask(&mut self, cx: &mut Context, from: Address, ask: Ask, own_answer: T) {
+    pub fn on_ask(&mut self, cx: &mut Context, from: Endpoint, ask: Ask, own_answer: T) {
         let (round, children) =
             (ask.round, cx.neighbours(&ask.brokers.intersection(&cx.job.nodes)).children);
         let so_far = Partial::new(round, IdSet::one(cx.me.node), own_answer);
@@ -175,7 +175,7 @@ impl<T: Gatherable> Gather<T> {
     }
 
     /// One that comes too late is dropped.
-    pub fn on_partial(&mut self, cx: &mut Context, from: Address, partial: Partial<T>) {
+    pub fn on_partial(&mut self, cx: &mut Context, from: Endpoint, partial: Partial<T>) {
         let round = partial.round;
         if let Some(branch) = self.branches.get_mut(&round)
             && branch.unanswered.remove(&from)

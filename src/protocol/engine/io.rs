@@ -6,10 +6,10 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::overlay::Overlay;
-use crate::job::spawn::{ChildEvent, Origin};
+use crate::job::spawn::{ChildEvent, InsideJob, Origin, SeparateJob};
 use crate::job::{
-    Address, Answer, App, Committed, Ending, Event, Failure, JobId, JobMap, Kind, Level, Namespace,
-    Options, Proc, Rank, Request, Wait,
+    Address, Answer, App, Collective, Committed, Ending, Event, Failure, JobId, JobMap, Kind,
+    Level, Namespace, Options, Proc, Rank, Request, Wait,
 };
 
 /// Time since the node started.
@@ -79,6 +79,15 @@ pub enum Input {
     /// libpmix has let a collective go ahead without a local rank, and does not say which.
     #[doc(hidden)]
     MemberLost,
+    /// An input about the ranks of one of the node's jobs. A bare one is about the host's own.
+    #[doc(hidden)]
+    Of(Namespace, Box<Input>),
+    /// libpmix has completed a connect or a disconnect of local ranks by itself.
+    #[doc(hidden)]
+    CompletedLocally(Collective),
+    /// The job cannot go on at this node.
+    #[doc(hidden)]
+    Broken(Failure),
 }
 
 #[derive(Debug, PartialEq)]
@@ -119,4 +128,26 @@ pub enum Effect {
     /// Find out whether a node is there. One that is merely silent gives no result.
     #[doc(hidden)]
     Probe(Address),
+    /// An effect on the ranks of a job spawned inside. A bare one is on those of the host's own.
+    #[doc(hidden)]
+    Of(Namespace, Box<Effect>),
+    /// Register a job and start its local ranks. It leads to [`Input::Launched`] of that job.
+    #[doc(hidden)]
+    StartInside(Box<InsideJob>),
+    /// Send a signal to the local ranks of a job spawned inside.
+    #[doc(hidden)]
+    Signal(i32),
+    /// Start a job of its own. [`Effect::Spawn`] is the released form.
+    #[doc(hidden)]
+    Submit(Box<SeparateJob>),
+    /// Take back a job that has not been placed. It must not start, and its end is not reported.
+    #[doc(hidden)]
+    Withdraw(Namespace),
+    /// Tell a local rank that a job which it has spawned has ended.
+    #[doc(hidden)]
+    NotifyEnd {
+        parent: Proc,
+        child: Namespace,
+        failure: Option<Failure>,
+    },
 }

@@ -3,6 +3,7 @@
 //! | Field | Form |
 //! |---|---|
 //! | [`VERSION`] and the sender | postcard. Every version starts with these two. |
+//! | the indexes of the sender's and the receiver's namespace | postcard |
 //! | the series of the sender's libpmix, whether to relay, the feature's number | a byte each |
 //! | the message's number within its feature, and its fields | postcard |
 //! | the ranks' data, if any | as it is, so that reading it copies nothing |
@@ -12,7 +13,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::job::Address;
+use crate::job::{Address, Endpoint};
 
 /// It goes up with any change to a released message.
 #[doc(hidden)]
@@ -99,7 +100,9 @@ pub(crate) use messages;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Header {
-    pub from: Address,
+    pub from: Endpoint,
+    /// The index of the namespace that it is for, among those of the receiving node.
+    pub to: u16,
     pub series: u8,
     /// Whether the receiver passes the message on along its job's tree.
     pub relay: bool,
@@ -114,7 +117,9 @@ pub(crate) struct Envelope {
 
 impl Header {
     fn start(self, feature: Feature) -> Result<Vec<u8>> {
-        Ok(postcard::to_stdvec(&(VERSION, self.from, self.series, self.relay, feature as u8))?)
+        let Self { from, to, series, relay } = self;
+        let sender = (from.address(), from.job.index);
+        Ok(postcard::to_stdvec(&(VERSION, sender, to, series, relay, feature as u8))?)
     }
 
     pub fn encode<M: Message>(self, message: M) -> Result<Bytes> {
@@ -133,11 +138,12 @@ impl Envelope {
             version == VERSION,
             "its format is {version}, not {VERSION}: do all nodes run one flux-pmix?"
         );
-        let ((from, series, relay, feature), body) =
+        let (((address, index), to, series, relay, feature), body) =
             postcard::take_from_bytes(rest).context("it is malformed")?;
         let feature =
             Feature::numbered(feature).context("it is malformed: its feature is unknown")?;
-        Ok(Self { header: Header { from, series, relay }, feature, body: bytes.slice_ref(body) })
+        let header = Header { from: Endpoint::at(address, index), to, series, relay };
+        Ok(Self { header, feature, body: bytes.slice_ref(body) })
     }
 
     pub fn read<M: Message>(&self) -> Result<M> {

@@ -60,6 +60,13 @@ impl RankExit {
         self.cause != Cause::Dropped && !(self.phase == Phase::Finalized && self.is_clean())
     }
 
+    pub fn ending(&self) -> Option<Ending> {
+        match self.cause {
+            Cause::Ended(ending) => Some(ending),
+            Cause::Dropped | Cause::NodeLost => None,
+        }
+    }
+
     /// The status of a job that ends over this.
     pub fn status(&self) -> u8 {
         match self.cause {

@@ -10,7 +10,7 @@ use crate::job::{BrokerRank, Failure, IdSet, Level, Rank};
 use crate::protocol::engine::context::{Change, Context};
 use crate::protocol::engine::deadlines::Deadlines;
 use crate::protocol::engine::gather::{Gather, Gathered};
-use crate::protocol::engine::io::{Effect, Time};
+use crate::protocol::engine::io::Time;
 
 /// How long a rank that aborts is kept from exiting. No other can fail over it meanwhile, so a crash
 /// that is reported by then was not its doing, and may well be what made it abort.
@@ -117,6 +117,11 @@ impl Leader {
         }
     }
 
+    pub fn has_failed_rank(&self) -> bool {
+        let has_failed = |exit: &RankExit| exit.ending().is_none_or(|ending| ending.status() > 0);
+        !self.exits.ranks_where(has_failed).is_empty()
+    }
+
     pub fn on_reconnected(&mut self, rank: Rank) {
         if self.exits.of(rank).is_some_and(|exit| exit.cause == Cause::Dropped) {
             self.exits.forget(&IdSet::one(rank));
@@ -161,7 +166,7 @@ impl Leader {
         self.record(cx, &RankExit::NODE_LOST, &running);
         if cx.job.fault_tolerant && all != running {
             // What the node's finished ranks had committed is gone with it.
-            cx.announce(HealthMessage::RanksDead { ranks: all.without(&running) });
+            cx.announce(HealthMessage::RanksDead { ranks: all.without(&running), ending: None });
         }
         let node = IdSet::one(broker.0);
         self.on_progress(
@@ -202,6 +207,9 @@ impl Leader {
     fn record(&mut self, cx: &mut Context, exit: &RankExit, ranks: &IdSet) {
         let Some(rank) = ranks.first() else { return };
         self.exits.record(exit.clone(), ranks);
+        if exit.cause != Cause::Dropped {
+            cx.note(Change::RanksEnded(ranks.clone()));
+        }
         self.timers.set_unless_sooner(Timer::Review, cx.after(REVIEW_DELAY));
         if exit.starts_exit_timer()
             && !cx.job.fault_tolerant
@@ -340,8 +348,8 @@ impl Leader {
 
     fn fail(&mut self, cx: &mut Context, failure: Failure) {
         self.verdict = Verdict::Given;
-        cx.emit(Effect::Fail { status: failure.status, note: failure.note.clone() });
-        cx.failure = Some(failure);
+        cx.failure.get_or_insert(failure.clone());
+        cx.fail(failure);
     }
 }
 
@@ -350,7 +358,7 @@ fn go_on_without(cx: &mut Context, exit: &RankExit, ranks: IdSet) {
     let noun = if ranks.len() == 1 { "rank" } else { "each of ranks" };
     let text = format!("{noun} {ranks} on {} {exit}; the job goes on", cx.job.host_of(first));
     cx.log(Level::Warning, text);
-    cx.announce(HealthMessage::RanksDead { ranks });
+    cx.announce(HealthMessage::RanksDead { ranks, ending: exit.ending() });
 }
 
 fn blame(cx: &Context, rank: Rank, status: u8, what: impl Display) -> Failure {

@@ -72,6 +72,10 @@ impl LocalRanks {
         self.states.get(&rank)?.exit.as_ref()
     }
 
+    pub fn any_running(&self) -> bool {
+        !self.running.is_empty()
+    }
+
     pub fn any_connected(&self) -> bool {
         self.states.values().any(|state| state.connections > 0)
     }
@@ -90,10 +94,7 @@ impl LocalRanks {
                 .unwrap_or_default(),
             pid: state.pid,
             connected: state.connections > 0,
-            ending: match state.exit {
-                Some(RankExit { cause: Cause::Ended(ending), .. }) => Some(ending),
-                _ => None,
-            },
+            ending: state.exit.as_ref().and_then(RankExit::ending),
         });
         rows.collect()
     }

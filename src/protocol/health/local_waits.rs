@@ -9,7 +9,7 @@ use super::exits::{Phase, RankExit};
 use super::local_ranks::LocalRanks;
 use super::messages::{HealthMessage, WaitGroup};
 use super::uplink::Uplink;
-use crate::job::{Awaited, Collective, Rank, Wait};
+use crate::job::{Awaited, Collective, Failure, Kind, Namespace, Rank, Wait};
 use crate::protocol::collective::{Collectives, Key, key_of};
 use crate::protocol::engine::context::Context;
 use crate::protocol::engine::deadlines::Deadlines;
@@ -20,6 +20,9 @@ pub const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// If no gather has come this long after `pmix.stall-warning`, a node on the way up may be stuck.
 const GATHER_OVERDUE: Duration = Duration::from_secs(10);
+
+/// How long libpmix and the protocol get to end the waits for a job that has ended on this node.
+const ENDED_JOB_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The key under which all gets are one group.
 const GETS: Key = 0;
@@ -45,12 +48,32 @@ struct Look {
 enum Timer {
     Look,
     GatherOverdue,
+    JobEnded(Namespace),
 }
 
 impl LocalWaits {
     pub fn keep_looking(&mut self, cx: &Context) {
         if !std::mem::replace(&mut self.looking, true) {
             self.timers.set(Timer::Look, cx.after(LOOK_INTERVAL));
+        }
+    }
+
+    /// libpmix never ends a wait for a local rank that has not connected, or has committed nothing.
+    pub fn on_cohosted_job_ended(&mut self, cx: &Context, job: Namespace) {
+        if self.looking {
+            self.timers.set(Timer::JobEnded(job), cx.after(ENDED_JOB_PATIENCE));
+        }
+    }
+
+    fn fail_if_waiting_for(&self, cx: &mut Context, job: Namespace) {
+        let is_stuck =
+            |group: &&WaitGroup| group.other_jobs.contains(&job) && group.age > 2 * LOOK_INTERVAL;
+        if let Some(WaitGroup { kind, waiting, .. }) = self.latest.groups.values().find(is_stuck) {
+            let kind = kind.as_ref().map_or("a get".to_owned(), Kind::to_string);
+            let note = format!(
+                "rank {waiting} waits in {kind} with the spawned job {job}, which has ended"
+            );
+            cx.tell_leader(HealthMessage::Fail { failure: Failure { status: 1, note } });
         }
     }
 
@@ -134,6 +157,7 @@ impl LocalWaits {
             match timer {
                 Timer::Look => cx.emit(Effect::Inspect),
                 Timer::GatherOverdue => cx.tell_leader(HealthMessage::WaitsChanged {}),
+                Timer::JobEnded(job) => self.fail_if_waiting_for(cx, job),
             }
         }
     }
@@ -165,7 +189,14 @@ impl Look {
                     group.members.insert(target.rank);
                     group
                 }
-                Awaited::Get(_) => continue,
+                Awaited::Get(target) if target.job == cx.job.name => continue,
+                Awaited::Get(target) => {
+                    let group = look.groups.entry(GETS).or_default();
+                    if !group.other_jobs.contains(&target.job) {
+                        group.other_jobs.push(target.job);
+                    }
+                    group
+                }
             };
             group.waiting.insert(rank);
             group.age = group.age.max(age);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::exits::RankExits;
-use crate::job::{Failure, IdSet, Kind, Namespace, Rank, Stage};
+use crate::job::{Ending, Failure, IdSet, Kind, Namespace, Rank, Stage};
 use crate::protocol::collective::Key;
 use crate::protocol::engine::gather::{Ask, Gatherable, Partial};
 use crate::protocol::engine::wire::{Message, messages};
@@ -35,7 +35,7 @@ messages! {
         /// This rank left without finalizing a second ago. Any node still in use says `RankNeeded`.
         11 => WhoIsConnected { gone: Rank },
         /// A fault-tolerant job goes on without these ranks.
-        12 => RanksDead { ranks: IdSet },
+        12 => RanksDead { ranks: IdSet, ending: Option<Ending> },
         /// No node is needed any more.
         13 => Release {},
     }
@@ -113,7 +113,6 @@ impl Gatherable for NodeReports {
 #[cfg(test)]
 pub fn samples(ask: Ask) -> Vec<HealthMessage> {
     use super::exits::{Cause, Phase, RankExit};
-    use crate::job::Ending;
 
     let (mut exits, ranks) = (RankExits::default(), IdSet::span(1, 2));
     let phase = Phase::InCollective(Kind::Group("g".into()));
@@ -148,7 +147,7 @@ pub fn samples(ask: Ask) -> Vec<HealthMessage> {
         HealthMessage::Fail { failure },
         HealthMessage::MembersGone { members: vec![(4, 1)] },
         HealthMessage::WhoIsConnected { gone: 1 },
-        HealthMessage::RanksDead { ranks },
+        HealthMessage::RanksDead { ranks, ending: Some(Ending::Code(3)) },
         HealthMessage::Release {},
     ]
 }

@@ -26,7 +26,7 @@ use super::engine::deadlines::earliest;
 use super::engine::gather::Gather;
 use super::engine::io::{Effect, Time};
 use super::engine::wire;
-use crate::job::{Address, BrokerRank, Failure, IdSet, Proc, Wait};
+use crate::job::{BrokerRank, Ending, Endpoint, Failure, IdSet, Namespace, Proc, Wait};
 pub use leader::ABORT_HOLD;
 use leader::Leader;
 pub use local_ranks::LocalRanks;
@@ -75,25 +75,34 @@ impl Health {
     }
 
     /// Two series of libpmix cannot read each other's data.
-    pub fn fail_over_series(cx: &mut Context, other: Address, series: u8) {
+    pub fn fail_over_series(cx: &mut Context, other: Endpoint, series: u8) {
         let (there, here) = (cx.job.host_at(other.broker()), cx.job.host_at(cx.me.broker()));
         let note = format!(
             "{there} loaded OpenPMIx {series} but {here} loaded OpenPMIx {}; give all nodes the same \
              with -o pmix.library",
             cx.series
         );
-        cx.emit(Effect::Fail { status: 1, note });
+        cx.fail(Failure { status: 1, note });
     }
 
     /// The leader may be the node that cannot read us, so this one ends the job itself.
-    pub fn fail_over_version(cx: &mut Context, other: Address, version: u8) {
-        let (there, here) = (cx.job.host_at(other.broker()), cx.job.host_at(cx.me.broker()));
+    pub fn fail_over_version(cx: &mut Context, other: BrokerRank, version: u8) {
+        let (there, here) = (cx.job.host_at(other), cx.job.host_at(cx.me.broker()));
         let note = format!(
             "{there} and {here} run different versions of flux-pmix (message formats {version} and \
              {}); install one version on all nodes",
             wire::VERSION
         );
-        cx.emit(Effect::Fail { status: 1, note });
+        cx.fail(Failure { status: 1, note });
+    }
+
+    /// At the leader: whether the process of any rank has failed.
+    pub fn has_failed_rank(&self) -> bool {
+        self.leader.as_ref().is_some_and(Leader::has_failed_rank)
+    }
+
+    pub fn on_cohosted_job_ended(&mut self, cx: &Context, job: Namespace) {
+        self.waits.on_cohosted_job_ended(cx, job);
     }
 
     pub fn watch_waits(&mut self, cx: &Context) {
@@ -114,7 +123,7 @@ impl Health {
         &mut self,
         cx: &mut Context,
         collectives: &mut Collectives,
-        from: Address,
+        from: Endpoint,
         message: HealthMessage,
     ) {
         use HealthMessage::*;
@@ -163,8 +172,8 @@ impl Health {
                 cx.tell_leader(RankNeeded { rank: gone })
             }
             (WhoIsConnected { .. }, _) => {}
-            (RanksDead { ranks }, _) => on_ranks_dead(cx, &ranks),
-            (Release {}, _) => cx.emit(Effect::Release),
+            (RanksDead { ranks, ending }, _) => on_ranks_dead(cx, &ranks, ending),
+            (Release {}, _) => cx.note(Change::Released),
         }
     }
 
@@ -200,12 +209,15 @@ impl Health {
     }
 }
 
-fn on_ranks_dead(cx: &mut Context, ranks: &IdSet) {
+fn on_ranks_dead(cx: &mut Context, ranks: &IdSet, ending: Option<Ending>) {
     let newly_dead = ranks.intersection(&cx.job.all_ranks()).without(&cx.dead);
     for rank in newly_dead.iter() {
         cx.emit(Effect::Died(Proc { job: cx.job.name, rank }));
     }
     cx.dead.insert_all(&newly_dead);
+    if let Some(ending) = ending {
+        cx.endings.entry(ending).or_default().insert_all(&newly_dead);
+    }
     cx.note(Change::OwnState);
     cx.note(Change::Membership);
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::messages::{HealthMessage, Progress};
-use crate::job::Address;
+use crate::job::Endpoint;
 use crate::protocol::engine::context::{Context, Neighbours};
 use crate::protocol::engine::io::{Effect, Time};
 
@@ -13,9 +13,9 @@ const BATCH: Duration = Duration::from_millis(50);
 
 pub struct Uplink {
     /// The leader is its own.
-    parent: Address,
+    parent: Endpoint,
     /// The children whose branches may still send progress.
-    active_children: BTreeSet<Address>,
+    active_children: BTreeSet<Endpoint>,
     /// All that this node itself has reported.
     own: Progress,
     unsent: Progress,
@@ -48,7 +48,7 @@ impl Uplink {
         self.queue(cx, progress);
     }
 
-    pub fn on_progress(&mut self, cx: &Context, from: Address, progress: &Progress, last: bool) {
+    pub fn on_progress(&mut self, cx: &Context, from: Endpoint, progress: &Progress, last: bool) {
         if last {
             self.active_children.remove(&from);
         }
@@ -67,12 +67,12 @@ impl Uplink {
         }
         // A parent of an older version refuses our messages without telling us, so we ask it once.
         if self.parent != cx.me && !std::mem::replace(&mut self.parent_probed, true) {
-            cx.emit(Effect::Probe(self.parent));
+            cx.emit(Effect::Probe(self.parent.address()));
         }
     }
 
     /// A gather comes by. Its tree leaves lost nodes out, so its sender is the parent from now on.
-    pub fn on_gather(&mut self, from: Address) -> Progress {
+    pub fn on_gather(&mut self, from: Endpoint) -> Progress {
         (self.parent, self.waits_announced) = (from, false);
         self.own.clone()
     }

@@ -61,7 +61,7 @@ impl WaitTable {
         gather.begin(
             cx,
             self.last_gather,
-            cx.job.id,
+            cx.job.key(),
             cx.job.nodes.without(&self.lost),
             GATHER_LIMIT,
         );

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::messages::JobsMessage;
-use crate::job::{Address, Namespace};
+use crate::job::{Endpoint, Namespace};
 use crate::protocol::engine::context::{Context, JobState};
 use crate::protocol::engine::io::Ticket;
 use crate::protocol::publish::Home;
@@ -17,12 +17,12 @@ pub struct ChildRegistry {
     unended: BTreeMap<Namespace, Record>,
 }
 
-#[derive(Default)]
 struct Record {
+    spawner: Endpoint,
     /// Once the job has been launched.
     state: Option<JobState>,
     /// The nodes that have sent `Locate` before that.
-    askers: Vec<Address>,
+    askers: Vec<Endpoint>,
     /// Where it meets its parent, if it is an Open MPI job.
     port: Option<String>,
 }
@@ -32,7 +32,7 @@ impl ChildRegistry {
         &mut self,
         cx: &mut Context,
         names: &mut Home,
-        from: Address,
+        from: Endpoint,
         ticket: Ticket,
         port: Option<String>,
     ) {
@@ -40,18 +40,18 @@ impl ChildRegistry {
             return cx.send(from, JobsMessage::NameReserved { ticket, name: None });
         }
         self.last_index += 1;
-        let name = Namespace { home: cx.me, index: self.last_index };
+        let name = Namespace { home: cx.me.address(), index: self.last_index };
         if let Some(port) = &port {
             names.expect_child_at(port);
         }
-        self.unended.insert(name, Record { port, ..Record::default() });
+        self.unended.insert(name, Record { spawner: from, state: None, askers: Vec::new(), port });
         cx.send(from, JobsMessage::NameReserved { ticket, name: Some(name) });
     }
 
-    pub fn on_launched(&mut self, cx: &mut Context, state: JobState, spawner: Address) {
-        let (name, size) = (state.map.name, state.map.size());
+    pub fn on_launched(&mut self, cx: &mut Context, state: JobState) {
+        let name = state.map.name;
         let Some(record) = self.unended.get_mut(&name) else { return };
-        cx.send(spawner, JobsMessage::ChildStarted { name, size });
+        cx.send(record.spawner, JobsMessage::ChildStarted { map: state.map.clone() });
         record.state = Some(state);
         cx.send_to_all(
             std::mem::take(&mut record.askers),
@@ -59,7 +59,7 @@ impl ChildRegistry {
         );
     }
 
-    pub fn on_locate(&mut self, cx: &mut Context, from: Address, job: Namespace) {
+    pub fn on_locate(&mut self, cx: &mut Context, from: Endpoint, job: Namespace) {
         match self.unended.get_mut(&job) {
             Some(record) if record.state.is_none() => record.askers.push(from),
             record => cx.send(

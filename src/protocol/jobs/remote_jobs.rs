@@ -9,8 +9,8 @@ use std::time::Duration;
 use super::messages::JobsMessage;
 use super::spawn::Children;
 use crate::job::{
-    Address, Collective, Failure, IdSet, JobId, JobMap, Kind, Level, Namespace, Proc, Refusal,
-    Request,
+    Address, Collective, Endpoint, Failure, IdSet, JobId, JobKey, JobMap, Kind, Level, Namespace,
+    Proc, Refusal, Request,
 };
 use crate::protocol::engine::context::{Change, Context, JobState};
 use crate::protocol::engine::deadlines::Deadlines;
@@ -33,7 +33,7 @@ pub struct RemoteJobs {
     held: BTreeMap<Namespace, Vec<(Ticket, Request)>>,
     resumed: VecDeque<(Ticket, Request)>,
     /// At the leader: the nodes that want to hear of each job, its own included.
-    subscribers: BTreeMap<Namespace, BTreeSet<Address>>,
+    subscribers: BTreeMap<Namespace, BTreeSet<Endpoint>>,
     /// The jobs that local ranks have connected to, and how many of those connections are open.
     connections: BTreeMap<Namespace, u32>,
     connecting: BTreeMap<Ticket, Vec<Namespace>>,
@@ -83,27 +83,25 @@ impl RemoteJobs {
     }
 
     /// At the leader.
-    pub fn on_subscribe(&mut self, cx: &mut Context, from: Address, job: Namespace) {
+    pub fn on_subscribe(&mut self, cx: &mut Context, from: Endpoint, job: Namespace) {
         // Such a name spells a node of this job that is not a home.
-        if job.home.job == cx.me.job && job.home != cx.home() {
+        if job.home.job == cx.me.job.id && job.home != cx.job.name.home {
             return cx.send(from, JobsMessage::State { job, state: None });
         }
         let is_first = !self.subscribers.contains_key(&job);
         self.subscribers.entry(job).or_default().insert(from);
-        if from.job != cx.me.job {
-            cx.emit(Effect::Watch(from.job));
-        }
+        cx.watch(from.job.id);
         if job == cx.job.name {
             cx.send(from, JobsMessage::State { job, state: Some(cx.own_state()) });
         } else if let Some(state) = cx.remote_jobs.get(&job).cloned() {
             cx.send(from, JobsMessage::State { job, state });
         } else if is_first {
-            if job.home != cx.home() {
-                cx.emit(Effect::Watch(job.home.job));
+            if job.home != cx.job.name.home {
+                cx.watch(job.home.job);
                 cx.emit(Effect::Probe(job.home));
             }
             cx.send(
-                job.home,
+                Endpoint::home(job.home),
                 if job.index == 0 {
                     JobsMessage::Subscribe { job }
                 } else {
@@ -121,8 +119,51 @@ impl RemoteJobs {
         );
     }
 
-    /// Takes in the state of a job, `None` if there is no such, and resumes the requests held for it.
+    /// For a job with ranks on this node, whose later states come this way too.
+    pub fn learn_cohosted(&mut self, cx: &mut Context, state: JobState) {
+        let job = state.map.name;
+        if job != cx.job.name && !cx.remote_jobs.contains_key(&job) {
+            self.held.entry(job).or_default();
+        }
+        self.take_in(cx, job, Some(state));
+    }
+
+    /// For a `State` message.
     pub fn learn(&mut self, cx: &mut Context, job: Namespace, state: Option<JobState>) {
+        let was_known = cx.remote_job(job).is_some();
+        self.take_in(cx, job, state);
+        // A spawned job's home has only its first state, and its leader the later ones.
+        if let Some(map) = cx.remote_job(job).map(|state| state.map.clone())
+            && !was_known
+            && job.index != 0
+            && cx.is_leader()
+        {
+            cx.watch(map.id);
+            cx.send(map.leading_endpoint(), JobsMessage::Subscribe { job });
+        }
+    }
+
+    pub fn on_gone(&mut self, cx: &mut Context, job: Namespace) {
+        if let Some(state) = cx.remote_job(job).cloned() {
+            self.take_in(cx, job, Some(JobState { over: true, ..state }));
+        }
+    }
+
+    pub fn on_unsubscribe(&mut self, job: JobKey) {
+        for subscribers in self.subscribers.values_mut() {
+            subscribers.retain(|subscriber| subscriber.job != job);
+        }
+    }
+
+    /// At the leader of a job spawned inside, whose end no host reports to the jobs that it has met.
+    pub fn unsubscribe(&self, cx: &mut Context) {
+        let met = self.subscribers.keys().filter_map(|&job| cx.remote_job(job));
+        let leaders = met.map(|state| state.map.leading_endpoint()).collect();
+        cx.send_to_all(leaders, JobsMessage::Unsubscribe {});
+    }
+
+    /// Takes in the state of a job, `None` if there is no such, and resumes the requests held for it.
+    fn take_in(&mut self, cx: &mut Context, job: Namespace, state: Option<JobState>) {
         let before = cx.remote_jobs.get(&job).cloned();
         let is_news = match (&before, &state) {
             (None, _) => self.held.contains_key(&job) || self.subscribers.contains_key(&job),
@@ -141,14 +182,7 @@ impl RemoteJobs {
         match (before.flatten(), state) {
             (_, None) => self.forget_soon(cx, job),
             (Some(old), Some(new)) => self.note_losses(cx, &new, &old.dead),
-            (None, Some(new)) => {
-                // A spawned job's home has only its first state, and its leader the later ones.
-                if job.index != 0 && cx.is_leader() {
-                    cx.emit(Effect::Watch(new.map.id));
-                    cx.send(new.map.leader(), JobsMessage::Subscribe { job });
-                }
-                self.note_losses(cx, &new, &IdSet::default());
-            }
+            (None, Some(new)) => self.note_losses(cx, &new, &IdSet::default()),
         }
         cx.note(Change::Membership);
         self.timers.cancel((job, Timer::StallWarning));
@@ -169,7 +203,7 @@ impl RemoteJobs {
         }
         let Some(failure) = &state.failure else { return };
         // A spawned job's failure is logged by the node that started it.
-        if cx.is_leader() && job.home != cx.home() {
+        if cx.is_leader() && job.home != cx.job.name.home {
             cx.log(
                 Level::Warning,
                 format!("job {job}, which this job has met, failed: {}", failure.note),
@@ -183,7 +217,7 @@ impl RemoteJobs {
     /// At the leader, for a job that its host has watched.
     pub fn on_job_ended(&mut self, cx: &mut Context, id: JobId, failure: Option<Failure>) {
         for subscribers in self.subscribers.values_mut() {
-            subscribers.retain(|subscriber| subscriber.job != id);
+            subscribers.retain(|subscriber| subscriber.job.id != id);
         }
         for job in self.subscribers.keys().copied().collect::<Vec<_>>() {
             match cx.remote_jobs.get(&job) {
@@ -200,7 +234,7 @@ impl RemoteJobs {
     /// At the leader: the jobs about which `home` has been asked will get no answer.
     pub fn on_unreachable_home(&mut self, cx: &mut Context, home: Address, cause: &str) {
         let is_unanswered = |job: &Namespace| {
-            job.home == home && home != cx.home() && !cx.remote_jobs.contains_key(job)
+            job.home == home && home != cx.job.name.home && !cx.remote_jobs.contains_key(job)
         };
         for job in self.subscribers.keys().copied().filter(is_unanswered).collect::<Vec<_>>() {
             cx.log(Level::Error, format!("cannot reach job {job}: {cause}"));
@@ -216,6 +250,13 @@ impl RemoteJobs {
                 (Kind::Fence | Kind::Disconnect, Some(open)) => *open = open.saturating_sub(1),
                 _ => {}
             }
+        }
+    }
+
+    pub fn completed_locally(&mut self, cx: &Context, what: &Collective) {
+        for job in what.members.jobs().filter(|&job| job != cx.job.name) {
+            let open = self.connections.entry(job).or_default();
+            *open = if what.kind == Kind::Connect { *open + 1 } else { open.saturating_sub(1) };
         }
     }
 

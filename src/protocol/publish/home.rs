@@ -8,7 +8,7 @@ use lru::LruCache;
 use super::messages::{PublishMessage, SearchId};
 use super::store::{ACCEPT, NameStore, Stored, ports_in};
 use crate::job::publish::{Lookup, NameRequest, Persistence, Published, Scope};
-use crate::job::{Address, JobId, Level, Namespace, Proc, Refusal};
+use crate::job::{Address, Endpoint, JobId, Level, Namespace, Proc, Refusal};
 use crate::protocol::engine::context::Context;
 use crate::protocol::engine::deadlines::Deadlines;
 use crate::protocol::engine::io::{Effect, Ticket, Time};
@@ -52,14 +52,14 @@ enum PortOwner {
 
 /// A lookup under way. Its keys are those not found yet.
 struct Search {
-    from: Address,
+    from: Endpoint,
     ticket: Ticket,
     lookup: Lookup,
     found: Vec<Published>,
     pause: Duration,
     wants_job_list: bool,
     /// The homes that owe a lookup that does not wait their answer, once they have been listed.
-    unanswered: Option<BTreeSet<Address>>,
+    unanswered: Option<BTreeSet<Endpoint>>,
 }
 
 impl Default for Home {
@@ -80,7 +80,7 @@ impl Home {
     pub(super) fn on_request(
         &mut self,
         cx: &mut Context,
-        from: Address,
+        from: Endpoint,
         ticket: Ticket,
         request: NameRequest,
     ) {
@@ -102,7 +102,7 @@ impl Home {
         self.retry_all(cx);
     }
 
-    fn begin_lookup(&mut self, cx: &mut Context, from: Address, ticket: Ticket, lookup: Lookup) {
+    fn begin_lookup(&mut self, cx: &mut Context, from: Endpoint, ticket: Ticket, lookup: Lookup) {
         self.last_search += 1;
         let (id, waits) = (self.last_search, lookup.wait_for > 0);
         let asks_other_jobs = matches!(lookup.scope, Scope::Node | Scope::User)
@@ -224,7 +224,7 @@ impl Home {
         self.listing_jobs = false;
         for id in self.searches_where(|search| search.wants_job_list) {
             let Some(search) = self.searches.get_mut(&id) else { continue };
-            let mut to = homes.to_vec();
+            let mut to: Vec<_> = homes.iter().copied().map(Endpoint::home).collect();
             if search.lookup.wait_for == 0 {
                 to.retain(|home| {
                     search.unanswered.as_ref().is_none_or(|owing| owing.contains(home))
@@ -266,7 +266,7 @@ impl Home {
     pub(super) fn on_remote_names(
         &mut self,
         cx: &mut Context,
-        from: Address,
+        from: Endpoint,
         id: SearchId,
         found: Vec<Stored>,
     ) {
@@ -281,10 +281,10 @@ impl Home {
             self.last_offer = Some(cx.now);
             if let Some(port) = name.text.clone()
                 && name.persistence != Persistence::FirstRead
-                && self.note_port(port, PortOwner::OtherJob(from.job))
-                    != Some(PortOwner::OtherJob(from.job))
+                && self.note_port(port, PortOwner::OtherJob(from.job.id))
+                    != Some(PortOwner::OtherJob(from.job.id))
             {
-                cx.emit(Effect::Watch(from.job));
+                cx.watch(from.job.id);
             }
         }
         let Some(search) = self.searches.get_mut(&id) else { return };
@@ -379,7 +379,8 @@ impl Search {
         if self.lookup.wait_for > 0 {
             return format!("someone to publish {keys:?}");
         }
-        let mut silent = self.unanswered.iter().flatten().copied().map(Namespace::of_leader);
+        let homes = self.unanswered.iter().flatten();
+        let mut silent = homes.map(|home| Namespace::of_leader(home.address()));
         match (silent.next(), silent.count()) {
             (None, _) => format!("the list of the jobs that may have published {keys:?}"),
             (Some(job), 0) => format!("job {job} to say if it has published {keys:?}"),

@@ -19,7 +19,7 @@ use std::time::Duration;
 use super::engine::context::Context;
 use super::engine::io::{Ticket, Time};
 use crate::job::publish::NameRequest;
-use crate::job::{Address, IdSet, Proc, Rank, Refusal, Reply};
+use crate::job::{Endpoint, IdSet, Proc, Rank, Refusal, Reply};
 pub use home::Home;
 pub use messages::PublishMessage;
 #[cfg(test)]
@@ -63,7 +63,7 @@ impl NameService {
         }
     }
 
-    pub fn on_message(&mut self, cx: &mut Context, from: Address, message: PublishMessage) {
+    pub fn on_message(&mut self, cx: &mut Context, from: Endpoint, message: PublishMessage) {
         match message {
             PublishMessage::Answer { ticket, found } => {
                 if self.pending.remove(&ticket).is_some() {

@@ -1,7 +1,7 @@
 //! The observer against what real clients have sent, as recorded by scripts/capture-requests.
 
 use super::*;
-use crate::job::{Awaited, Stage};
+use crate::job::{Rank, Stage};
 use requests::HEADER_BYTES;
 
 const CAPTURES: [(Version, &str); 4] = [
@@ -48,7 +48,7 @@ impl Client {
             }
             self.last = request;
             if let Some(wait) =
-                observer.waits().into_iter().find(|wait| wait.rank == self.proc.rank)
+                observer.waits(self.proc.job).into_iter().find(|wait| wait.rank == self.proc.rank)
             {
                 return Some(wait.what);
             }
@@ -68,7 +68,7 @@ impl Client {
 }
 
 fn described(awaited: &Awaited, own: Proc) -> String {
-    let members = |what: &crate::job::Collective| what.members.ranks_of(own.job, 9);
+    let members = |what: &Collective| what.members.ranks_of(own.job, 9);
     match awaited {
         Awaited::Stage(stage, what) => format!("{stage:?} of {}", members(what)),
         Awaited::Collective(what) => format!("{:?} of {}", what.kind, members(what)),
@@ -88,7 +88,7 @@ fn every_wait_is_read_from_every_series_however_its_bytes_arrive() {
         while let Some(awaited) = client.next_wait(&mut observer, piece) {
             seen.push(described(&awaited, client.proc));
             client.get_answer(&mut observer);
-            assert!(observer.waits().is_empty());
+            assert!(observer.waits(client.proc.job).is_empty());
         }
         let expected = [
             "StartUp of 0-8",
@@ -118,7 +118,10 @@ fn a_rank_that_dies_in_a_fence_is_hidden_from_libpmix_unless_the_job_goes_on() {
         assert_eq!(observer.take_actions(), [Action::ReportWaiting]);
         assert_eq!(observer.closed_by_client(0), !tolerant);
         let last = if tolerant { Action::Deregister(client.proc) } else { Action::Park(0) };
-        assert_eq!(observer.take_actions(), [Action::ReportDropped(0, Some(Kind::Fence)), last]);
+        assert_eq!(
+            observer.take_actions(),
+            [Action::ReportDropped(client.proc, Some(Kind::Fence)), last]
+        );
     }
 }
 
@@ -148,4 +151,15 @@ fn the_first_upcall_that_went_unseen_ends_the_observing_with_one_warning() {
         assert!(matches!(observer.take_actions()[..], [Action::WarnOfMismatch(_)]));
         assert!(!observer.is_observing() && !observer.closed_by_client(0));
     }
+}
+
+#[test]
+fn the_dead_ranks_of_a_spawned_job_are_hidden_only_until_that_has_ended() {
+    let mut observer = Observer::new(true, false);
+    let client = Client::connect(&mut observer, CAPTURES[1].1, 0);
+    assert!(observer.closed_by_client(0));
+    observer.take_actions();
+    observer.job_ended(client.proc.job);
+    assert_eq!(observer.take_actions(), [Action::Unpark(0)]);
+    assert!(!observer.closed_by_client(0));
 }

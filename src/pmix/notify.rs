@@ -1,0 +1,89 @@
+//! The events that the host gives to its local ranks.
+
+use std::ptr;
+
+use anyhow::Result;
+use flux_pmix_libpmix::sys::*;
+
+use super::completion::{ignore, on_progress_thread};
+use super::library::Library;
+use super::upcalls::RELAYED;
+use super::values::infos::Infos;
+use super::values::view::Unpacked;
+use crate::job::{Ending, Event, Failure, Namespace, Proc};
+
+/// Gives an event from another node to the ranks in its range.
+pub fn deliver(library: &'static Library, event: &Event) -> Result<()> {
+    let attributes = Unpacked::new(library, &event.attributes)?;
+    notify(library, event.code, event.source, event.range, attributes.into())
+}
+
+/// Tells the ranks of one job, or of all, of a death, with the event that mpirun has for its kind.
+pub fn death(
+    library: &Library,
+    dead: Proc,
+    ending: Option<Ending>,
+    to: Option<Namespace>,
+) -> Result<()> {
+    let announce = |code, for_default_handlers: bool| {
+        let mut infos = Infos::default();
+        infos.proc(PMIX_EVENT_AFFECTED_PROC, dead);
+        if let Some(ending) = ending {
+            infos.int(PMIX_EXIT_CODE, ending.status().into());
+        }
+        if !for_default_handlers {
+            infos.flag(PMIX_EVENT_NON_DEFAULT, true);
+        }
+        let range = address(&mut infos, to.map(|job| Proc { job, rank: RANK_WILDCARD }));
+        notify(library, code, dead, range, infos)
+    };
+    match ending {
+        Some(Ending::Signal(_)) => announce(PMIX_ERR_PROC_ABORTED_BY_SIG, true),
+        // Open MPI aborts over the first of these if it gets it, and needs the second.
+        Some(Ending::Code(1..)) => announce(PMIX_ERR_EXIT_NONZERO_TERM, false)
+            .and_then(|()| announce(PMIX_ERR_PROC_TERM_WO_SYNC, true)),
+        Some(Ending::Code(0)) | None => announce(PMIX_ERR_PROC_TERM_WO_SYNC, true),
+    }
+}
+
+/// `PMIX_EVENT_JOB_END`, for the rank that has spawned the job.
+pub fn job_end(
+    library: &Library,
+    parent: Proc,
+    child: Namespace,
+    failure: Option<&Failure>,
+) -> Result<()> {
+    let (mut infos, child) = (Infos::default(), Proc { job: child, rank: RANK_WILDCARD });
+    let status = failure.map_or(SUCCESS, |failure| failure.status.into());
+    infos
+        .flag(PMIX_EVENT_NON_DEFAULT, true)
+        .proc(PMIX_EVENT_AFFECTED_PROC, child)
+        .status(PMIX_JOB_TERM_STATUS, status)
+        .int(PMIX_EXIT_CODE, status);
+    if let Some(failure) = failure {
+        infos.string(PMIX_EVENT_TEXT_MESSAGE, &failure.note);
+    }
+    let range = address(&mut infos, Some(parent));
+    notify(library, PMIX_EVENT_JOB_END, child, range, infos)
+}
+
+/// Returns the range. The target goes in an array, as Open MPI takes any lone process for dead.
+fn address(infos: &mut Infos, target: Option<Proc>) -> pmix_data_range_t {
+    let Some(target) = target else { return PMIX_RANGE_LOCAL as u8 };
+    infos.procs(PMIX_EVENT_CUSTOM_RANGE, vec![target.into()]);
+    PMIX_RANGE_CUSTOM as u8
+}
+
+fn notify(library: &Library, code: i32, source: Proc, range: u8, mut infos: Infos) -> Result<()> {
+    infos.flag(RELAYED, true);
+    let source = Box::new(pmix_proc_t::from(source));
+    let (notify, none) = (library.api.PMIx_Notify_event, ptr::null_mut());
+    // SAFETY: libpmix copies the source and the attributes, from 6.1 only on its own thread.
+    // They live until that has had its turn.
+    let status = unsafe {
+        notify(code, &*source, range, infos.as_mut_ptr(), infos.len(), Some(ignore), none)
+    };
+    // Not in the call's own callback, which never comes for an event that libpmix caches.
+    on_progress_thread(move || drop((source, infos)));
+    library.check("PMIx_Notify_event", status)
+}
