@@ -1,7 +1,7 @@
 #!/bin/bash
 # shellcheck disable=SC2016,SC2034
 
-test_description='Spawn'
+test_description='Spawn. Under Flux these parents have no idle cores, and without it they do.'
 
 # shellcheck source=t/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -62,7 +62,7 @@ test_expect_success 'so is an argument that is not UTF-8' '
 '
 test_expect_success 'so is a child that ends without MPI_Init' '
     run -n1 "$mpi" refused 1 true && grep -x done out && said "ended without connecting" &&
-    run -n1 "$mpi" refused 1 false && grep -x done out && said "false, spawned by rank 0.*status 1"
+    run -n1 "$mpi" refused 1 false && grep -x done out && said "false, spawned by rank 0.*(status|code) 1"
 '
 test_expect_success 'a child that dies ends a parent that waits for it' '
     rm -f ./*.pid && ends_with 137 -n1 "$mpi" pair wait crash &&

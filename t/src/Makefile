@@ -15,7 +15,7 @@ mpi: $(common) $(wildcard $(src)mpi/*)
 	mpicc $(CFLAGS) -Wno-deprecated-declarations $(filter %.c,$^) -pthread -o $@
 
 client: $(common) $(wildcard $(src)pmix/*) | mpi
-	$(CC) $(CFLAGS) $(pmix_flags) $(filter %.c,$^) $(pmix_link) -o $@
+	$(CC) $(CFLAGS) $(pmix_flags) $(filter %.c,$^) $(pmix_link) -pthread -o $@
 
 safepoint: $(src)safepoint.c
 	$(CC) $(CFLAGS) $< -ldl -o $@

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use flux_pmix::job::spawn::Origin;
 use flux_pmix::job::{Address, Failure, IdSet, JobId, JobMap, Namespace};
@@ -47,7 +48,11 @@ impl Simulator {
         let child = self.jobs.get_mut(&node.job).filter(|job| job.spawner.is_some());
         match (effect, child) {
             (Effect::Spawn(origin, _), _) => self.start_child(origin),
-            (Effect::Cancel(name), _) => {
+            (Effect::Submit(job), _) => self.start_child(&job.origin),
+            (Effect::StartInside(job), _) => {
+                self.after(Duration::ZERO, node, Input::Of(job.map.name, Box::new(Input::Launched)))
+            }
+            (Effect::Cancel(name) | Effect::Withdraw(name), _) => {
                 if let Some(child) = self.job_named(*name) {
                     self.end(child.id, Failure::of_status(1));
                 }

@@ -69,6 +69,67 @@ CASE (spawn_multiple)
     finish ();
 }
 
+/* Returns how many ranks of both sides share this one's node, and a window of memory there. */
+static int share_memory (MPI_Comm other, int high)
+{
+    MPI_Comm both, node;
+    MPI_Win window;
+    MPI_Aint bytes;
+    int *own, *first, unit, rank, size;
+    MPI_Intercomm_merge (other, high, &both);
+    MPI_Comm_split_type (both, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
+    MPI_Comm_rank (node, &rank);
+    MPI_Comm_size (node, &size);
+    MPI_Win_allocate_shared (sizeof (int), sizeof (int), MPI_INFO_NULL, node, &own, &window);
+    *own = rank + 7;
+    MPI_Win_fence (0, window);
+    MPI_Win_shared_query (window, 0, &bytes, &unit, &first);
+    REQUIRE (first[size - 1] == size + 6);
+    MPI_Win_free (&window);
+    MPI_Comm_free (&node);
+    MPI_Comm_free (&both);
+    MPI_Comm_disconnect (&other);
+    return size;
+}
+
+/* near COUNT [MAP_BY]: parents and children each print how many of them share their node. */
+CASE (near)
+{
+    MPI_Comm above;
+    MPI_Info hints;
+    start ();
+    MPI_Comm_get_parent (&above);
+    MPI_Info_create (&hints);
+    if (args[0] && args[1])
+        MPI_Info_set (hints, "map_by", args[1]);
+    bool is_child = above != MPI_COMM_NULL;
+    MPI_Comm other = is_child ? above : spawn (MPI_COMM_WORLD, (char *[]){ "near", NULL }, atoi (args[0]), hints);
+    printf ("%d\n", share_memory (other, is_child));
+    MPI_Finalize ();
+}
+
+/* time_spawn ROUNDS: prints the mean milliseconds of a spawn of one rank with its disconnect. */
+CASE (time_spawn)
+{
+    MPI_Comm other;
+    double spent = 0;
+    start ();
+    MPI_Comm_get_parent (&other);
+    if (other != MPI_COMM_NULL)
+        MPI_Comm_disconnect (&other);
+    for (int round = 0; args[0] && round < atoi (args[0]); round++) {
+        double began = now_ms ();
+        other = spawn (MPI_COMM_SELF, (char *[]){ "time_spawn", NULL }, 1, MPI_INFO_NULL);
+        MPI_Comm_disconnect (&other);
+        spent += now_ms () - began;
+        /* mpirun refuses a spawn while the last child still holds its slot. */
+        sleep_ms (200);
+    }
+    if (args[0])
+        printf ("%.3f\n", spent / atoi (args[0]));
+    MPI_Finalize ();
+}
+
 /* family ROUNDS DEPTH: each rank, on its own, spawns a line of descendants, again and again. */
 CASE (family)
 {

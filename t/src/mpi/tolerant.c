@@ -23,6 +23,32 @@ CASE (reduce_on)
     finish ();
 }
 
+/* The last rank dies, and the first spawns another in its place. */
+CASE (replace)
+{
+    MPI_Comm other;
+    int message = 5;
+    start ();
+    MPI_Comm_get_parent (&other);
+    if (other == MPI_COMM_NULL) {
+        MPI_Comm_set_errhandler (MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+        if (world_rank == world_size - 1)
+            raise (SIGKILL);
+        REQUIRE (MPI_Recv (&message, 1, MPI_INT, world_size - 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE) != MPI_SUCCESS);
+        if (world_rank == 0) {
+            MPI_Comm_spawn (program, (char *[]){ "replace", NULL }, 1, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other,
+                            MPI_ERRCODES_IGNORE);
+            MPI_Recv (&message, 1, MPI_INT, 0, 0, other, MPI_STATUS_IGNORE);
+            puts ("replaced");
+        }
+    }
+    else
+        MPI_Send (&message, 1, MPI_INT, 0, 0, other);
+    if (other != MPI_COMM_NULL)
+        MPI_Comm_disconnect (&other);
+    MPI_Finalize ();
+}
+
 /* survive FIRST SECONDS [external]: the ranks from FIRST on die, or wait to be killed. The others
  * note when they hear of it, shrink, and work on for that long.
  */

@@ -1,0 +1,133 @@
+#!/bin/bash
+# shellcheck disable=SC2016,SC2034
+
+test_description='Spawn on the cores of the job itself, and its hints'
+
+# shellcheck source=t/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+# A job with -N and no -n holds whole nodes, and has one rank on each.
+cores=$(lscpu -p=core | grep -v '^#' | sort -u | wc -l)
+inside=(-o pmix.spawn=inside)
+launch=("$client" launch 1)
+
+# It prints its rank and its node's number. Under Flux, that is its broker's rank.
+cat >where <<'END'
+#!/bin/sh
+node=${FLUX_URI:+$(flux getattr rank)}
+echo "$PMIX_RANK@${node:-${PMIX_HOSTNAME##*-}}"
+END
+cat >cpus <<'END'
+#!/bin/sh
+awk '/Cpus_allowed_list/ { print $2 }' /proc/self/status
+END
+chmod +x where cpus
+
+test_expect_success 'children run in a job that holds the whole instance, and share its memory' '
+    run -N4 "$mpi" near 4 ppr:1:node && printed 2{,,,,,,,} && test_must_be_empty err
+'
+for library in "${libraries[@]}"; do
+    test_expect_success "a child is its parents neighbour, with $library" '
+        run -N1 -o "pmix.library=$library" "$mpi" near 1 && printed 2 2
+    '
+done
+test_expect_success 'cores come back, for loops and for spawns that wait for each other' '
+    ALL=1 run -N2 "${inside[@]}" "$client" launch 20 $((2 * cores - 2)) true &&
+    test "$(grep -cx "ended 0" out)" = 40 && test_must_be_empty err
+'
+test_expect_success 'children spawn children of their own' '
+    run -N4 "${inside[@]}" "${launch[@]}" 1 "${launch[@]}" 1 "${launch[@]}" 1 echo deep && printed deep "ended 0"{,,} &&
+    run -N2 "${inside[@]}" "$mpi" family 2 1 && printed "depth 1"{,} "depth 0"{,,,} && test_must_be_empty err
+'
+test_expect_success 'a node keeps no descriptor or directory of the children that have ended' '
+    run -N1 "${inside[@]}" "$client" launch 60 1 sh -c "$client barrier >/dev/null &&
+        echo \$(ls /proc/\$PPID/fd | wc -l) \$(ls \$PMIX_SERVER_TMPDIR | grep -c spawned)" &&
+    grep -v ended out >counts && read -r first _ <counts && awk "\$1 > $first + 4 || \$2 > 2 { exit 1 }" counts
+'
+test_expect_success OMPI5 'a fault-tolerant job replaces a dead rank on the core that it had' '
+    test_expect_code 137 run -N1 -n "$cores" "${inside[@]}" -o pmix.fault-tolerant "$mpi" replace && printed replaced
+'
+test_expect_success 'survivors get the event for that kind of end, with its status' '
+    for end in "-9 signal 137" "3 nonzero 3" "0 unfinalized 0"; do
+        run -N2 -n2 -o pmix.fault-tolerant "$client" mourn ${end%% *}
+        printed "${end#* }" || return 1
+    done
+'
+test_expect_success 'a spawn that can never fit is refused at once, with the numbers and the cure' '
+    date +%s%3N >began && run -N4 "${inside[@]}" "${launch[@]}" $((4 * cores)) true && printed refused && within 10000 began &&
+    said "$((4 * cores)) ranks cannot fit, as there is room for $((4 * cores - 4)) .*OVERSUBSCRIBE" &&
+    if under_flux; then
+        run -N4 -n $((4 * cores)) "${launch[@]}" 1 true && printed refused && within 20000 began &&
+        said "room for 0 .*; as a job of its own, 1 rank cannot fit"
+    fi
+'
+test_expect_success 'children share cores if asked to, or if their parent does' '
+    run -N1 "${inside[@]}" "${launch[@]}" pmix.mapby=:OVERSUBSCRIBE $((cores + 1)) true && printed "ended 0" &&
+    if under_flux; then many=--tasks-per-node=$((cores + 1)); else many=-n$((cores + 1)); fi &&
+    run -N1 $many "${inside[@]}" "${launch[@]}" 1 true && printed "ended 0"
+'
+
+for mode in inside job; do
+    # A job of its own needs cores that the parent does not hold.
+    if [ $mode = job ]; then parent=(-N4 -n4 -o pmix.spawn=job); else parent=(-N4 "${inside[@]}"); fi
+    test_expect_success "each program of a spawn goes where its own hints say ($mode)" '
+        run -N4 -n4 printenv PMIX_HOSTNAME && name=$(sed -n "1s/-[0-9]*$//p" out) &&
+        printf "# two\r\n\r\n%s slots=1\r\n%s\r\n" "$name-3" "${name^^}-0" >"host file" &&
+        run "${parent[@]}" "${launch[@]}" pmix.host="$name-2" 1 ./where : "pmix.hostfile=host file" pmix.mapby=node 2 ./where &&
+        printed 0@2 1@3 2@0 "ended 0" &&
+        run "${parent[@]}" "${launch[@]}" pmix.addhost="$name-1" 1 ./where && printed 0@1 "ended 0" &&
+        run "${parent[@]}" "${launch[@]}" pmix.mapby=ppr:1:node 4 ./where && printed 0@0 1@1 2@2 3@3 "ended 0"
+    '
+    test_expect_success "a child is bound as its hints say ($mode)" '
+        run "${parent[@]}" "${launch[@]}" pmix.bindto=hwthread 1 ./cpus && grep -xE "[0-9]+" out
+    '
+    test_expect_success "a hint that cannot be met is an error that names it ($mode)" '
+        for hint in pmix.hostfile=/no/such/file pmix.host=no-such-host pmix.addhost=no-such-host \
+            pmix.mapby=sideways pmix.bindto=rack "pmix.host=n[1-1000000]"; do
+            run "${parent[@]}" "${launch[@]}" "$hint" 1 true && printed refused && grep -F "${hint#*=}" err || return 1
+        done &&
+        run "${parent[@]}" "${launch[@]}" pmix.mapby=ppr:1:node 5 true && said "5 ranks, 1 to a node, cannot fit"
+    '
+    test_expect_success "a parent finds its child from every node, and hears how it ended ($mode)" '
+        rm -f located && run "${parent[@]}" "$client" locate pmix.mapby=node 3 timeout 30 sh -c "until test -e located; do sleep 0.1; done" &&
+        printed "3: 1 1 1"{,,,} &&
+        run "${parent[@]}" "${launch[@]}" 1 sh -c "sleep 0.2; exit 3" && printed "ended 3" && said "sh, spawned by rank 0 as job .*, failed"
+    '
+    test_expect_success "arguments arrive as they were given ($mode)" '
+        TEXT={{id}} run "${parent[@]}" sh -c "exec ${launch[*]} 1 echo \"[\$TEXT]\"" && printed "[{{id}}]" "ended 0"
+    '
+done
+test_expect_success 'a hint that is not implemented gets one warning' '
+    run -N1 "$client" launch 3 pmix.prefix=/opt pmix.mapby=slot:nolocal 1 true && printed "ended 0"{,,} &&
+    said "hint pmix.prefix is not implemented" && said "hint map_by=nolocal is not implemented"
+'
+test_expect_success 'a child of a bound job takes a core that no rank has' '
+    run -N1 -o cpu-affinity=map:0 "${inside[@]}" "${launch[@]}" 1 ./cpus && grep -v ended out >taken && ! grep -E "^0" taken
+'
+test_expect_success 'output is that of the rank that spawned, from any node and however late' '
+    run -l -N2 "${inside[@]}" "${launch[@]}" pmix.mapby=node 2 sh -c "echo out; echo err >&2" &&
+    printed "0: out"{,} "0: ended 0" && test "$(grep -cx "0: err" err)" = 2 &&
+    rm -f go ./*.pid && in_background -N2 "${inside[@]}" "$mpi" pair leave late &&
+    eventually test -s parent.pid && eventually gone "$(cat parent.pid)" && touch go &&
+    ! finished && printed "late output" && grep "failed: .*3" err
+'
+test_expect_success 'a failure is named, and ends the other ranks of the child and a connected parent' '
+    run -N2 "${inside[@]}" "${launch[@]}" 2 "$client" fault connected -9 fence && printed "ended 137" &&
+    said "spawned by rank 0 as job .*, failed: rank 1 on .* was killed by SIGKILL" &&
+    run -N2 "${inside[@]}" "${launch[@]}" 1 sleep 30 : 1 /no/such/program && printed refused && said "rank 1 on .* cannot run /no/such/program" &&
+    rm -f ./*.pid && ends_with 137 -N1 "${inside[@]}" "$mpi" pair wait crash && said "to which this job is connected, failed"
+'
+test_expect_success 'a parent that waits for a child that has ended is not left waiting' '
+    ends_with 1 -N1 "${inside[@]}" "$client" jilted && said "rank 0 waits in a fence with the spawned job .*, which has ended"
+'
+test_expect_success 'nothing is left of a child when its node is killed' '
+    rm -f pids && in_background -N1 "${inside[@]}" "${launch[@]}" 1 sh -c "sleep 50 & echo \$PPID \$\$ \$! >new; mv new pids; wait" &&
+    eventually test -e pids && read -r node child grandchild <pids && kill -KILL "$node" &&
+    ! finished && eventually gone "$child" "$grandchild"
+'
+test_expect_success 'the universe may be the slots of the job, which a pool then fills' '
+    run -N2 -o pmix.universe-size=allocation "$mpi" environment && printed "0 0 $((2 * cores))" "1 0 $((2 * cores))" &&
+    run -N1 -o pmix.universe-size=allocation "${inside[@]}" "$TEST_PYTHON" "$top/t/src/pool.py" && printed "$((cores - 1)) 55"{,}
+'
+
+test_done
