@@ -115,8 +115,8 @@ as_debug_build () {
     PMIX_MCA_bfrops_base_default_type=2 "$@"
 }
 test_expect_success 'a debug build of libpmix has its hangs found, and its jobs left alone' '
-    as_debug_build explains 139 "rank 1 on $host was killed by SIGSEGV before PMIx_Init; 1 rank was waiting for it" \
-        -n2 "$client" fault before-init -11 fence &&
+    as_debug_build ends_with 139 -n2 "$client" fault before-init -11 fence &&
+    said "rank 1 on $host was killed by SIGSEGV before PMIx_Init; 1 rank was waiting for it" &&
     as_debug_build succeeds -n2 "$client" reconnect
 '
 for setting in UNHOOKABLE UNSEEN; do
