@@ -3,7 +3,8 @@
 mod flux;
 #[path = "job/mod.rs"]
 mod job_data;
-mod launch;
+#[doc(hidden)]
+pub mod launch;
 pub mod local;
 pub mod node;
 pub mod pmix;

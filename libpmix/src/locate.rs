@@ -92,6 +92,12 @@ pub fn executable(word: &str, cwd: &Path, variables: &Variables) -> Option<PathB
     directories(variables, "PATH").map(|dir| cwd.join(dir).join(word)).find(runs)
 }
 
+/// The file of the library that a program links under a name with this start.
+#[doc(hidden)]
+pub fn linked_by(program: &Path, name: &str, variables: &Variables) -> Option<PathBuf> {
+    Closure::of(program, variables).find(|needed| needed.name.starts_with(name))?.path
+}
+
 /// Open MPI 5 kept the name of libmpi, and dropped libopen-rte along with PMI-1.
 pub fn links_open_mpi_5(program: &Path, variables: &Variables) -> bool {
     let needs: Vec<_> = Closure::of(program, variables).collect();

@@ -46,7 +46,9 @@ pub fn switches(shell: Shell) -> Result<Value> {
 pub fn job(shell: Shell) -> Result<(Job, Setup, ScratchDir)> {
     let options = Options::parse(&shell.option(c"pmix")?)?;
     let policies = Policies::parse(&shell.option(c"pmix")?)?;
-    let plan = Option::<Plan>::deserialize(shell.option(plan::OPTION)?).context("bad pmix-plan")?;
+    let plan = Option::<Plan>::deserialize(shell.option(plan::OPTION)?)
+        .context("bad pmix-plan")?
+        .unwrap_or_default();
     let info =
         ShellInfo::deserialize(shell.info()?).context("the shell's job info is malformed")?;
     let variables = Variables::deserialize(shell.environment()?).context("bad job environment")?;
@@ -80,6 +82,7 @@ pub fn job(shell: Shell) -> Result<(Job, Setup, ScratchDir)> {
         parent: origin.as_ref().map(|origin| (origin.parent, origin.spawner)),
         apps: match origin {
             Some(origin) => origin.apps,
+            None if !plan.apps.is_empty() => plan.apps.clone(),
             None => apps(&info.jobspec, map.all_ranks())?,
         },
         universe_size,
@@ -94,7 +97,7 @@ pub fn job(shell: Shell) -> Result<(Job, Setup, ScratchDir)> {
         topology: shell.topology(),
         binding: Binding { cpus: own_cpus()?, option: affinity },
         oversubscribed,
-        host_defaults: neighbours::variables(activation::keeps_pmi1(&switches(shell)?)),
+        host_defaults: neighbours::variables(&switches(shell)?),
     };
     if let [app] = &job.apps[..]
         && let Some(config) = multi_prog::config_file(&app.argv)
@@ -104,8 +107,7 @@ pub fn job(shell: Shell) -> Result<(Job, Setup, ScratchDir)> {
             format!("cannot read the programs in {config}, so MPI_APPNUM is 0 for all ranks");
         output::log(Level::Warning, &text);
     }
-    let mappings = plan.unwrap_or_default().mappings;
-    Ok((job, Setup { policies, allocation, cores: Some(cores), mappings }, shm_dir))
+    Ok((job, Setup { policies, allocation, cores: Some(cores), plan }, shm_dir))
 }
 
 pub fn overlay(broker: Broker, job: &Job) -> Result<Overlay> {

@@ -20,6 +20,7 @@ pub struct FluxHost {
     pub shell: Shell,
     pub broker: Broker,
     pub job: JobId,
+    pub line_buffered: bool,
     address: Address,
     own_topic: String,
     pub children: Children,
@@ -36,13 +37,14 @@ pub struct FluxHost {
 }
 
 impl FluxHost {
-    pub fn new(shell: Shell, address: Address) -> Result<Self> {
+    pub fn new(shell: Shell, address: Address, line_buffered: bool) -> Result<Self> {
         let (broker, job) = (shell.broker()?, address.job);
         shell.hold()?;
         Ok(Self {
             shell,
             broker,
             job,
+            line_buffered,
             address,
             inside: None,
             forwards_signals: false,
@@ -148,7 +150,7 @@ impl Host for FluxHost {
     fn start_rank(&mut self, rank: InsideRank) -> Result<i32> {
         self.forward_signals()?;
         let inside = self.inside.take().map_or_else(|| InsideRanks::new(self.shell), Ok)?;
-        self.inside.insert(inside).start(rank)
+        self.inside.insert(inside).start(rank, self.line_buffered)
     }
 
     fn signal(&mut self, job: Namespace, signal: i32) {

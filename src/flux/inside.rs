@@ -11,7 +11,7 @@ use super::api::shell::Shell;
 use super::api::subprocess::{Event, Subprocess};
 use super::lifeline::Lifeline;
 use super::mailbox::{self, Mail};
-use super::setxid;
+use super::{line_buffering, setxid};
 use crate::job::{Ending, IdSet, Namespace, Proc, Stream, Variables};
 use crate::launch::binding::cpu_set;
 use crate::node::InsideRank;
@@ -51,13 +51,16 @@ impl InsideRanks {
     }
 
     /// The shell stays for as long as the process does.
-    pub fn start(&self, rank: InsideRank) -> Result<i32> {
+    pub fn start(&self, rank: InsideRank, line_buffered: bool) -> Result<i32> {
         let (job, owner, cpus) = (rank.job, rank.output, rank.cpus.map(cpu_set).transpose()?);
         let proc = Proc { job: job.map.name, rank: rank.rank };
         let (_, app) = job.app_of(proc.rank).context("a rank has no program")?;
         let environment: Vec<_> =
             self.environment(rank).iter().map(|(name, value)| format!("{name}={value}")).collect();
         let before_exec = || {
+            if line_buffered && let Err(error) = line_buffering::insert_terminal() {
+                eprintln!("pmix: {error:#}");
+            }
             self.lifeline.attach();
             setxid::restore();
             if let Some(cpus) = &cpus {

@@ -60,7 +60,7 @@ impl Draft {
             Option::<Plan>::deserialize(&options[plan::OPTION.to_str()?])?.unwrap_or_default().held;
         held.extend(core_counts(&info["R"])?);
         options[plan::OPTION.to_str()?] =
-            json!(Plan { mappings: job.mappings.clone(), held: held.clone() });
+            json!(Plan { mappings: job.mappings.clone(), held: held.clone(), ..Plan::default() });
         options[ORIGIN.to_str()?] = json!(job.origin);
         // As under mpirun. Nobody would ever close the input that Flux gives by default.
         options["input"] = json!({ "stdin": { "type": "file", "path": "/dev/null" } });

@@ -10,6 +10,7 @@ mod host;
 mod inside;
 mod jobspec;
 mod lifeline;
+mod line_buffering;
 mod mailbox;
 mod neighbours;
 mod other_jobs;

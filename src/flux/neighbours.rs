@@ -4,10 +4,10 @@ use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::api::broker::Broker;
-use crate::job::Layout;
+use crate::job::{Layout, activation};
 
 /// The keys that a broker reads when it starts.
 pub fn keys(broker: Broker, layout: &Layout) -> Vec<(&'static CStr, String)> {
@@ -20,7 +20,17 @@ pub fn keys(broker: Broker, layout: &Layout) -> Vec<(&'static CStr, String)> {
     keys.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
 }
 
-pub fn variables(also_pmi1: bool) -> Vec<(&'static str, String)> {
+/// `switches` are the options `mpi` and `pmi`.
+pub fn variables(switches: &Value) -> Vec<(&'static str, String)> {
+    let mut variables = for_pmi_clients(activation::keeps_pmi1(switches));
+    // If the job is an instance, etc/shell/lua.d/pmix.lua.in makes this the default of its jobs.
+    if let Some(mpi) = switches["mpi"].as_str() {
+        variables.push(("FLUX_PMIX_DEFAULT_MPI", mpi.to_owned()));
+    }
+    variables
+}
+
+fn for_pmi_clients(also_pmi1: bool) -> Vec<(&'static str, String)> {
     const METHODS: &str = "FLUX_PMI_CLIENT_METHODS";
     if also_pmi1 {
         // An MPICH without PMIx aborts when it is offered both.

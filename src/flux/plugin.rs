@@ -20,7 +20,7 @@ use super::api::task::Task;
 use super::host::FluxHost;
 use super::mailbox::{self, Mail, Work};
 use super::other_jobs::fatal_exception;
-use super::{describe, eventlog, exit_timeout, jobspec, output, service};
+use super::{describe, eventlog, exit_timeout, jobspec, line_buffering, output, service};
 use crate::job::{Ending, JobId, Level, NodeIndex, Rank};
 use crate::launch::binding::cpu_set;
 use crate::launch::scratch::ScratchDir;
@@ -39,6 +39,8 @@ thread_local! {
 pub struct Plugin {
     node: Node,
     host: FluxHost,
+    /// Whether the ranks' programs are others than the jobspec's.
+    sets_programs: bool,
     reactor_running: bool,
     tasks_running: u32,
     /// Work that is due at a time.
@@ -68,7 +70,8 @@ pub fn with_plugin(body: impl FnOnce(&mut Plugin) -> Result<()>) {
 
 pub fn start(shell: Shell) -> Result<()> {
     let (job, setup, shm_dir) = describe::job(shell)?;
-    let mut host = FluxHost::new(shell, job.address())?;
+    let mut host = FluxHost::new(shell, job.address(), setup.policies.line_buffered == Some(true))?;
+    let sets_programs = job.parent.is_some() || !setup.plan.apps.is_empty();
     if let (Some((_, spawner)), true) = (job.parent, job.is_leader()) {
         let (topic, claim) = (service::topic(spawner.job, service::CLAIM), json!(job.map.name));
         let answer = host.broker.call(&topic, spawner.node, &claim)?.get();
@@ -109,6 +112,7 @@ pub fn start(shell: Shell) -> Result<()> {
     let plugin = Plugin {
         node,
         host,
+        sets_programs,
         reactor_running: false,
         tasks_running,
         planned: Vec::new(),
@@ -144,6 +148,9 @@ pub fn before_exec() -> Result<()> {
         let (task, rank, _) = plugin.current_task()?;
         // Flux has expanded `{{...}}` in the arguments since `task.init`.
         plugin.set_program(&task, rank)?;
+        if plugin.host.line_buffered {
+            line_buffering::insert_terminal()?;
+        }
         let Some(cpus) = plugin.node.mapped_cpus(rank) else { return Ok(()) };
         sched_setaffinity(Pid::from_raw(0), &cpu_set(cpus)?)
             .with_context(|| format!("cannot bind rank {rank} to CPUs {cpus}"))
@@ -196,10 +203,10 @@ impl Plugin {
         Ok((task, info["rank"].as_u64().context("a task has no rank")?.try_into()?, info))
     }
 
-    /// A spawn may name several programs, and a jobspec only one.
+    /// A spawn or `mpiexec` may name several programs, and a jobspec only one.
     fn set_program(&self, task: &Task, rank: Rank) -> Result<()> {
-        match (self.node.job().parent, self.node.job().app_of(rank)) {
-            (Some(_), Some((_, app))) => task.replace_command(&app.argv, &app.cwd),
+        match self.node.job().app_of(rank) {
+            Some((_, app)) if self.sets_programs => task.replace_command(&app.argv, &app.cwd),
             _ => Ok(()),
         }
     }

@@ -21,6 +21,13 @@ pub struct App {
 }
 
 impl App {
+    pub(crate) const PSET: &str = "FLUX_PMIX_PSET";
+
+    /// The process set that its ranks form, if any.
+    pub(crate) fn pset(&self) -> Option<&String> {
+        self.variables.get(Self::PSET)
+    }
+
     /// The rank's program and its number.
     pub fn of(apps: &[Self], rank: Rank) -> Option<(u32, &Self)> {
         (0..).zip(apps).find(|(_, app)| app.ranks.contains(rank))

@@ -88,6 +88,10 @@ impl MapBy {
         Self::PerResource { ranks, object: None, objects_per_node: 1 }
     }
 
+    pub fn is_per_resource(self) -> bool {
+        matches!(self, Self::PerResource { .. })
+    }
+
     /// What the ranks of one node are shared out among.
     pub fn object(self) -> Option<Object> {
         match self {

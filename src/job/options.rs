@@ -27,6 +27,8 @@ pub struct Options {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policies {
     pub spawn: SpawnMode,
+    /// `None` leaves it to the host.
+    pub line_buffered: Option<bool>,
 }
 
 /// Where spawned ranks run.
@@ -83,12 +85,13 @@ pub struct Spec {
 /// Each rank with keys costs about 2 KiB and 10 µs, in the server and again in every local rank.
 const REMOTE_KEYS_LIMIT: u32 = 1024;
 
+const BOOLEAN: &str = "no value, 1, true, 0 or false";
 const DURATION: &str = "a duration such as 30, 30s or 2m, or off";
 
 pub const SPECS: &[Spec] = &[
     Spec {
         key: "fault-tolerant",
-        accepted: "no value, 1, true, 0 or false",
+        accepted: BOOLEAN,
         set: |Parsed { options, .. }, value| boolean(value).map(|on| options.fault_tolerant = on),
     },
     Spec {
@@ -99,6 +102,13 @@ pub const SPECS: &[Spec] = &[
                 .as_str()
                 .filter(|path| !path.is_empty())
                 .map(|path| options.library = Some(path.into()))
+        },
+    },
+    Spec {
+        key: "line-buffered",
+        accepted: BOOLEAN,
+        set: |Parsed { policies, .. }, value| {
+            boolean(value).map(|on| policies.line_buffered = Some(on))
         },
     },
     Spec {

@@ -1,9 +1,11 @@
 //! The questions and results of `PMIx_Query_info`.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::idset::IdSet;
 use super::map::JobMap;
 use super::names::{Namespace, Proc};
 use super::process::Ending;
@@ -40,6 +42,8 @@ pub struct ProcTableQuery {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct QueryResults {
     pub namespaces: Vec<Namespace>,
+    /// The ranks of each process set of the first of those.
+    pub psets: BTreeMap<String, IdSet>,
     pub proc_table: Vec<ProcInfo>,
     pub job_maps: Vec<Arc<JobMap>>,
 }

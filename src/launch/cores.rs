@@ -55,10 +55,6 @@ impl Cores {
         self.objects.get(&kind).map_or(&[], Vec::as_slice)
     }
 
-    pub fn len(&self) -> u32 {
-        self.count(Object::Core)
-    }
-
     pub fn count(&self, kind: Object) -> u32 {
         self.of_kind(kind).len() as u32
     }

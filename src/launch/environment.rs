@@ -8,6 +8,10 @@ use crate::job::{Job, Rank};
 /// Lists the per-job settings that were made for a rank.
 const SET_BY_US: &str = "FLUX_PMIX_DEFAULTS";
 
+/// The variable of a program that names the process set of its ranks.
+#[doc(hidden)]
+pub const PSET: &str = crate::job::App::PSET;
+
 /// Two names for one setting: Open MPI 5 reads both, and 4 the second.
 const BTL_DIRECTORY: [&str; 2] =
     ["OMPI_MCA_btl_sm_backing_directory", "OMPI_MCA_btl_vader_backing_directory"];
@@ -69,6 +73,7 @@ pub fn is_per_job(job: &Job, name: &str, value: &str) -> bool {
     let ours =
         per_job_defaults(job).iter().any(|(known, set)| (*known, set.as_str()) == (name, value));
     ours || is_fluxs_default(job, name, value)
+        || name == PSET
         || is_outer_contact(name) && name != "OMPI_PARENT_PORT"
 }
 

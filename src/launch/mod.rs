@@ -11,3 +11,6 @@ pub mod resource_request;
 pub mod resource_set;
 pub mod scratch;
 mod spawned;
+pub(crate) mod terminal;
+
+pub use spawned::search_directory_too;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::placement::{self, Candidate, Placement, Program};
 use super::resource_set::{ResourceSet, core_counts};
-use crate::job::IdSet;
+use crate::job::{IdSet, hostlist};
 
 /// The nodes that a job could get.
 pub struct Pool {
@@ -47,6 +47,12 @@ impl Pool {
             pool.eventually.push(Candidate { names: vec![host], free_cores: cores });
         }
         Ok(pool)
+    }
+
+    pub fn host_list(&self) -> String {
+        hostlist::compress(
+            self.eventually.iter().filter_map(|node| Some(node.names.first()?.as_str())),
+        )
     }
 
     /// Gives a node one more name.

@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::environment;
-use crate::job::Job;
 use crate::job::hostfile::{self, HostSlots};
 use crate::job::spawn::{Directives, HostFile, Spawn};
+use crate::job::{App, Job, Variables};
 
 impl Spawn {
     /// Fills in what the request leaves to its host, as mpirun does.
@@ -25,20 +25,24 @@ impl Spawn {
                 let inherited = job.variables.get(name) == Some(value);
                 !(per_task || inherited || environment::is_per_job(job, name, value))
             });
-            if let Some(program) = app.argv.first_mut().filter(|program| !program.contains('/')) {
-                let path = app.variables.get("PATH").or(job.variables.get("PATH"));
-                let holds_it = |dir: &Path| dir.join(&program).is_file();
-                if !path.is_some_and(|path| path.split(':').map(Path::new).any(holds_it))
-                    && holds_it(&cwd)
-                {
-                    program.insert_str(0, "./");
-                }
-            }
+            search_directory_too(app, &job.variables);
         }
         for host in self.hosts.iter_mut().filter(|host| *host == "localhost") {
             *host = job.host().to_owned();
         }
         Ok(())
+    }
+}
+
+/// mpirun also finds a program in its working directory, if it is not on PATH.
+pub fn search_directory_too(app: &mut App, inherited: &Variables) {
+    let Some(program) = app.argv.first_mut().filter(|program| !program.contains('/')) else {
+        return;
+    };
+    let path = app.variables.get("PATH").or(inherited.get("PATH"));
+    let holds_it = |dir: &str| Path::new(dir).join(&program).is_file();
+    if !path.is_some_and(|path| path.split(':').any(holds_it)) && holds_it(&app.cwd) {
+        program.insert_str(0, "./");
     }
 }
 

@@ -101,7 +101,15 @@ impl Host for LocalHost {
         InsideRank { job, rank, changes, cpus, output }: InsideRank,
     ) -> Result<i32> {
         let label = self.label(output.rank);
-        self.ranks.start(RankPlan { job, rank, command: None, changes, cpus, label })
+        self.ranks.start(RankPlan {
+            job,
+            rank,
+            command: None,
+            changes,
+            cpus,
+            label,
+            reads_input: false,
+        })
     }
 
     fn signal(&mut self, job: Namespace, signal: i32) {

@@ -8,18 +8,20 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
-use std::{env, io, thread};
+use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::gethostname;
 
 use super::link::{self, Plan, ToLauncher, ToNode, id_of};
+use super::signals::{self, Reaction};
 use super::{process, settings};
 use crate::job::{
     Address, App, BrokerRank, Ending, Failure, IdSet, JobId, JobMap, Layout, Namespace, NodeIndex,
-    Options, Stream, hostlist,
+    Options, Rank, Stream, hostlist,
 };
+use crate::launch::plan;
 use crate::launch::scratch::ScratchDir;
 use crate::protocol::ChildEvent;
 
@@ -62,6 +64,8 @@ struct Running {
     watchers: BTreeSet<Address>,
     /// The highest exit status of any rank.
     worst: u8,
+    /// What to say of a death by a signal, if no failure of the job has been named.
+    first_killed: Option<String>,
     /// The first one, which overrides the ranks' statuses.
     failure: Option<Failure>,
     kill_at: Option<Instant>,
@@ -69,6 +73,11 @@ struct Running {
 
 /// Runs a job to its end, and returns the exit status that `flux run` would.
 pub fn launch(launch: Launch) -> Result<u8> {
+    launch_planned(launch, plan::Plan::default(), Some(0))
+}
+
+/// The same for the programs of a plan, if it has any. `stdin` is a rank of the first node.
+pub fn launch_planned(launch: Launch, planned: plan::Plan, stdin: Option<Rank>) -> Result<u8> {
     ensure!(launch.nodes <= MAX_NODES, "one machine can pretend to be {MAX_NODES} nodes at most");
     let layout = Layout::even(launch.nodes, launch.ranks)?;
     let options = settings::parse(&launch.options)?;
@@ -76,8 +85,7 @@ pub fn launch(launch: Launch) -> Result<u8> {
     let fault_tolerant = Options::parse(&options["pmix"])?.fault_tolerant;
 
     let (sender, events) = mpsc::channel();
-    let signals = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
-    let mask = process::forward_signals(&signals, sender.clone(), Event::Signal)?;
+    let mask = signals::forward(&signals::HANDLED, sender.clone(), Event::Signal)?;
     process::adopt_orphans()?;
     let tmpdir = ScratchDir::new(&std::path::absolute(env::temp_dir())?)?;
     let shm_dir = ScratchDir::in_memory(tmpdir.path())?;
@@ -93,9 +101,16 @@ pub fn launch(launch: Launch) -> Result<u8> {
     let argv = launch.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let cwd = env::current_dir().context("the current directory is gone")?.display().to_string();
     let plan = Plan {
-        apps: vec![App { ranks: map.all_ranks(), argv, cwd, ..App::default() }],
+        apps: match planned.apps {
+            apps if apps.is_empty() => {
+                vec![App { ranks: map.all_ranks(), argv, cwd, ..App::default() }]
+            }
+            apps => apps,
+        },
         map,
-        mappings: Vec::new(),
+        mappings: planned.mappings,
+        rules: planned.rules,
+        stdin,
         node: NodeIndex(0),
         command: launch.command,
         parent: None,
@@ -121,6 +136,7 @@ impl Launcher {
             spawner,
             watchers: BTreeSet::new(),
             worst: 0,
+            first_killed: None,
             failure: None,
             kill_at: None,
         };
@@ -140,17 +156,12 @@ impl Launcher {
     fn start_node(&self, broker: BrokerRank, plan: Plan) -> Result<(Child, UnixStream)> {
         let (ours, theirs) = UnixStream::pair().context("cannot connect to a node")?;
         let mut command = Command::new(env::current_exe()?);
-        let has_input = plan.node == NodeIndex(0) && plan.parent.is_none();
+        let has_input = plan.node == NodeIndex(0) && plan.stdin.is_some();
         command.arg("node").stdin(if has_input { Stdio::piped() } else { Stdio::null() });
         process::prepare_node(&mut command, &theirs, self.mask);
         let mut child = command.spawn().context("cannot start a node")?;
-        if let Some(mut pipe) = child.stdin.take() {
-            // Rank 0 is in a process group of its own, which may not read a terminal. Neither may
-            // we in the background, and with SIGTTIN blocked that is an error, not a stop.
-            thread::Builder::new().spawn(move || {
-                SigSet::from(Signal::SIGTTIN).thread_block()?;
-                io::copy(&mut io::stdin(), &mut pipe)
-            })?;
+        if let Some(pipe) = child.stdin.take() {
+            thread::Builder::new().spawn(move || signals::copy_input(pipe))?;
         }
         let address = plan.map.address_at(broker);
         link::listen(&ours, self.events.clone(), move |frame| Event::Node(address, frame))?;
@@ -166,6 +177,7 @@ impl Launcher {
             match events.recv_timeout(next_kill.map_or(Duration::MAX, left)) {
                 Ok(Event::Node(from, Some(frame))) => self.handle(from, frame),
                 Ok(Event::Node(from, None)) => self.node_ended(from),
+                Ok(Event::Signal(signal)) if self.pass_on(signal) => {}
                 Ok(Event::Signal(signal))
                     if self.jobs.get(&own).is_some_and(|job| job.failure.is_none()) =>
                 {
@@ -184,10 +196,25 @@ impl Launcher {
         }
     }
 
+    /// Returns whether the signal is one that does not end the job.
+    fn pass_on(&self, signal: Signal) -> bool {
+        let forward =
+            |signal| self.jobs.values().for_each(|job| job.tell(&ToNode::Forward(signal as i32)));
+        match signals::reaction_to(signal) {
+            Reaction::End => return false,
+            Reaction::Forward => forward(signal),
+            Reaction::Suspend => {
+                forward(Signal::SIGSTOP);
+                signals::suspend_self();
+            }
+        }
+        true
+    }
+
     fn handle(&mut self, from: Address, frame: ToLauncher) {
         match frame {
             ToLauncher::Message(to, bytes) => self.tell(to, &ToNode::Message(bytes)),
-            ToLauncher::Exited(status) => self.note_status(from.job, status),
+            ToLauncher::Exited(rank, ending) => self.rank_ended(from.job, rank, ending),
             ToLauncher::Fail(failure) => self.fail(from.job, failure, Signal::SIGTERM),
             ToLauncher::Spawn(job) => {
                 let (map, origin, mappings) = *job;
@@ -197,6 +224,8 @@ impl Launcher {
                     apps,
                     mappings,
                     command: Vec::new(),
+                    rules: None,
+                    stdin: None,
                     parent,
                     ..self.plan.clone()
                 });
@@ -214,6 +243,23 @@ impl Launcher {
                 }
             },
         }
+    }
+
+    fn rank_ended(&mut self, id: JobId, rank: Rank, ending: Ending) {
+        let Plan { map, rules, .. } = &self.plan;
+        // The leader names each death in a fault-tolerant job, and under mpirun they do not count.
+        if map.fault_tolerant && rules.is_some() {
+            return;
+        }
+        if let (Ending::Signal(signal), Some(job), false) =
+            (ending, self.jobs.get_mut(&id), map.fault_tolerant)
+            && id == map.id
+            && i32::from(signal) != libc::SIGPIPE
+        {
+            job.first_killed
+                .get_or_insert(format!("rank {rank} on {} {ending}", map.host_of(rank)));
+        }
+        self.note_status(id, ending.status());
     }
 
     fn note_status(&mut self, id: JobId, status: u8) {
@@ -248,6 +294,9 @@ impl Launcher {
         for other in self.jobs.values_mut() {
             other.watchers.retain(|watcher| watcher.job != id);
         }
+        if let (None, Some(note)) = (&job.failure, &job.first_killed) {
+            say(note);
+        }
         let failure = job.failure.or(Failure::of_status(job.worst));
         job.watchers
             .iter()
@@ -263,11 +312,7 @@ impl Launcher {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.failure.is_none()) else { return };
         // A spawned job's failure is for its parent to report.
         if job.spawner.is_none() {
-            let _ = process::write_line(
-                Stream::Stderr,
-                "flux-pmix: ",
-                format!("{}\n", failure.note).as_bytes(),
-            );
+            say(&failure.note);
         }
         job.signal(signal);
         (job.failure, job.kill_at) = (Some(failure.clone()), Some(Instant::now() + KILL_DELAY));
@@ -292,8 +337,14 @@ impl Running {
     }
 
     fn signal(&self, signal: Signal) {
-        self.nodes
-            .values()
-            .for_each(|(_, link)| _ = link::write(link, &ToNode::Signal(signal as i32)));
+        self.tell(&ToNode::Signal(signal as i32));
     }
+
+    fn tell(&self, frame: &ToNode) {
+        self.nodes.values().for_each(|(_, link)| _ = link::write(link, frame));
+    }
+}
+
+fn say(note: &str) {
+    let _ = process::write_line(Stream::Stderr, "flux-pmix: ", format!("{note}\n").as_bytes());
 }

@@ -14,15 +14,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::mapping::Mapping;
 use crate::job::spawn::Origin;
-use crate::job::{Address, App, BrokerRank, Failure, JobId, JobMap, Namespace, NodeIndex, Proc};
+use crate::job::{
+    Address, App, BrokerRank, Ending, Failure, JobId, JobMap, Namespace, NodeIndex, Proc, Rank,
+};
+use crate::launch::plan::MpirunRules;
 use crate::protocol::ChildEvent;
 
 #[derive(Serialize, Deserialize)]
 pub enum ToNode {
     Start(Box<Plan>),
     Message(Bytes),
-    /// For all of the node's ranks.
+    /// For all of the node's ranks. The first means that the job is ending.
     Signal(i32),
+    Forward(i32),
     /// For a leader: this node has died.
     Lost(BrokerRank),
     Child(Namespace, ChildEvent),
@@ -33,8 +37,7 @@ pub enum ToNode {
 pub enum ToLauncher {
     Message(Address, Bytes),
     Fail(Failure),
-    /// A rank ended with this exit status.
-    Exited(u8),
+    Exited(Rank, Ending),
     Spawn(Box<(JobMap, Origin, Vec<Mapping>)>),
     Cancel(Namespace),
     Watch(JobId),
@@ -48,7 +51,10 @@ pub struct Plan {
     pub apps: Vec<App>,
     /// One for each program, if the job was placed by any.
     pub mappings: Vec<Mapping>,
-    /// The user's command exactly as given, which need not be UTF-8. Empty for a spawned job.
+    pub rules: Option<MpirunRules>,
+    /// The rank that reads the launcher's input.
+    pub stdin: Option<Rank>,
+    /// The user's command exactly as given, which need not be UTF-8. Empty if `apps` have it.
     pub command: Vec<OsString>,
     pub parent: Option<(Proc, Address)>,
     /// The `-o` options as given.

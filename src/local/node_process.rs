@@ -18,11 +18,12 @@ use serde_json::Value;
 use super::host::LocalHost;
 use super::link::{self, Plan, ToLauncher, ToNode};
 use super::ranks::{RankPlan, Ranks};
-use super::{process, settings};
+use super::{process, settings, signals};
 use crate::job::mapping::Object;
 use crate::job::options::Universe;
 use crate::job::{Allocation, Binding, Job, Options, Policies, Rank};
 use crate::launch::binding::{count_on_this_machine, own_cpus};
+use crate::launch::plan;
 use crate::node::{Host, Node, Setup};
 use crate::protocol::{Input, Overlay};
 
@@ -44,7 +45,7 @@ pub fn serve(descriptor: RawFd) -> Result<()> {
     let (sender, events) = mpsc::channel();
     let signals = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP];
     let (mask, drained) =
-        (process::forward_signals(&signals, sender.clone(), Event::Signal)?, sender.clone());
+        (signals::forward(&signals, sender.clone(), Event::Signal)?, sender.clone());
     let mut host = LocalHost {
         link,
         ranks: Ranks::new(mask, move || _ = drained.send(Event::Drained)),
@@ -78,7 +79,10 @@ fn run(
     let allocation = Allocation { nodes: vec![each_node; plan.map.hosts.len()], cores_per_rank: 1 };
     let job = describe(plan, options, &allocation, dirs)?;
     let policies = Policies::parse(&options["pmix"])?;
-    let setup = Setup { policies, allocation, cores: None, mappings: plan.mappings.clone() };
+    host.ranks.line_buffered = policies.line_buffered != Some(false);
+    let planned =
+        plan::Plan { mappings: plan.mappings.clone(), rules: plan.rules, ..Default::default() };
+    let setup = Setup { policies, allocation, cores: None, plan: planned };
     let (local_ranks, overlay) =
         (job.local_ranks(), Overlay::flat(plan.map.nodes.last().unwrap_or(0) + 1));
     let wake = Box::new(move || _ = sender.send(Event::Woken));
@@ -134,8 +138,7 @@ fn describe(
         tmpdir: tmpdir.clone(),
         shm_dir: shm_dir.clone(),
         topology: None,
-        // Open MPI 4 takes itself for a singleton under a launcher that it does not know.
-        host_defaults: vec![("OMPI_MCA_schizo", "^orte".into())],
+        host_defaults: against_singletons(plan),
         host_keys: Vec::new(),
         // A spawned job shares the machine with its parent.
         oversubscribed: plan.parent.is_some() || plan.map.size() > cpus.len(),
@@ -144,6 +147,17 @@ fn describe(
             option: options["cpu-affinity"].as_str().unwrap_or_default().into(),
         },
     })
+}
+
+fn against_singletons(plan: &Plan) -> Vec<(&'static str, String)> {
+    // Open MPI 4 takes itself for a singleton under a launcher that it does not know.
+    let mut variables = vec![("OMPI_MCA_schizo", "^orte".into())];
+    // An MPICH without PMIx would too. It fails over a port that has no colon, and prints it.
+    if plan.map.size() > 1 {
+        let advice = "(none; this MPICH has no PMIx, so run it under Flux or its own mpiexec)";
+        variables.push(("PMI_PORT", advice.into()));
+    }
+    variables
 }
 
 fn start_rank(plan: &Plan, node: &mut Node, host: &mut LocalHost, rank: Rank) -> Result<()> {
@@ -155,6 +169,7 @@ fn start_rank(plan: &Plan, node: &mut Node, host: &mut LocalHost, rank: Rank) ->
         changes: node.environment(rank)?,
         cpus: if job.binding.is_per_rank() { node.cpus(rank) } else { None },
         label: host.label(rank),
+        reads_input: plan.stdin == Some(rank),
     })?;
     node.handle(Input::Forked { rank, pid }, host);
     Ok(())
@@ -188,6 +203,7 @@ fn supervise(node: &mut Node, host: &mut LocalHost, events: &Receiver<Event>) {
                 ending = true;
                 host.ranks.signal(None, number);
             }
+            Ok(Event::Launcher(Some(ToNode::Forward(number)))) => host.ranks.signal(None, number),
             Ok(Event::Signal(Signal::SIGCHLD)) => reap(node, host),
             Ok(Event::Signal(signal)) => {
                 host.fail(128 + signal as u8, &format!("a node got {signal}"))
@@ -206,7 +222,7 @@ fn reap(node: &mut Node, host: &mut LocalHost) {
         let Some(proc) = host.ranks.running.remove(&pid) else { continue };
         node.handle(Input::Of(proc.job, Box::new(Input::Exited(proc.rank, ending))), host);
         if proc.job == node.job().map.name {
-            host.tell(&ToLauncher::Exited(ending.status()));
+            host.tell(&ToLauncher::Exited(proc.rank, ending));
         }
     }
 }

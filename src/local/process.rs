@@ -6,13 +6,12 @@ use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::mpsc::Sender;
 use std::thread;
 
 use anyhow::{Context, Result};
 use nix::sched::sched_setaffinity;
 use nix::sys::prctl;
-use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, signal};
+use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getpid, getppid};
 
@@ -21,33 +20,6 @@ use crate::launch::binding::cpu_set;
 
 /// Output without a newline is passed on in pieces of this size.
 const LONGEST_LINE: u64 = 1 << 16;
-
-/// Takes over `signals` and turns each into an event. Call it before any other thread starts.
-/// Returns the mask that the process had, which its children should get.
-pub fn forward_signals<E: Send + 'static>(
-    signals: &[Signal],
-    events: Sender<E>,
-    event: fn(Signal) -> E,
-) -> Result<SigSet> {
-    // SAFETY: this installs no handler. If SIGCHLD stayed ignored, no child could be waited for.
-    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
-    // Once blocked, even one that is ignored, as under nohup, would be received.
-    let signals: SigSet = signals.iter().copied().filter(|&signal| !is_ignored(signal)).collect();
-    let before = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    thread::Builder::new().spawn(move || {
-        while signals.wait().is_ok_and(|signal| events.send(event(signal)).is_ok()) {}
-    })?;
-    Ok(before)
-}
-
-fn is_ignored(signal: Signal) -> bool {
-    // SAFETY: all zeros is a valid sigaction, and without a new one the call only fills that in.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal as i32, std::ptr::null(), &mut action);
-        action.sa_sigaction == libc::SIG_IGN
-    }
-}
 
 /// Makes this process the parent of any descendant that loses its own, for [`kill_descendants`].
 pub fn adopt_orphans() -> Result<()> {
@@ -143,8 +115,10 @@ pub fn write_line(stream: Stream, label: &str, line: &[u8]) -> io::Result<()> {
     }
 }
 
-/// Copies a rank's output to ours, and then calls `done`. If ours is closed, so is the rank's.
+/// Copies a rank's output to ours, and then calls `done`. If ours is closed, so is the rank's, and its
+/// process `group` gets the SIGPIPE that a terminal would not give it.
 pub fn pump(
+    group: Pid,
     pipe: impl Read + Send + 'static,
     stream: Stream,
     label: String,
@@ -153,9 +127,16 @@ pub fn pump(
     let mut pipe = BufReader::new(pipe);
     let (mut line, mut at_start) = (Vec::new(), true);
     thread::Builder::new().spawn(move || {
-        while pipe.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).is_ok_and(|n| n > 0)
-            && write_line(stream, if at_start { &label } else { "" }, &line).is_ok()
-        {
+        loop {
+            // A terminal ends with an error, which may follow the start of a line.
+            let _ = pipe.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
+            if line.is_empty() {
+                break;
+            }
+            if write_line(stream, if at_start { &label } else { "" }, &line).is_err() {
+                let _ = killpg(group, Signal::SIGPIPE);
+                break;
+            }
             at_start = line.ends_with(b"\n");
             line.clear();
         }

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::io::Read;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
@@ -13,11 +15,13 @@ use nix::unistd::Pid;
 use super::process;
 use crate::job::{IdSet, Job, Namespace, Proc, Rank, Stream};
 use crate::launch::environment::Changes;
+use crate::launch::terminal::Terminal;
 
 pub struct Ranks {
     pub running: HashMap<Pid, Proc>,
     /// The streams that may still hold output that the launcher wants.
     pub undrained: usize,
+    pub line_buffered: bool,
     /// Called on another thread when one stream has all been written.
     on_drained: Arc<dyn Fn() + Send + Sync>,
     /// The signal mask that the node was started with.
@@ -32,11 +36,18 @@ pub struct RankPlan<'a> {
     pub changes: Changes,
     pub cpus: Option<&'a IdSet>,
     pub label: String,
+    pub reads_input: bool,
 }
 
 impl Ranks {
     pub fn new(mask: SigSet, on_drained: impl Fn() + Send + Sync + 'static) -> Self {
-        Self { running: HashMap::new(), undrained: 0, on_drained: Arc::new(on_drained), mask }
+        Self {
+            running: HashMap::new(),
+            undrained: 0,
+            line_buffered: true,
+            on_drained: Arc::new(on_drained),
+            mask,
+        }
     }
 
     /// Returns the process id.
@@ -50,27 +61,37 @@ impl Ranks {
         if plan.command.is_none() {
             command.current_dir(&app.cwd);
         }
-        let stdin =
-            if rank == 0 && job.parent.is_none() { Stdio::inherit() } else { Stdio::null() };
-        command.args(arguments).stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let stdin = if plan.reads_input { Stdio::inherit() } else { Stdio::null() };
+        // With no terminal to be had, the rank's output is only buffered more.
+        let (stdout, writer): (OwnedFd, OwnedFd) = match self.line_buffered.then(Terminal::open) {
+            Some(Ok(Terminal { reader, writer })) => (reader, writer),
+            _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
+        };
+        command.args(arguments).stdin(stdin).stdout(writer).stderr(Stdio::piped());
         changes.unset.iter().for_each(|name| _ = command.env_remove(name));
         command.envs(changes.set);
         process::prepare_rank(&mut command, cpus, self.mask)?;
 
         let failure = || format!("rank {rank} on {} cannot run {}", job.host(), program.display());
         let mut child = command.spawn().with_context(failure)?;
-        let pid = child.id() as i32;
-        self.running.insert(Pid::from_raw(pid), Proc { job: job.map.name, rank });
-        if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
-            self.pump(stdout, Stream::Stdout, label.clone())?;
-            self.pump(stderr, Stream::Stderr, label)?;
+        let pid = Pid::from_raw(child.id() as i32);
+        self.running.insert(pid, Proc { job: job.map.name, rank });
+        self.pump(pid, File::from(stdout), Stream::Stdout, label.clone())?;
+        if let Some(stderr) = child.stderr.take() {
+            self.pump(pid, stderr, Stream::Stderr, label)?;
         }
-        Ok(pid)
+        Ok(pid.as_raw())
     }
 
-    fn pump(&mut self, pipe: impl Read + Send + 'static, to: Stream, label: String) -> Result<()> {
+    fn pump(
+        &mut self,
+        rank: Pid,
+        pipe: impl Read + Send + 'static,
+        to: Stream,
+        label: String,
+    ) -> Result<()> {
         let on_drained = self.on_drained.clone();
-        process::pump(pipe, to, label, move || on_drained())?;
+        process::pump(rank, pipe, to, label, move || on_drained())?;
         self.undrained += 1;
         Ok(())
     }

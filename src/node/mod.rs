@@ -14,7 +14,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use flux_pmix_libpmix::version_text;
 
-use crate::job::mapping::Mapping;
 use crate::job::spawn::{InsideJob, SeparateJob};
 use crate::job::{
     Allocation, Ending, Failure, IdSet, Job, Level, Namespace, Policies, Proc, Rank, Refusal,
@@ -22,6 +21,7 @@ use crate::job::{
 };
 pub use crate::launch::binding::own_cpus;
 use crate::launch::environment::{self, Changes};
+use crate::launch::plan::Plan;
 use crate::launch::scratch;
 pub use crate::launch::scratch::ScratchDir;
 use crate::pmix::{Completion, Library, Server, Upcall, Waker, notify};
@@ -39,8 +39,7 @@ pub(crate) struct Setup {
     pub allocation: Allocation,
     /// The logical numbers of this node's cores in that, if they are not all that it may use.
     pub cores: Option<IdSet>,
-    /// One for each program, if the job was placed by any.
-    pub mappings: Vec<Mapping>,
+    pub plan: Plan,
 }
 
 /// The host calls [`Node::handle`] with each input, and with [`Input::Tick`] when woken or when
@@ -68,12 +67,12 @@ pub struct Node {
 
 impl Node {
     pub fn start(job: Job, overlay: Overlay, wake: Waker, host: &mut impl Host) -> Result<Self> {
-        let policies = Policies { spawn: SpawnMode::Job };
+        let policies = Policies { spawn: SpawnMode::Job, ..Policies::default() };
         let setup = Setup {
             policies,
             allocation: Allocation::default(),
             cores: None,
-            mappings: Vec::new(),
+            plan: Plan::default(),
         };
         Self::start_with(job, setup, overlay, wake, host)
     }
@@ -103,9 +102,9 @@ impl Node {
         }
         let mut seating = None;
         let server = Server::start_empty(library, &job, wake)?.or_stop(|server| {
-            if setup.mappings.iter().any(|mapping| mapping.bind_to.is_some()) {
+            if setup.plan.mappings.iter().any(|mapping| mapping.bind_to.is_some()) {
                 let seating = seating.insert(Seating::new(server, &job, setup.cores.as_ref())?);
-                job.binding = seating.add(&job, &setup.mappings);
+                job.binding = seating.add(&job, &setup.plan.mappings);
             }
             server.register(&job, 0)
         })?;
@@ -119,6 +118,12 @@ impl Node {
             spawner: job.parent.map(|(_, node)| node),
         });
         let (started, cores_per_rank) = (Instant::now(), setup.allocation.cores_per_rank);
+        if let Some(rules) = setup.plan.rules {
+            protocol.follow_mpirun(rules.time_limit);
+            if let (Some(seating), true) = (&seating, rules.report_bindings) {
+                seating.report(&job, host);
+            }
+        }
         protocol.set_spawning(setup.policies.spawn, setup.allocation);
         Ok(Self {
             children: Children::default(),

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::job::mapping::Mapping;
-use crate::job::{Binding, IdSet, Job, Proc};
+use super::host::Host;
+use crate::job::mapping::{Mapping, Object};
+use crate::job::{Binding, IdSet, Job, Level, Proc};
 use crate::launch::cores::{Cores, Seat};
 use crate::pmix::Server;
 
@@ -23,7 +24,9 @@ impl Seating {
 
     /// For ranks that the host has started where it saw fit.
     pub fn add_running(&mut self, server: &Server, job: &Job, ranks: &IdSet, cores_per_rank: u32) {
-        let each = cores_per_rank.min(self.cores.len() / job.local_ranks().len().max(1)).max(1);
+        let each = cores_per_rank
+            .min(self.cores.count(Object::Core) / job.local_ranks().len().max(1))
+            .max(1);
         for rank in ranks.iter() {
             let seat = self.cores.take_within(server.cpus(rank).unwrap_or(&job.binding.cpus), each);
             self.seats.insert(Proc { job: job.map.name, rank }, seat);
@@ -47,6 +50,15 @@ impl Seating {
     /// `None` unless a mapping has bound the rank.
     pub fn cpus(&self, proc: Proc) -> Option<&IdSet> {
         self.seats.get(&proc)?.cpus.as_ref()
+    }
+
+    pub fn report(&self, job: &Job, host: &mut impl Host) {
+        for rank in job.local_ranks().iter() {
+            let cpus = self.cpus(Proc { job: job.map.name, rank });
+            let binding =
+                cpus.map_or("is not bound".to_owned(), |cpus| format!("is bound to CPUs {cpus}"));
+            host.log(Level::Notice, &format!("rank {rank} on {} {binding}", job.host()));
+        }
     }
 
     pub fn remove(&mut self, proc: Proc) {

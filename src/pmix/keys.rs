@@ -135,6 +135,9 @@ fn add_apps(infos: &mut Infos, job: &Job) {
                 .rank(PMIX_APPLDR, app.ranks.first().unwrap_or(0))
                 .string(PMIX_APP_ARGV, app.argv.join(" "))
                 .string(PMIX_WDIR, &app.cwd);
+            if let Some(name) = app.pset() {
+                infos.string(PMIX_PSET_NAME, name);
+            }
         });
     }
     // Users of the C plugin read this as a key of the job.
@@ -270,5 +273,8 @@ fn add_place(
     add_parent(infos, job);
     if let Some((number, app)) = job.app_of(rank) {
         infos.u32(PMIX_APPNUM, number).rank(PMIX_APP_RANK, app.ranks.position(rank).unwrap_or(0));
+        if let Some(name) = app.pset() {
+            infos.string(PMIX_PSET_NAME, name);
+        }
     }
 }

@@ -60,6 +60,9 @@ impl Queries {
         query: Query,
     ) -> Result<(), Refusal> {
         let mut results = QueryResults { namespaces: namespaces(cx, jobs), ..Default::default() };
+        for (name, app) in self.apps.iter().filter_map(|app| Some((app.pset()?, app))) {
+            results.psets.entry(name.clone()).or_default().insert_all(&app.ranks);
+        }
         match query {
             Query::Namespaces => {}
             Query::JobMaps(Some(job)) => results.job_maps.push(cx.map_of(job)?.clone()),

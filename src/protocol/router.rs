@@ -25,7 +25,7 @@ pub struct Router {
     pub jobs: Jobs,
     collectives: Collectives,
     modex: Modex,
-    health: Health,
+    pub health: Health,
     names: NameService,
     queries: Queries,
     exit_timeout: Option<Duration>,

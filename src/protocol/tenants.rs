@@ -76,6 +76,11 @@ impl Protocol {
         self.own.jobs.set_spawning(mode, allocation);
     }
 
+    /// Has the first rank that fails end the job, and so the time limit if there is one.
+    pub(crate) fn follow_mpirun(&mut self, time_limit: Option<Duration>) {
+        self.own.health.follow_mpirun(time_limit);
+    }
+
     pub fn handle(&mut self, now: Time, input: Input) {
         self.distribute(self.own_index(), input);
         let due = self.routers().filter(|router| router.deadline().is_some_and(|time| time <= now));

@@ -2,9 +2,12 @@
 
 mod doctor;
 mod install;
+mod instance;
+mod mpiexec;
 
 use std::ffi::OsString;
 use std::os::fd::RawFd;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -17,6 +20,8 @@ use flux_pmix::local;
 enum Command {
     /// Run a job on this machine, without Flux
     Run(Run),
+    /// Run an mpirun command line, in this Flux instance or else on this machine
+    Mpiexec,
     /// Say what a job would get, and prove it with a small one
     Doctor {
         /// Print the findings as JSON
@@ -26,7 +31,11 @@ enum Command {
         program: Option<String>,
     },
     /// Print the exports that make Flux use this installation
-    Env,
+    Env {
+        /// Also put `mpiexec` first on PATH, as mpirun and mpiexec
+        #[arg(long)]
+        mpirun: bool,
+    },
     /// One rank of the doctor's job
     #[command(hide = true)]
     Probe,
@@ -58,13 +67,26 @@ struct Run {
 }
 
 fn main() -> ExitCode {
-    match execute(Command::parse()) {
+    let (name, outcome) = match mpirun_words() {
+        Some(words) => ("mpiexec", mpiexec::run(words)),
+        None => ("flux-pmix", execute(Command::parse())),
+    };
+    match outcome {
         Ok(status) => status.into(),
         Err(error) => {
-            eprintln!("flux-pmix: {error:#}");
+            eprintln!("{name}: {error:#}");
             ExitCode::FAILURE
         }
     }
+}
+
+/// mpirun's grammar is not one that clap can read.
+fn mpirun_words() -> Option<Vec<OsString>> {
+    let words: Vec<_> = std::env::args_os().collect();
+    let is_mpirun =
+        |word: &OsString| ["mpirun", "mpiexec"].iter().any(|name| Path::new(word).ends_with(name));
+    let place = words.iter().take(2).position(is_mpirun)?;
+    Some(words[place + 1..].to_vec())
 }
 
 fn execute(command: Command) -> Result<u8> {
@@ -75,14 +97,15 @@ fn execute(command: Command) -> Result<u8> {
         }
         Command::Doctor { json, program } => doctor::examine(json, program.as_deref()),
         Command::Probe => doctor::probe().map(|()| 0),
-        Command::Env => install::print_exports().map(|()| 0),
+        Command::Mpiexec => mpiexec::run(Vec::new()),
+        Command::Env { mpirun } => install::print_exports(mpirun).map(|()| 0),
         Command::Completion => print_completion().map(|()| 0),
         Command::Node { link } => local::serve(link).map(|()| 0),
     }
 }
 
 fn print_completion() -> Result<()> {
-    let all = Command::command();
+    let all = Command::command().mut_subcommand("mpiexec", mpiexec::flags::described);
     let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
     let mut command =
         clap::Command::new("flux-pmix").version(env!("CARGO_PKG_VERSION")).subcommands(shown);

@@ -105,9 +105,9 @@ unsafe extern "C" fn free_handler(handler: *mut c_void) {
 /// `subprocess` is from [`Subprocess::start`], and one of its callbacks is running.
 unsafe fn tell(subprocess: *mut flux_subprocess_t, event: Event) {
     // SAFETY: the caller's promise. Flux runs one callback at a time.
-    if let Some(handler) =
-        unsafe { flux_subprocess_aux_get(subprocess, NAME.as_ptr()).cast::<Handler>().as_mut() }
-    {
+    let handler =
+        unsafe { flux_subprocess_aux_get(subprocess, NAME.as_ptr()).cast::<Handler>().as_mut() };
+    if let Some(handler) = handler {
         handler(event);
     }
 }

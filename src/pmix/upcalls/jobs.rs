@@ -11,7 +11,7 @@ use flux_pmix_libpmix::sys::*;
 use super::directives::check_required;
 use super::request::{Process, submit};
 use crate::job::hostfile;
-use crate::job::mapping::Mapping;
+use crate::job::mapping::{Mapping, Unimplemented};
 use crate::job::spawn::{Directives, HostFile, Spawn};
 use crate::job::{App, IdSet, Level, Refusal, Reply, Request, Variables};
 use crate::pmix::completion::{Completion, status_of};
@@ -158,7 +158,8 @@ fn add_hints(directives: &mut Directives, of_app: View, of_job: View) -> Result<
     for (key, adds) in [(PMIX_HOSTFILE, false), (PMIX_ADD_HOSTFILE, true)] {
         directives.host_files.extend(hint(key)?.map(|path| HostFile { program, path, adds }));
     }
-    let readers: [(_, _, fn(&mut Mapping, &str) -> _); 4] = [
+    type Reader = fn(&mut Mapping, &str) -> Result<Unimplemented>;
+    let readers: [(_, _, Reader); 4] = [
         ("ppr", PMIX_PPR, Mapping::read_map_by),
         ("map_by", PMIX_MAPBY, Mapping::read_map_by),
         ("rank_by", PMIX_RANKBY, Mapping::read_rank_by),

@@ -21,7 +21,8 @@ use crate::pmix::values::view::{self, View};
 const RESOLVE_NODES: &CStr = c"pmix.qry.node";
 const RESOLVE_PEERS: &CStr = c"pmix.qry.peers";
 
-const QUALIFIERS: [&CStr; 3] = [PMIX_NSPACE, PMIX_HOSTNAME, PMIX_QUERY_REFRESH_CACHE];
+const QUALIFIERS: [&CStr; 4] =
+    [PMIX_PSET_NAME, PMIX_NSPACE, PMIX_HOSTNAME, PMIX_QUERY_REFRESH_CACHE];
 
 /// A key that we answer.
 enum Key {
@@ -30,6 +31,7 @@ enum Key {
     LocalProcTable,
     NumPsets,
     PsetNames,
+    PsetMembers(String),
     Nodes,
     PeersOn(String),
 }
@@ -42,6 +44,10 @@ impl Key {
             (PMIX_QUERY_LOCAL_PROC_TABLE, Self::LocalProcTable),
             (PMIX_QUERY_NUM_PSETS, Self::NumPsets),
             (PMIX_QUERY_PSET_NAMES, Self::PsetNames),
+            (
+                PMIX_QUERY_PSET_MEMBERSHIP,
+                Self::PsetMembers(qualifiers.string(PMIX_PSET_NAME).unwrap_or_default()),
+            ),
             (RESOLVE_NODES, Self::Nodes),
             (RESOLVE_PEERS, Self::PeersOn(qualifiers.string(PMIX_HOSTNAME).unwrap_or_default())),
         ];
@@ -52,7 +58,9 @@ impl Key {
         let name = qualifiers.string(PMIX_NSPACE).filter(|name| !name.is_empty());
         let job = name.map(|name| name.parse()).transpose().map_err(|_| Refusal::NotFound);
         Ok(match self {
-            Self::Namespaces | Self::NumPsets | Self::PsetNames => Query::Namespaces,
+            Self::Namespaces | Self::NumPsets | Self::PsetNames | Self::PsetMembers(_) => {
+                Query::Namespaces
+            }
             Self::ProcTable => {
                 Query::ProcTable(ProcTableQuery { job: job?, this_node_only: false })
             }
@@ -64,7 +72,7 @@ impl Key {
     }
 
     fn describe(&self, results: &QueryResults, infos: &mut Infos) {
-        let QueryResults { namespaces, proc_table, job_maps } = results;
+        let QueryResults { namespaces, psets, proc_table, job_maps } = results;
         match self {
             Self::Namespaces => {
                 let names: Vec<_> = namespaces.iter().map(Namespace::to_string).collect();
@@ -72,9 +80,18 @@ impl Key {
             }
             Self::ProcTable => add_proc_table(infos, PMIX_QUERY_PROC_TABLE, proc_table),
             Self::LocalProcTable => add_proc_table(infos, PMIX_QUERY_LOCAL_PROC_TABLE, proc_table),
-            // As under mpirun, there are only the process sets that MPI itself defines.
-            Self::NumPsets => infos.size(PMIX_QUERY_NUM_PSETS, 0),
-            Self::PsetNames => infos.string(PMIX_QUERY_PSET_NAMES, ""),
+            Self::NumPsets => infos.size(PMIX_QUERY_NUM_PSETS, psets.len()),
+            Self::PsetNames => infos
+                .string(PMIX_QUERY_PSET_NAMES, psets.keys().cloned().collect::<Vec<_>>().join(",")),
+            Self::PsetMembers(name) => {
+                let (Some(ranks), Some(&job)) = (psets.get(name), namespaces.first()) else {
+                    return;
+                };
+                infos.procs(
+                    PMIX_QUERY_PSET_MEMBERSHIP,
+                    ranks.iter().map(|rank| Proc { job, rank }.into()).collect(),
+                )
+            }
             Self::Nodes => {
                 let (hosts, mut seen) =
                     (job_maps.iter().flat_map(|job| &job.hosts), HashSet::new());

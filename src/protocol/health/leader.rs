@@ -28,7 +28,12 @@ const SETTLE: Duration = Duration::from_millis(250);
 /// How long news collects before the wait table is looked at again.
 const REVIEW_DELAY: Duration = Duration::from_millis(50);
 
+/// What mpirun exits with after its `--timeout`.
+const TIMED_OUT: u8 = 241;
+
 pub struct Leader {
+    /// Whether the first rank that fails ends the job, as under mpirun.
+    pub is_strict: bool,
     /// The broker ranks of the nodes that still have ranks, and of those with ranks or spawned jobs.
     with_ranks: IdSet,
     unended: IdSet,
@@ -53,6 +58,7 @@ pub enum Timer {
         last: bool,
     },
     ExitTimeout(Rank),
+    TimeLimit(Duration),
     Release,
 }
 
@@ -73,6 +79,7 @@ enum Verdict {
 impl Leader {
     pub fn new(cx: &Context) -> Self {
         Self {
+            is_strict: false,
             with_ranks: cx.job.nodes.clone(),
             unended: cx.job.nodes.clone(),
             child_failure: None,
@@ -199,6 +206,11 @@ impl Leader {
                 }
                 Timer::Verdict { .. } => self.give_verdict(cx),
                 Timer::ExitTimeout(rank) => self.end_exit_timeout(cx, rank),
+                Timer::TimeLimit(limit) => {
+                    let note =
+                        format!("the job has reached its time limit of {} s", limit.as_secs_f64());
+                    self.on_failure(cx, Failure { status: TIMED_OUT, note });
+                }
                 Timer::Release => cx.announce(HealthMessage::Release {}),
             }
         }
@@ -216,6 +228,12 @@ impl Leader {
             && let Some(timeout) = self.exit_timeout.take()
         {
             self.timers.set(Timer::ExitTimeout(rank), cx.after(timeout));
+        }
+        let is_survived =
+            cx.job.fault_tolerant && exit.phase.is_unfinalized() && self.has_survivors(cx);
+        if self.is_strict && exit.ending().is_some_and(|ending| ending.status() > 0) && !is_survived
+        {
+            self.on_rank_needed(cx, rank);
         }
         match self.verdict {
             Verdict::Aborted { rank: aborter, .. }
@@ -237,6 +255,10 @@ impl Leader {
             _ if self.unfinalized.is_none() => self.start_unfinalized_grace(rank, cx.now),
             _ => self.next_unfinalized = Some((rank, cx.now)),
         }
+    }
+
+    fn has_survivors(&self, cx: &Context) -> bool {
+        self.exits.ranks_where(|exit| exit.phase.is_unfinalized()).len() < cx.job.size()
     }
 
     fn start_unfinalized_grace(&mut self, rank: Rank, since: Time) {
@@ -336,11 +358,12 @@ impl Leader {
                     .without(&self.exits.ranks_where(|_| true))
                     .len()
                 {
-                    0 => "other ranks were still running".to_owned(),
-                    1 => "1 rank was waiting for it".to_owned(),
-                    count => format!("{count} ranks were waiting for it"),
+                    0 if self.is_strict => String::new(),
+                    0 => "; other ranks were still running".to_owned(),
+                    1 => "; 1 rank was waiting for it".to_owned(),
+                    count => format!("; {count} ranks were waiting for it"),
                 };
-                (rank, exit.status(), format!("{exit}; {others}"))
+                (rank, exit.status(), format!("{exit}{others}"))
             }
         };
         self.fail(cx, blame(cx, rank, status, what));

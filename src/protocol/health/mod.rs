@@ -63,6 +63,15 @@ impl Health {
         }
     }
 
+    pub fn follow_mpirun(&mut self, time_limit: Option<Duration>) {
+        if let Some(leader) = &mut self.leader {
+            leader.is_strict = true;
+            if let Some(limit) = time_limit {
+                leader.timers.set(leader::Timer::TimeLimit(limit), limit);
+            }
+        }
+    }
+
     pub fn release_nodes_at(&mut self, time: Time) {
         if let Some(leader) = &mut self.leader {
             leader.timers.set(leader::Timer::Release, time);
