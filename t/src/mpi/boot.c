@@ -81,3 +81,11 @@ CASE (time_start)
     if (world_rank == 0)
         printf ("%.3f\n", now_ms () - began);
 }
+
+/* Prints a line that stays in stdio's buffer unless that is a terminal's, and is killed. */
+CASE (last_words)
+{
+    printf ("caf\xe9\r\n");
+    fputs ("apart\n", stderr);
+    raise (SIGKILL);
+}

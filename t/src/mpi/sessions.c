@@ -76,4 +76,20 @@ CASE (sessions)
     }
 }
 
+/* pset NAME: the members of that process set each print its size. */
+CASE (pset)
+{
+    MPI_Session session;
+    MPI_Group group;
+    int rank, size;
+    MPI_Session_init (MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
+    MPI_Group_from_session_pset (session, args[0], &group);
+    MPI_Group_rank (group, &rank);
+    MPI_Group_size (group, &size);
+    if (rank != MPI_UNDEFINED)
+        printf ("%d of %d\n", rank, size);
+    MPI_Group_free (&group);
+    MPI_Session_finalize (&session);
+}
+
 #endif
