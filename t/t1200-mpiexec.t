@@ -49,7 +49,8 @@ test_expect_success 'several programs, each with its count, variables, directory
     runs --app apps && printed "0 0 $slots" "1 1 $slots"
 '
 test_expect_success 'arguments arrive exactly as typed' '
-    runs -n 1 printf "[%s]\n" "{{id}}" "" "-n" "a\"b" && printed "[{{id}}]" "[]" "[-n]" "[a\"b]"
+    runs -n 1 printf "[%s]\n" "{{id}}" "{{{a}}}{{" "" "-n" "a\"b" &&
+    printed "[{{id}}]" "[{{{a}}}{{]" "[]" "[-n]" "[a\"b]"
 '
 test_expect_success 'a host file is read as people write it, and a foreign host is an error' '
     printf "# mine\r\n\r\nLOCALHOST slots = 1 # only one\r\n" >hosts && runs -machinefile hosts echo hi && printed hi &&
@@ -90,7 +91,7 @@ test_expect_success OMPI5 'the deaths that a fault-tolerant job survives do not 
     runs --with-ft ulfm --oversubscribe -n 3 app reduce_on && printed done
 '
 test_expect_success OMPI5 'a program may be a process set' '
-    runs --oversubscribe -n 1 app pset ocean : -n 2 --pset ocean app pset ocean && printed "0 of 2" "1 of 2"
+    runs --oversubscribe -n 1 --pset land app pset ocean : -n 2 --pset ocean app pset ocean && printed "0 of 2" "1 of 2"
 '
 test_expect_success 'flags that mean nothing here are accepted, and others refused by name' '
     runs --allow-run-as-root -q --prefix /opt -n 1 true && runs --version && grep "Open MPI" out &&

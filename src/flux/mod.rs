@@ -24,6 +24,7 @@ mod universe;
 use std::ffi::{CStr, c_int};
 
 use anyhow::Result;
+use serde_json::json;
 
 use crate::job::Level;
 pub use api::Plugin;
@@ -40,6 +41,7 @@ const TOPICS: &[&CStr] = &[
     c"shell.lost",
     c"shell.resource-update",
     c"shell.exit",
+    c"mustache.render.pmix-braces",
 ];
 
 /// Keeps no state and starts nothing: rc files may still change the options, or load us again.
@@ -86,6 +88,7 @@ fn on_topic(shell: Shell, topic: &CStr, arguments: &Arguments) -> Result<()> {
         b"task.exit" => with_plugin(plugin::Plugin::task_exited),
         b"shell.lost" => with_plugin(|plugin| plugin.shell_lost(&arguments.get()?)),
         b"shell.exit" => plugin::stop(),
+        b"mustache.render.pmix-braces" => arguments.answer(&json!({ "result": "{{" }))?,
         _ => {}
     }
     Ok(())

@@ -145,9 +145,7 @@ pub fn stop() {
 pub fn before_exec() -> Result<()> {
     PLUGIN.with(|slot| {
         let Some(plugin) = &*slot.try_borrow()? else { return Ok(()) };
-        let (task, rank, _) = plugin.current_task()?;
-        // Flux has expanded `{{...}}` in the arguments since `task.init`.
-        plugin.set_program(&task, rank)?;
+        let (_, rank, _) = plugin.current_task()?;
         if plugin.host.line_buffered {
             line_buffering::insert_terminal()?;
         }
@@ -205,10 +203,12 @@ impl Plugin {
 
     /// A spawn or `mpiexec` may name several programs, and a jobspec only one.
     fn set_program(&self, task: &Task, rank: Rank) -> Result<()> {
-        match self.node.job().app_of(rank) {
-            Some((_, app)) if self.sets_programs => task.replace_command(&app.argv, &app.cwd),
-            _ => Ok(()),
-        }
+        let Some((_, app)) = self.node.job().app_of(rank).filter(|_| self.sets_programs) else {
+            return Ok(());
+        };
+        // Flux takes each argument for a template, once. This tag of ours stands for two braces.
+        let argv = app.argv.iter().map(|word| word.replace("{{", "{{pmix-braces}}"));
+        task.replace_command(&argv.collect::<Vec<_>>(), &app.cwd)
     }
 
     pub fn prepare_task(&mut self) -> Result<()> {

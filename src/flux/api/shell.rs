@@ -31,6 +31,13 @@ impl Arguments {
             })
         }
     }
+
+    pub fn answer(&self, results: &Value) -> Result<()> {
+        let (flags, results) = (ABI_PLUGIN_ARG_OUT as c_int, c_text(&results.to_string()));
+        // SAFETY: the shell lends the arguments for the callback, and the text is copied.
+        let status = unsafe { flux_plugin_arg_set(self.0, flags, results.as_ptr()) };
+        check("flux_plugin_arg_set", status).map(drop)
+    }
 }
 
 unsafe extern "C" fn on_topic(

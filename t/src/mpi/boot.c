@@ -85,6 +85,7 @@ CASE (time_start)
 /* Prints a line that stays in stdio's buffer unless that is a terminal's, and is killed. */
 CASE (last_words)
 {
+    setvbuf (stdout, NULL, isatty (STDOUT_FILENO) ? _IOLBF : _IOFBF, BUFSIZ);
     printf ("caf\xe9\r\n");
     fputs ("apart\n", stderr);
     raise (SIGKILL);
