@@ -142,6 +142,8 @@ flux_future_t *flux_rpc_raw (flux_t *, const char *topic, const void *data, size
                              uint32_t node, int flags);
 int flux_rpc_get (flux_future_t *, const char **json);
 int flux_msg_get_payload (const flux_msg_t *, const void **data, size_t *size);
+const flux_msg_t *flux_msg_incref (const flux_msg_t *);
+void flux_msg_decref (const flux_msg_t *);
 int flux_respond (flux_t *, const flux_msg_t *request, const char *json);
 int flux_future_then (flux_future_t *, double timeout, flux_continuation_f, void *);
 const char *flux_future_error_string (flux_future_t *);

@@ -9,6 +9,8 @@ pub mod local;
 pub mod node;
 pub mod pmix;
 pub mod protocol;
+#[doc(hidden)]
+pub mod sampling;
 
 /// Plain data about a job, and three parts of `launch` under the paths that they were released with.
 pub mod job {

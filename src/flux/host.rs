@@ -1,17 +1,21 @@
 //! The [`Host`] that is a flux-shell.
 
-use anyhow::{Result, bail};
-use serde_json::Value;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 
-use super::api::broker::Broker;
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+
+use super::api::broker::{Broker, KeptRequest, job_name};
 use super::api::shell::Shell;
 use super::children::Children;
 use super::discovery::{self, Discovery};
 use super::inside::InsideRanks;
 use super::mailbox::{self, Mail};
 use super::other_jobs::Watches;
-use super::output;
 use super::service::{MESSAGE, topic};
+use super::{installed, output};
+use crate::job::report::Report;
 use crate::job::spawn::{Origin, OutputOwner, SeparateJob};
 use crate::job::{Address, Job, JobId, Level, Namespace, Rank, Stream};
 use crate::node::{Host, InsideRank};
@@ -24,6 +28,8 @@ pub struct FluxHost {
     address: Address,
     own_topic: String,
     pub children: Children,
+    /// The users' commands that are under way, by their tickets.
+    pub commands: BTreeMap<u64, KeptRequest>,
     /// From the first rank that is spawned inside.
     pub inside: Option<InsideRanks>,
     forwards_signals: bool,
@@ -47,6 +53,7 @@ impl FluxHost {
             line_buffered,
             address,
             inside: None,
+            commands: BTreeMap::new(),
             forwards_signals: false,
             own_topic: topic(job, MESSAGE),
             children: Children::new(broker, job),
@@ -178,6 +185,22 @@ impl Host for FluxHost {
 
     fn probe(&mut self, node: Address) -> Result<()> {
         discovery::probe(self.broker, node)
+    }
+
+    fn command_path(&self) -> Result<PathBuf> {
+        installed::command().context("the plugin's installation has no bin/flux-pmix")
+    }
+
+    fn how_to(&self, command: &str) -> Option<String> {
+        Some(format!("flux pmix {command} {}", job_name(self.job)))
+    }
+
+    fn report(&mut self, ticket: u64, report: &Report) {
+        if let Some(request) = self.commands.remove(&ticket)
+            && let Err(error) = request.respond(&json!({ "report": report }))
+        {
+            output::log(Level::Error, &format!("cannot answer a command: {error:#}"));
+        }
     }
 
     fn release(&mut self) {

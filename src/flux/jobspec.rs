@@ -62,6 +62,9 @@ impl Draft {
         options[plan::OPTION.to_str()?] =
             json!(Plan { mappings: job.mappings.clone(), held: held.clone(), ..Plan::default() });
         options[ORIGIN.to_str()?] = json!(job.origin);
+        if options["pmix"].get("hold").is_some() {
+            options["pmix"] = without(&options["pmix"], &["hold"]);
+        }
         // As under mpirun. Nobody would ever close the input that Flux gives by default.
         options["input"] = json!({ "stdin": { "type": "file", "path": "/dev/null" } });
         // The most that Flux allows. The output only passes through, to wherever the parent's goes.

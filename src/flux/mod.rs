@@ -8,6 +8,7 @@ mod eventlog;
 mod exit_timeout;
 mod host;
 mod inside;
+mod installed;
 mod jobspec;
 mod lifeline;
 mod line_buffering;
@@ -83,7 +84,7 @@ fn on_topic(shell: Shell, topic: &CStr, arguments: &Arguments) -> Result<()> {
             setxid::restore();
             plugin::before_exec()?;
         }
-        b"shell.resource-update" => with_plugin(plugin::Plugin::pass_on_time_limit),
+        b"shell.resource-update" => with_plugin(plugin::Plugin::follow_time_limit),
         b"task.fork" => with_plugin(plugin::Plugin::task_forked),
         b"task.exit" => with_plugin(plugin::Plugin::task_exited),
         b"shell.lost" => with_plugin(|plugin| plugin.shell_lost(&arguments.get()?)),

@@ -1,8 +1,6 @@
 //! What a job needs to be a nested Flux instance, or to use Flux's own PMI beside ours.
 
-use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::ffi::CStr;
 
 use serde_json::{Value, json};
 
@@ -38,23 +36,11 @@ fn for_pmi_clients(also_pmi1: bool) -> Vec<(&'static str, String)> {
     }
     // A broker does not try PMIx by default, and would be an instance of one. Without our client
     // plugin, it had better fail.
-    match client_plugin_dir() {
+    match super::installed::client_plugin_dir() {
         Some(dir) => vec![
             (METHODS, "config simple pmix libpmi2 libpmi single".into()),
             ("FLUX_PMI_CLIENT_SEARCHPATH", dir.display().to_string()),
         ],
         None => vec![(METHODS, "config simple pmix".into())],
     }
-}
-
-/// `flux/upmi/plugins`, given that this code is in `flux/shell/plugins/pmix.so`.
-fn client_plugin_dir() -> Option<PathBuf> {
-    // SAFETY: all zeros is a valid Dl_info, and on success its name is the loader's C string.
-    let own = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(client_plugin_dir as *const _, &mut info) != 0)
-            .then(|| CStr::from_ptr(info.dli_fname))?
-    };
-    let dir = Path::new(OsStr::from_bytes(own.to_bytes())).ancestors().nth(3)?.join("upmi/plugins");
-    dir.join("pmix.so").is_file().then_some(dir)
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -12,7 +12,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
-use super::api::broker::{Broker, Request};
+use super::api::broker::{Broker, KeptRequest, Request};
 use super::api::log::catch_panic;
 use super::api::reactor::{Timer, Watcher};
 use super::api::shell::Shell;
@@ -21,7 +21,8 @@ use super::host::FluxHost;
 use super::mailbox::{self, Mail, Work};
 use super::other_jobs::fatal_exception;
 use super::{describe, eventlog, exit_timeout, jobspec, line_buffering, output, service};
-use crate::job::{Ending, JobId, Level, NodeIndex, Rank};
+use crate::job::command::Command;
+use crate::job::{Ending, IdSet, JobId, Level, NodeIndex, Rank};
 use crate::launch::binding::cpu_set;
 use crate::launch::scratch::ScratchDir;
 use crate::node::{Host, Node};
@@ -41,6 +42,7 @@ pub struct Plugin {
     host: FluxHost,
     /// Whether the ranks' programs are others than the jobspec's.
     sets_programs: bool,
+    holds_ranks: bool,
     reactor_running: bool,
     tasks_running: u32,
     /// Work that is due at a time.
@@ -71,6 +73,7 @@ pub fn with_plugin(body: impl FnOnce(&mut Plugin) -> Result<()>) {
 pub fn start(shell: Shell) -> Result<()> {
     let (job, setup, shm_dir) = describe::job(shell)?;
     let mut host = FluxHost::new(shell, job.address(), setup.policies.line_buffered == Some(true))?;
+    let (holds_ranks, prints_stacks) = (setup.policies.hold, setup.policies.stacks);
     let sets_programs = job.parent.is_some() || !setup.plan.apps.is_empty();
     if let (Some((_, spawner)), true) = (job.parent, job.is_leader()) {
         let (topic, claim) = (service::topic(spawner.job, service::CLAIM), json!(job.map.name));
@@ -90,6 +93,7 @@ pub fn start(shell: Shell) -> Result<()> {
     shell.serve(service::PING, on_ping)?;
     shell.serve(service::OUTPUT, on_output)?;
     shell.serve(service::CLAIM, on_claim)?;
+    shell.serve(service::COMMAND, on_command)?;
     if job.map.fault_tolerant && job.is_leader() {
         // Flux ends a job when it loses a critical shell, and by default all are.
         let critical = json!({ "id": job.map.id, "ranks": "0" });
@@ -109,10 +113,11 @@ pub fn start(shell: Shell) -> Result<()> {
     if let Some(timeout) = exit_timeout::taken_over(shell)? {
         node.set_exit_timeout(timeout);
     }
-    let plugin = Plugin {
+    let mut plugin = Plugin {
         node,
         host,
         sets_programs,
+        holds_ranks,
         reactor_running: false,
         tasks_running,
         planned: Vec::new(),
@@ -122,6 +127,7 @@ pub fn start(shell: Shell) -> Result<()> {
         wakeups,
         _shm_dir: shm_dir,
     };
+    let followed = if prints_stacks { plugin.follow_time_limit() } else { Ok(()) };
     PLUGIN.with(|slot| slot.replace(Some(plugin)));
 
     // The shell often ends by calling `exit`, without its `shell.exit` callbacks.
@@ -130,7 +136,7 @@ pub fn start(shell: Shell) -> Result<()> {
     }
     // SAFETY: the handler stays mapped, as this library is never unloaded.
     unsafe { libc::atexit(stop_at_exit) };
-    Ok(())
+    followed
 }
 
 pub fn stop() {
@@ -146,6 +152,11 @@ pub fn before_exec() -> Result<()> {
     PLUGIN.with(|slot| {
         let Some(plugin) = &*slot.try_borrow()? else { return Ok(()) };
         let (_, rank, _) = plugin.current_task()?;
+        if plugin.holds_ranks {
+            // Under Yama, gdb may attach only where it has been invited. Without Yama this fails.
+            // SAFETY: the call takes numbers alone.
+            unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
+        }
         if plugin.host.line_buffered {
             line_buffering::insert_terminal()?;
         }
@@ -189,8 +200,11 @@ impl Plugin {
         }
     }
 
-    pub fn pass_on_time_limit(&mut self) -> Result<()> {
+    pub fn follow_time_limit(&mut self) -> Result<()> {
         let expiration = jobspec::expiration(&self.host.shell.info()?);
+        let now = UNIX_EPOCH.elapsed()?.as_secs_f64();
+        let left = expiration.and_then(|time| Duration::try_from_secs_f64(time - now).ok());
+        self.node.set_time_left(left);
         expiration.map_or(Ok(()), |time| self.host.children.set_expiration(time))
     }
 
@@ -310,6 +324,28 @@ fn on_claim(request: Request) {
             plugin.handle(Input::Child(name, ChildEvent::Placed));
         }
         request.respond(&json!({ "wanted": is_wanted }))
+    });
+}
+
+fn on_command(request: Request) {
+    with_plugin(|plugin| {
+        let read = request.json().and_then(|asked| {
+            Ok(serde_json::from_value::<(Command, IdSet)>(asked["command"].clone())?)
+        });
+        let refusal = match read {
+            Ok((
+                command @ (Command::Ps { .. } | Command::Stacks(_) | Command::Release),
+                silent,
+            )) => {
+                let ticket = plugin.node.command(command, silent);
+                plugin.host.commands.insert(ticket, KeptRequest::new(&request));
+                plugin.handle(Input::Tick);
+                return Ok(());
+            }
+            _ => "the job's flux-pmix does not know this command; use the same version",
+        };
+        request.respond(&json!({ "error": refusal })).unwrap_or_else(refuse);
+        Ok(())
     });
 }
 

@@ -19,6 +19,9 @@ pub const OUTPUT: &CStr = c"pmix-output";
 /// Tells a spawned Flux job whether it may start, or has meanwhile been placed inside its parent.
 pub const CLAIM: &CStr = c"pmix-claim";
 
+/// Takes a user's command. Flux admits only the job's owner and the instance's.
+pub const COMMAND: &CStr = c"pmix-command";
+
 /// A method of the shells of one of this user's jobs.
 pub fn topic(job: JobId, method: &CStr) -> String {
     format!("{}-shell-{}.{}", getuid(), job_name(job), method.to_string_lossy())

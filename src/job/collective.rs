@@ -57,7 +57,7 @@ impl Members {
         Some(Proc { job, rank: ranks.as_ref().map_or(Some(0), IdSet::first)? })
     }
 
-    fn contains(&self, proc: Proc) -> bool {
+    pub(crate) fn contains(&self, proc: Proc) -> bool {
         let ranks = self.0.get(&proc.job);
         ranks.is_some_and(|ranks| ranks.as_ref().is_none_or(|ranks| ranks.contains(proc.rank)))
     }

@@ -94,6 +94,15 @@ pub fn distinct(hosts: Vec<String>) -> Vec<String> {
     numbered.collect()
 }
 
+/// A host list or an idset, cut at the first comma after `limit` characters.
+pub(crate) fn shortened(list: &str, limit: usize) -> String {
+    let Some((cut, _)) = list.match_indices(',').find(|&(at, _)| at >= limit) else {
+        return list.to_owned();
+    };
+    let kept = &list[..cut];
+    format!("{kept},...{}", if kept.rfind('[') > kept.rfind(']') { "]" } else { "" })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,6 +5,8 @@ pub mod activation;
 mod allocation;
 mod app;
 mod collective;
+#[doc(hidden)]
+pub mod command;
 mod description;
 mod event;
 #[doc(hidden)]
@@ -20,6 +22,8 @@ pub mod options;
 mod process;
 pub(crate) mod publish;
 pub(crate) mod query;
+#[doc(hidden)]
+pub mod report;
 mod request;
 pub mod spawn;
 

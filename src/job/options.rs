@@ -29,6 +29,8 @@ pub struct Policies {
     pub spawn: SpawnMode,
     /// `None` leaves it to the host.
     pub line_buffered: Option<bool>,
+    pub hold: bool,
+    pub stacks: bool,
 }
 
 /// Where spawned ranks run.
@@ -95,6 +97,11 @@ pub const SPECS: &[Spec] = &[
         set: |Parsed { options, .. }, value| boolean(value).map(|on| options.fault_tolerant = on),
     },
     Spec {
+        key: "hold",
+        accepted: BOOLEAN,
+        set: |Parsed { policies, .. }, value| boolean(value).map(|on| policies.hold = on),
+    },
+    Spec {
         key: "library",
         accepted: "the path of a libpmix or of its installation",
         set: |Parsed { options, .. }, value| {
@@ -126,6 +133,11 @@ pub const SPECS: &[Spec] = &[
             one_of(value, &[("default", false), ("runtime", true)])
                 .map(|on| options.runtime_signals = on)
         },
+    },
+    Spec {
+        key: "stacks",
+        accepted: BOOLEAN,
+        set: |Parsed { policies, .. }, value| boolean(value).map(|on| policies.stacks = on),
     },
     Spec {
         key: "stall-warning",

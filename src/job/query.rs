@@ -44,6 +44,8 @@ pub struct QueryResults {
     pub namespaces: Vec<Namespace>,
     /// The ranks of each process set of the first of those.
     pub psets: BTreeMap<String, IdSet>,
+    /// The command line of its first program.
+    pub command_line: String,
     pub proc_table: Vec<ProcInfo>,
     pub job_maps: Vec<Arc<JobMap>>,
 }

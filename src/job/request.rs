@@ -6,6 +6,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::collective::Collective;
+use super::command::{Command, Findings};
+use super::idset::IdSet;
 use super::names::{Namespace, Proc};
 use super::publish::{NameRequest, Published};
 use super::query::{ProcInfo, ProcTableQuery, Query, QueryResults};
@@ -32,6 +34,9 @@ pub enum Request {
     /// `PMIx_Query_info`, `PMIx_Resolve_nodes` or `PMIx_Resolve_peers`.
     #[doc(hidden)]
     Query(Query),
+    /// A user's command or `PMIx_Job_control`. The nodes with the `silent` broker ranks are left out.
+    #[doc(hidden)]
+    Command { command: Command, silent: IdSet },
     /// The released form of [`Self::JobInfo`].
     Introduce(Namespace),
     /// The released form of [`Self::Query`], which [`Reply::Survey`] answers.
@@ -48,7 +53,9 @@ impl Request {
             | Self::Introduce(job) => vec![*job],
             Self::Query(query) => Vec::from_iter(query.job()),
             Self::Survey(table) => Vec::from_iter(table.and_then(|table| table.job)),
-            Self::Names(_) | Self::Spawn(_) | Self::DirectedSpawn(..) => Vec::new(),
+            Self::Command { .. } | Self::Names(_) | Self::Spawn(_) | Self::DirectedSpawn(..) => {
+                Vec::new()
+            }
         }
     }
 }
@@ -63,6 +70,9 @@ pub enum Reply {
     Spawned(Namespace),
     #[doc(hidden)]
     Query(QueryResults),
+    /// With the broker ranks of the nodes that gave no answer.
+    #[doc(hidden)]
+    Findings(Box<Findings>, IdSet),
     Survey {
         jobs: Vec<Namespace>,
         processes: Vec<ProcInfo>,

@@ -4,6 +4,7 @@
 pub mod binding;
 pub mod cores;
 pub mod environment;
+pub mod frames;
 pub mod multi_prog;
 pub mod placement;
 pub mod plan;

@@ -29,4 +29,7 @@ pub struct Plan {
 pub struct MpirunRules {
     pub time_limit: Option<Duration>,
     pub report_bindings: bool,
+    /// What to print at the time limit.
+    pub reports_states: bool,
+    pub reports_stacks: bool,
 }

@@ -1,6 +1,7 @@
 //! The [`Host`] that a node gets without Flux. The launcher does most of its work.
 
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
@@ -129,6 +130,14 @@ impl Host for LocalHost {
     fn list_jobs(&mut self) -> Result<()> {
         self.listing = true;
         Ok(())
+    }
+
+    fn command_path(&self) -> Result<PathBuf> {
+        Ok(std::env::current_exe()?)
+    }
+
+    fn how_to(&self, command: &str) -> Option<String> {
+        (command == "release").then(|| format!("kill -USR1 {}", std::process::id()))
     }
 
     fn release(&mut self) {

@@ -1,7 +1,7 @@
 //! What the launcher and a node process say to each other, in frames on a socket pair.
 
 use std::ffi::OsString;
-use std::io::{BufReader, Read, Write};
+use std::io::BufReader;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::mpsc::Sender;
@@ -17,6 +17,7 @@ use crate::job::spawn::Origin;
 use crate::job::{
     Address, App, BrokerRank, Ending, Failure, JobId, JobMap, Namespace, NodeIndex, Proc, Rank,
 };
+pub use crate::launch::frames::{read, write};
 use crate::launch::plan::MpirunRules;
 use crate::protocol::ChildEvent;
 
@@ -68,21 +69,6 @@ pub struct Plan {
 /// The launcher's number for a job that is not spawned inside another.
 pub fn id_of(name: Namespace) -> JobId {
     name.home.job + JobId::from(name.index)
-}
-
-pub fn write(mut link: &UnixStream, frame: &impl Serialize) -> Result<()> {
-    let mut bytes = postcard::to_extend(frame, vec![0; 4])?;
-    let length = u32::try_from(bytes.len() - 4)?;
-    bytes[..4].copy_from_slice(&length.to_le_bytes());
-    Ok(link.write_all(&bytes)?)
-}
-
-pub fn read<T: DeserializeOwned>(link: &mut impl Read) -> Result<T> {
-    let mut length = [0; 4];
-    link.read_exact(&mut length)?;
-    let mut bytes = vec![0; u32::from_le_bytes(length) as usize];
-    link.read_exact(&mut bytes)?;
-    Ok(postcard::from_bytes(&bytes)?)
 }
 
 /// Turns each frame into an event, and the link's end into one of `None`. As both sides always

@@ -43,7 +43,8 @@ pub fn serve(descriptor: RawFd) -> Result<()> {
     let options = settings::parse(&plan.options)?;
     let verbose = options["verbose"].as_u64().is_some_and(|level| level > 0);
     let (sender, events) = mpsc::channel();
-    let signals = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP];
+    let signals =
+        [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1];
     let (mask, drained) =
         (signals::forward(&signals, sender.clone(), Event::Signal)?, sender.clone());
     let mut host = LocalHost {
@@ -78,7 +79,8 @@ fn run(
     let each_node = (gethostname()?.to_string_lossy().into_owned(), host.cores);
     let allocation = Allocation { nodes: vec![each_node; plan.map.hosts.len()], cores_per_rank: 1 };
     let job = describe(plan, options, &allocation, dirs)?;
-    let policies = Policies::parse(&options["pmix"])?;
+    let mut policies = Policies::parse(&options["pmix"])?;
+    policies.hold &= plan.parent.is_none();
     host.ranks.line_buffered = policies.line_buffered != Some(false);
     let planned =
         plan::Plan { mappings: plan.mappings.clone(), rules: plan.rules, ..Default::default() };
@@ -205,6 +207,10 @@ fn supervise(node: &mut Node, host: &mut LocalHost, events: &Receiver<Event>) {
             }
             Ok(Event::Launcher(Some(ToNode::Forward(number)))) => host.ranks.signal(None, number),
             Ok(Event::Signal(Signal::SIGCHLD)) => reap(node, host),
+            Ok(Event::Signal(Signal::SIGUSR1)) => {
+                node.release_held();
+                node.handle(Input::Tick, host);
+            }
             Ok(Event::Signal(signal)) => {
                 host.fail(128 + signal as u8, &format!("a node got {signal}"))
             }

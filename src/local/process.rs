@@ -55,10 +55,15 @@ fn children() -> Vec<Pid> {
 
 /// A child that has ended, if there is one.
 pub fn reap() -> Option<(Pid, Ending)> {
-    let mut status = 0;
-    // SAFETY: the call only writes the status. nix's wrapper loses a death by a real-time signal.
-    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
-    (pid > 0).then(|| (Pid::from_raw(pid), Ending::from_wait_status(status)))
+    let changes = std::iter::from_fn(|| {
+        let mut status = 0;
+        // SAFETY: the call only writes the status. nix's wrapper loses a death by a real-time signal.
+        let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+        (pid > 0).then_some((Pid::from_raw(pid), status))
+    });
+    // A rank whose stack is being sampled is reported as stopped.
+    let mut deaths = changes.filter(|&(_, status)| !libc::WIFSTOPPED(status));
+    deaths.next().map(|(pid, status)| (pid, Ending::from_wait_status(status)))
 }
 
 /// Has a node process inherit `link`, whose number becomes its last argument.

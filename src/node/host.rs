@@ -1,7 +1,10 @@
 //! What a node needs from whatever launched it.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, bail};
 
+use crate::job::report::Report;
 use crate::job::spawn::{Origin, OutputOwner, SeparateJob};
 use crate::job::{Address, IdSet, Job, JobId, Level, Namespace, Rank, Stream};
 use crate::launch::environment::Changes;
@@ -60,6 +63,19 @@ pub trait Host {
     /// For the local ranks of a job spawned inside, and what they have started.
     #[doc(hidden)]
     fn signal(&mut self, _job: Namespace, _signal: i32) {}
+    /// The `flux-pmix` command of this installation, which unwinds stacks.
+    #[doc(hidden)]
+    fn command_path(&self) -> Result<PathBuf> {
+        bail!("this host cannot sample stacks")
+    }
+    /// What the user types to `ps`, `stacks` or `release` this job, if there is a way.
+    #[doc(hidden)]
+    fn how_to(&self, _command: &str) -> Option<String> {
+        None
+    }
+    /// The outcome of the host's own command with this ticket.
+    #[doc(hidden)]
+    fn report(&mut self, _ticket: u64, _report: &Report) {}
     /// [`Self::output`] for a rank that may be on another node.
     #[doc(hidden)]
     fn output_as(&mut self, owner: OutputOwner, stream: Stream, text: &str) {

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod children;
+mod commands;
 mod event_log;
 mod host;
 mod library;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use flux_pmix_libpmix::version_text;
 
+use crate::job::command::Command;
 use crate::job::spawn::{InsideJob, SeparateJob};
 use crate::job::{
     Allocation, Ending, Failure, IdSet, Job, Level, Namespace, Policies, Proc, Rank, Refusal,
@@ -27,6 +29,7 @@ pub use crate::launch::scratch::ScratchDir;
 use crate::pmix::{Completion, Library, Server, Upcall, Waker, notify};
 use crate::protocol::{ABORT_HOLD, ChildEvent, Config, Effect, Input, Overlay, Protocol, Ticket};
 use children::Children;
+use commands::{Audience, Commands, Here};
 use event_log::EventLog;
 pub use host::Host;
 #[doc(hidden)]
@@ -57,6 +60,7 @@ pub struct Node {
     /// Ranks that wait in `PMIx_Abort`, with the time at which each may go on.
     aborting: VecDeque<(Instant, Completion)>,
     children: Children,
+    commands: Commands,
     /// Made when first needed, as that reads the topology.
     seating: Option<Seating>,
     cores: Option<IdSet>,
@@ -106,6 +110,7 @@ impl Node {
                 let seating = seating.insert(Seating::new(server, &job, setup.cores.as_ref())?);
                 job.binding = seating.add(&job, &setup.plan.mappings);
             }
+            server.holds_ranks = setup.policies.hold;
             server.register(&job, 0)
         })?;
         let mut protocol = Protocol::new(Config {
@@ -118,8 +123,10 @@ impl Node {
             spawner: job.parent.map(|(_, node)| node),
         });
         let (started, cores_per_rank) = (Instant::now(), setup.allocation.cores_per_rank);
+        let mut commands = Commands::new(&setup.policies);
         if let Some(rules) = setup.plan.rules {
-            protocol.follow_mpirun(rules.time_limit);
+            protocol
+                .follow_mpirun(job.is_leader().then(|| commands.take_time_limit(rules)).flatten());
             if let (Some(seating), true) = (&seating, rules.report_bindings) {
                 seating.report(&job, host);
             }
@@ -127,6 +134,7 @@ impl Node {
         protocol.set_spawning(setup.policies.spawn, setup.allocation);
         Ok(Self {
             children: Children::default(),
+            commands,
             seating,
             cores: setup.cores,
             cores_per_rank,
@@ -177,16 +185,52 @@ impl Node {
         {
             done.answer(Ok(Reply::Done));
         }
+        self.give_due_commands();
         while let Some(effect) = self.protocol.poll_effect() {
             if let Err(error) = self.carry_out(self.job.map.name, effect, host) {
                 host.fail(1, &format!("PMIx failed on {}: {error:#}", self.job.host()));
             }
+            self.give_due_commands();
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
         let protocols = self.protocol.deadline().and_then(|time| self.started.checked_add(time));
-        protocols.into_iter().chain(self.aborting.front().map(|&(until, _)| until)).min()
+        let aborting = self.aborting.front().map(|&(until, _)| until);
+        [protocols, aborting, self.commands.deadline()].into_iter().flatten().min()
+    }
+
+    /// Leads to [`Host::report`], after the next [`Self::handle`] at the earliest.
+    pub(crate) fn command(&mut self, command: Command, silent: IdSet) -> Ticket {
+        self.give_command(command, silent, Audience::Host)
+    }
+
+    /// Ends `pmix.hold` on all nodes, with the next [`Self::handle`].
+    pub(crate) fn release_held(&mut self) {
+        self.commands.release_all();
+    }
+
+    /// The host will end the job this long from now.
+    pub(crate) fn set_time_left(&mut self, left: Option<Duration>) {
+        self.commands.set_time_left(left.filter(|_| self.job.is_leader()));
+    }
+
+    fn give_command(&mut self, command: Command, silent: IdSet, audience: Audience) -> Ticket {
+        self.last_ticket += 1;
+        self.commands.asking(self.last_ticket, command.clone(), audience);
+        self.feed(Input::Request(self.last_ticket, Request::Command { command, silent }));
+        self.last_ticket
+    }
+
+    fn give_due_commands(&mut self) {
+        for (command, audience) in self.commands.take_due() {
+            self.give_command(command, IdSet::default(), audience);
+        }
+    }
+
+    fn commands(&mut self) -> (&mut Commands, Here<'_>) {
+        let Self { commands, job, library, server, protocol, started, .. } = self;
+        (commands, Here { job, library, server, protocol, now: started.elapsed() })
     }
 
     /// Ends the job this long after a rank has ended without finalizing cleanly.
@@ -286,6 +330,14 @@ impl Node {
                 return Some(Input::CompletedLocally(what));
             }
             Upcall::Completed(_) => {}
+            Upcall::Executed(number, findings) => return Some(Input::Executed(number, findings)),
+            Upcall::Released => self.release_held(),
+            Upcall::Held(proc) => {
+                let (commands, here) = self.commands();
+                if let Err(error) = commands.on_held(here, proc, host) {
+                    host.fail(1, &format!("cannot hold rank {}: {error:#}", proc.rank));
+                }
+            }
             Upcall::Request(mut request, done) => match self.complete(&mut request, host) {
                 Ok(()) => return Some(Input::Request(self.keep(&request, done), request)),
                 Err(error) => {
@@ -349,8 +401,17 @@ impl Node {
             Effect::Answer(ticket, answer) => {
                 if let Some((done, _)) = self.pending.remove(&ticket) {
                     done.answer(answer);
+                } else if let Some(failure) =
+                    self.commands.on_answer(&self.job, ticket, answer, host)
+                {
+                    self.feed(Input::Broken(failure));
                 }
             }
+            Effect::Execute(number, command) => {
+                let (commands, here) = self.commands();
+                commands.execute(here, number, command, host)?
+            }
+            Effect::Stalled => self.commands.on_stall(host),
             Effect::ReadCommitted { rank, ended } => {
                 self.server.read_committed_by(Proc { job, rank }, ended)?
             }

@@ -5,6 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::completion::Completion;
 use super::guard::{self, Waker};
+use crate::job::command::Findings;
 use crate::job::{Collective, Committed, Event, Kind, Level, Proc, Rank, Request, Stream};
 
 /// What libpmix has called its host for, or what the hook on its sockets has seen.
@@ -48,6 +49,15 @@ pub enum Upcall {
     /// A connect or disconnect of several jobs is over.
     #[doc(hidden)]
     Completed(Collective),
+    /// A rank waits in `PMIx_Init` for a debugger's release.
+    #[doc(hidden)]
+    Held(Proc),
+    /// A tool has given that release.
+    #[doc(hidden)]
+    Released,
+    /// From a thread of the node's own, which has carried out the command with this number.
+    #[doc(hidden)]
+    Executed(u64, Box<Findings>),
 }
 
 impl Upcall {

@@ -19,5 +19,6 @@ mod values;
 pub use completion::Completion;
 pub use guard::Waker;
 pub use inbox::Upcall;
+pub(crate) use inbox::post;
 pub use library::Library;
 pub use server::Server;

@@ -3,6 +3,7 @@
 use std::ptr;
 
 use anyhow::Result;
+use flux_pmix_libpmix::fixed;
 use flux_pmix_libpmix::sys::*;
 
 use super::completion::{ignore, on_progress_thread};
@@ -67,6 +68,15 @@ pub fn job_end(
     notify(library, PMIX_EVENT_JOB_END, child, range, infos)
 }
 
+/// Lets ranks go on that wait in `PMIx_Init`. It comes from no rank, as libpmix skips the source.
+pub fn debugger_release(library: &Library, held: impl Iterator<Item = Proc>) -> Result<()> {
+    let mut infos = Infos::default();
+    infos.flag(PMIX_EVENT_NON_DEFAULT, true);
+    infos.procs(PMIX_EVENT_CUSTOM_RANGE, held.map(Into::into).collect());
+    let source = pmix_proc_t { nspace: fixed(b"flux-pmix"), rank: 0 };
+    notify(library, PMIX_DEBUGGER_RELEASE, source, PMIX_RANGE_CUSTOM as u8, infos)
+}
+
 /// Returns the range. The target goes in an array, as Open MPI takes any lone process for dead.
 fn address(infos: &mut Infos, target: Option<Proc>) -> pmix_data_range_t {
     let Some(target) = target else { return PMIX_RANGE_LOCAL as u8 };
@@ -74,9 +84,15 @@ fn address(infos: &mut Infos, target: Option<Proc>) -> pmix_data_range_t {
     PMIX_RANGE_CUSTOM as u8
 }
 
-fn notify(library: &Library, code: i32, source: Proc, range: u8, mut infos: Infos) -> Result<()> {
+fn notify(
+    library: &Library,
+    code: i32,
+    source: impl Into<pmix_proc_t>,
+    range: u8,
+    mut infos: Infos,
+) -> Result<()> {
     infos.flag(RELAYED, true);
-    let source = Box::new(pmix_proc_t::from(source));
+    let source = Box::new(source.into());
     let (notify, none) = (library.api.PMIx_Notify_event, ptr::null_mut());
     // SAFETY: libpmix copies the source and the attributes, from 6.1 only on its own thread.
     // They live until that has had its turn.

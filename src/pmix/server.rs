@@ -45,6 +45,8 @@ pub struct Server {
     cpus: BTreeMap<Rank, IdSet>,
     /// Variables that replace the user's.
     corrections: Vec<(&'static str, &'static str)>,
+    /// Whether the ranks of the host's own job wait in `PMIx_Init` for a debugger's release.
+    pub(crate) holds_ranks: bool,
 }
 
 impl Server {
@@ -93,6 +95,7 @@ impl Server {
             namespaces: BTreeMap::new(),
             cpus: BTreeMap::new(),
             corrections,
+            holds_ranks: false,
         };
         server.or_stop(Self::register_event_handler)
     }
@@ -121,7 +124,10 @@ impl Server {
             .zip(job.binding.per_rank(self.topology(), ranks.len() as usize)?)
             .collect();
         let tenancy = Tenancy { server: self.identity.clone(), first_node_rank };
-        let keys = keys::of_job(self.library, job, &tenancy, self.topology.as_ref(), &cpus);
+        let mut keys = keys::of_job(self.library, job, &tenancy, self.topology.as_ref(), &cpus);
+        if self.holds_ranks && name == self.job {
+            keys.flag(PMIX_DEBUG_STOP_IN_INIT, true);
+        }
         self.register_namespace(name, ranks.len(), keys)?;
         if name == self.job {
             self.cpus = cpus;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::collective::CollectiveMessage;
+use super::commands::CommandMessage;
 use super::engine::context::JobState;
 use super::engine::gather::{Ask, Partial, Round};
 use super::engine::wire::{Envelope, Header, Message};
@@ -16,6 +17,7 @@ use super::jobs::{Hope, JobsMessage, StartReport};
 use super::modex::ModexMessage;
 use super::publish::{PublishMessage, sample_stored};
 use super::query::QueryMessage;
+use crate::job::command::{Command, Finding, Findings, Frame, RankGroup, StackOptions};
 use crate::job::mapping::Mapping;
 use crate::job::publish::{Lookup, NameRequest, Scope};
 use crate::job::query::ProcInfo;
@@ -169,6 +171,16 @@ fn events_health_and_query(ask: Ask) -> String {
         + &lines([QueryMessage::AskProcTable { ask }, QueryMessage::ProcTable { partial }])
 }
 
+fn commands(ask: Ask) -> String {
+    let (mut answer, ranks) = (Findings::default(), IdSet::one(1));
+    let group = RankGroup { ranks, pids: [(1, 2)].into(), ..RankGroup::default() };
+    answer.add(JOB, Finding::Stack(vec![Frame::named("f")]), group);
+    let partial =
+        Partial { round: ask.round, answered: IdSet::one(1), silent: IdSet::one(2), answer };
+    let command = Command::Stacks(StackOptions::default());
+    lines([CommandMessage::AskCommand { ask, command }, CommandMessage::Findings { partial }])
+}
+
 #[test]
 fn every_message_keeps_its_bytes() {
     let ask = Ask {
@@ -177,8 +189,13 @@ fn every_message_keeps_its_bytes() {
         limit: Duration::from_secs(5),
         margin: Duration::from_secs(1),
     };
-    let actual =
-        [collective_and_modex(), events_health_and_query(ask.clone()), publish(), jobs(ask)]
-            .concat();
+    let actual = [
+        collective_and_modex(),
+        events_health_and_query(ask.clone()),
+        publish(),
+        jobs(ask.clone()),
+        commands(ask),
+    ]
+    .concat();
     assert!(actual == include_str!("golden_bytes.txt"), "the bytes are now:\n{actual}");
 }

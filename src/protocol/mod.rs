@@ -11,6 +11,7 @@
 #![forbid(unsafe_code)]
 
 mod collective;
+mod commands;
 mod engine;
 mod events;
 #[cfg(test)]
@@ -24,10 +25,11 @@ mod released;
 mod router;
 mod tenants;
 
+pub(crate) use commands::SAMPLING_LIMIT;
 pub use engine::io::{Config, Effect, Input, Ticket, Time};
 pub use engine::overlay::Overlay;
 pub use engine::wire;
-pub(crate) use health::ABORT_HOLD;
+pub(crate) use health::{ABORT_HOLD, timed_out};
 pub use tenants::Protocol;
 
 pub use crate::job::spawn::ChildEvent;

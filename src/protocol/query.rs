@@ -27,11 +27,13 @@ messages! {
 }
 
 impl Gatherable for Vec<ProcInfo> {
+    type Question = ();
+
     fn merge(&mut self, other: Self) {
         self.extend(other);
     }
 
-    fn ask(ask: Ask) -> impl Message {
+    fn ask(ask: Ask, (): ()) -> impl Message {
         QueryMessage::AskProcTable { ask }
     }
 
@@ -63,6 +65,7 @@ impl Queries {
         for (name, app) in self.apps.iter().filter_map(|app| Some((app.pset()?, app))) {
             results.psets.entry(name.clone()).or_default().insert_all(&app.ranks);
         }
+        results.command_line = self.apps.first().map(|app| app.argv.join(" ")).unwrap_or_default();
         match query {
             Query::Namespaces => {}
             Query::JobMaps(Some(job)) => results.job_maps.push(cx.map_of(job)?.clone()),

@@ -6,6 +6,7 @@ use anyhow::Result;
 use bytes::Bytes;
 
 use super::collective::Collectives;
+use super::commands::Commands;
 use super::engine::context::{Change, Context, EventId, JobState};
 use super::engine::deadlines::earliest;
 use super::engine::io::{Config, Effect, Input, Ticket, Time};
@@ -28,6 +29,7 @@ pub struct Router {
     pub health: Health,
     names: NameService,
     queries: Queries,
+    commands: Commands,
     exit_timeout: Option<Duration>,
 }
 
@@ -57,6 +59,7 @@ impl Router {
             names: NameService::default(),
             jobs: Jobs::new(&cx, spawner),
             queries: Queries::new(apps),
+            commands: Commands::default(),
             exit_timeout: None,
             cx,
         }
@@ -126,6 +129,7 @@ impl Router {
             self.names.deadline(),
             self.jobs.deadline(),
             self.queries.deadline(),
+            self.commands.deadline(),
         ])
     }
 
@@ -137,6 +141,7 @@ impl Router {
             && self.names.is_idle()
             && self.jobs.is_idle()
             && self.queries.is_idle()
+            && self.commands.is_idle()
     }
 
     fn on_delivery(&mut self, delivery: Delivery) {
@@ -204,6 +209,7 @@ impl Router {
             Input::Probed(node, version) => self.on_probed(node, version),
             Input::CompletedLocally(what) => self.jobs.completed_locally(cx, &what),
             Input::Broken(failure) => cx.fail(failure),
+            Input::Executed(number, findings) => self.commands.on_executed(cx, number, *findings),
         }
     }
 
@@ -216,6 +222,8 @@ impl Router {
             Request::Names(request) => publish::time_limit(request),
             Request::DirectedSpawn(..) => Some(self.cx.options.spawn_timeout),
             Request::Query(_) => Some(query::TIME_LIMIT),
+            // Its gather always ends by itself.
+            Request::Command { .. } => None,
             Request::Introduce(_) | Request::Survey(_) | Request::Spawn(_) => None,
         };
         if let Some(limit) = limit {
@@ -246,6 +254,9 @@ impl Router {
                 Ok(())
             }
             Request::Query(query) => self.queries.begin(cx, &self.jobs, ticket, query),
+            Request::Command { command, silent } => {
+                self.commands.begin(cx, ticket, command, silent)
+            }
             // The node has replaced these released forms.
             Request::Introduce(_) | Request::Survey(_) | Request::Spawn(_) => {
                 Err(Refusal::NotSupported)
@@ -297,6 +308,7 @@ impl Router {
                 from,
                 envelope.read()?,
             ),
+            Feature::Commands => self.commands.on_message(cx, from, envelope.read()?),
             Feature::Query => {
                 self.queries.on_message(cx, &self.health.ranks, from, envelope.read()?)
             }
@@ -346,5 +358,6 @@ impl Router {
         self.names.home.on_timers(cx);
         self.jobs.on_timers(cx, &self.health);
         self.queries.on_timers(cx);
+        self.commands.on_timers(cx);
     }
 }

@@ -17,9 +17,11 @@ use super::engine::io::{Config, Effect, Input, Ticket, Time};
 use super::engine::wire::{self, Envelope};
 use super::released::ReleasedForms;
 use super::router::{Delivery, Router};
+use crate::job::command::{Findings, LocalRank, RelatedJob, Relation};
 use crate::job::spawn::InsideJob;
 use crate::job::{
     Allocation, Answer, Ending, IdSet, JobMap, Level, Namespace, Proc, Refusal, Request, SpawnMode,
+    hostlist,
 };
 
 /// The copies of one event arrive close together.
@@ -127,6 +129,28 @@ impl Protocol {
                 if cx.job.name == job { &cx.endings } else { &cx.remote_job(job)?.endings };
             endings.iter().find(|(_, ranks)| ranks.contains(rank)).map(|(&ending, _)| ending)
         })
+    }
+
+    /// For an [`Effect::Execute`]: those of all jobs.
+    #[doc(hidden)]
+    pub fn local_ranks(&self, now: Time) -> Vec<LocalRank> {
+        self.routers().flat_map(|router| router.health.local_ranks(&router.cx, now)).collect()
+    }
+
+    /// Findings that hold only the jobs that local ranks have spawned or connected to.
+    pub(crate) fn related_jobs(&self) -> Findings {
+        let mut findings = Findings::default();
+        for Router { cx, jobs, .. } in self.routers() {
+            let children = jobs.children().map(|name| (name, Relation::Spawned));
+            let connected = jobs.connected(cx).map(|map| (map.name, Relation::Connected));
+            for (name, relation) in children.chain(connected) {
+                let place = self.map_of(name).map(|map| {
+                    (map.id, map.size(), hostlist::compress(map.hosts.iter().map(String::as_str)))
+                });
+                findings.relate(name, RelatedJob { relation, place });
+            }
+        }
+        findings
     }
 
     fn own_index(&self) -> Index {

@@ -2,9 +2,10 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::Path;
+use std::time::Duration;
 use std::{io, ptr};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use flux_pmix::job::JobId;
 use flux_pmix_libpmix::{Handle, functions, locate};
 use serde_json::Value;
@@ -18,7 +19,9 @@ functions!(Api {
     fn flux_rpc(Flux, *const c_char, *const c_char, u32, c_int) -> Future;
     fn flux_rpc_get(Future, *mut *const c_char) -> c_int;
     fn flux_future_error_string(Future) -> *const c_char;
+    fn flux_future_wait_for(Future, f64) -> c_int;
     fn flux_future_destroy(Future);
+    fn flux_job_id_parse(*const c_char, *mut JobId) -> c_int;
     fn flux_job_submit(Flux, *const c_char, c_int, c_int) -> Future;
     fn flux_job_id_encode(JobId, *const c_char, *mut c_char, usize) -> c_int;
 });
@@ -64,48 +67,40 @@ impl Instance {
     }
 
     pub fn call(&self, topic: &str, broker: u32, request: &Value) -> Result<Value> {
+        self.send(topic, broker, request)?.answer().context(topic.to_owned())
+    }
+
+    pub fn send(&self, topic: &str, broker: u32, request: &Value) -> Result<Pending<'_>> {
         let (name, request) = (CString::new(topic)?, CString::new(request.to_string())?);
         // SAFETY: the handle is open, and the C strings are copied.
-        unsafe {
-            self.answer((self.api.flux_rpc)(self.flux, name.as_ptr(), request.as_ptr(), broker, 0))
+        self.pending(unsafe {
+            (self.api.flux_rpc)(self.flux, name.as_ptr(), request.as_ptr(), broker, 0)
+        })
+    }
+
+    fn pending(&self, future: Future) -> Result<Pending<'_>> {
+        match future.is_null() {
+            true => Err(io::Error::last_os_error().into()),
+            false => Ok(Pending { api: &self.api, future }),
         }
-        .context(topic.to_owned())
     }
 
     pub fn submit(&self, jobspec: &Value) -> Result<JobId> {
         let jobspec = CString::new(jobspec.to_string())?;
         // SAFETY: the handle is open, and the jobspec is copied.
-        let answer = unsafe {
-            self.answer((self.api.flux_job_submit)(self.flux, jobspec.as_ptr(), DEFAULT_URGENCY, 0))
-        };
-        answer.context("Flux refused the job")?["id"].as_u64().context("Flux gave the job no id")
+        let future =
+            unsafe { (self.api.flux_job_submit)(self.flux, jobspec.as_ptr(), DEFAULT_URGENCY, 0) };
+        let answer = self.pending(future)?.answer().context("Flux refused the job")?;
+        answer["id"].as_u64().context("Flux gave the job no id")
     }
 
-    /// # Safety
-    /// `future` is null or a request's, and is not used again.
-    unsafe fn answer(&self, future: Future) -> Result<Value> {
-        if future.is_null() {
-            return Err(io::Error::last_os_error().into());
-        }
-        let mut text = ptr::null();
-        // SAFETY: the caller's promise. The future lends C strings or null until it is destroyed.
-        unsafe {
-            let answer = if (self.api.flux_rpc_get)(future, &mut text) < 0 {
-                let error = anyhow::Error::from(io::Error::last_os_error());
-                let detail = (self.api.flux_future_error_string)(future);
-                Err(if detail.is_null() {
-                    error
-                } else {
-                    error.context(CStr::from_ptr(detail).to_string_lossy().into_owned())
-                })
-            } else if text.is_null() {
-                Ok(Value::Null)
-            } else {
-                serde_json::from_slice(CStr::from_ptr(text).to_bytes()).map_err(Into::into)
-            };
-            (self.api.flux_future_destroy)(future);
-            answer
-        }
+    /// From any of the forms that Flux has.
+    pub fn job_id(&self, text: &str) -> Result<JobId> {
+        let (name, mut id) = (CString::new(text)?, 0);
+        // SAFETY: the call reads the C string and writes the id.
+        let status = unsafe { (self.api.flux_job_id_parse)(name.as_ptr(), &mut id) };
+        ensure!(status == 0, "{text:?} is not a job id");
+        Ok(id)
     }
 
     /// A job id as Flux shows it, in ASCII.
@@ -121,5 +116,47 @@ impl Instance {
             )
         };
         CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned()
+    }
+}
+
+/// A request that has been sent.
+pub struct Pending<'a> {
+    api: &'a Api,
+    future: Future,
+}
+
+impl Pending<'_> {
+    pub fn is_answered_within(&self, limit: Duration) -> bool {
+        // With less, Flux may give up before it has read an answer that has come long ago.
+        let seconds = limit.as_secs_f64().max(0.1);
+        // SAFETY: the future is ours.
+        unsafe { (self.api.flux_future_wait_for)(self.future, seconds) == 0 }
+    }
+
+    pub fn answer(self) -> Result<Value> {
+        let mut text = ptr::null();
+        // SAFETY: the future is ours, and lends C strings or null until it is destroyed.
+        unsafe {
+            if (self.api.flux_rpc_get)(self.future, &mut text) < 0 {
+                let error = anyhow::Error::from(io::Error::last_os_error());
+                let detail = (self.api.flux_future_error_string)(self.future);
+                Err(if detail.is_null() {
+                    error
+                } else {
+                    error.context(CStr::from_ptr(detail).to_string_lossy().into_owned())
+                })
+            } else if text.is_null() {
+                Ok(Value::Null)
+            } else {
+                Ok(serde_json::from_slice(CStr::from_ptr(text).to_bytes())?)
+            }
+        }
+    }
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the future is ours, and is not used again.
+        unsafe { (self.api.flux_future_destroy)(self.future) }
     }
 }

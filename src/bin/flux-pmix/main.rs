@@ -1,9 +1,12 @@
 //! The `flux-pmix` command.
 
 mod doctor;
+mod inspect;
 mod install;
 mod instance;
 mod mpiexec;
+mod running_job;
+mod unwind;
 
 use std::ffi::OsString;
 use std::os::fd::RawFd;
@@ -22,6 +25,12 @@ enum Command {
     Run(Run),
     /// Run an mpirun command line, in this Flux instance or else on this machine
     Mpiexec,
+    /// Show the states of a running job's ranks
+    Ps(inspect::Ps),
+    /// Show where a running job's ranks are, as one call tree
+    Stacks(inspect::Stacks),
+    /// Let ranks go on that -o pmix.hold holds
+    Release { jobid: String },
     /// Say what a job would get, and prove it with a small one
     Doctor {
         /// Print the findings as JSON
@@ -42,6 +51,9 @@ enum Command {
     /// Print the script for bash completion
     #[command(hide = true)]
     Completion,
+    /// A shell's helper for `stacks`
+    #[command(hide = true)]
+    Unwind,
     /// One pretend node of `run`
     #[command(hide = true)]
     Node { link: RawFd },
@@ -96,6 +108,10 @@ fn execute(command: Command) -> Result<u8> {
             local::launch(local::Launch { nodes, ranks, options, label_io, command })
         }
         Command::Doctor { json, program } => doctor::examine(json, program.as_deref()),
+        Command::Ps(ps) => inspect::ps(ps),
+        Command::Stacks(stacks) => inspect::stacks(stacks),
+        Command::Release { jobid } => inspect::release(&jobid),
+        Command::Unwind => unwind::serve().map(|()| 0),
         Command::Probe => doctor::probe().map(|()| 0),
         Command::Mpiexec => mpiexec::run(Vec::new()),
         Command::Env { mpirun } => install::print_exports(mpirun).map(|()| 0),

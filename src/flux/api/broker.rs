@@ -269,3 +269,25 @@ impl<'a> Request<'a> {
         check("flux_respond", unsafe { flux_respond(self.0.0, self.1, answer.as_ptr()) }).map(drop)
     }
 }
+
+/// A request whose answer comes after its callback has returned.
+pub struct KeptRequest(Broker, *const flux_msg_t);
+
+impl KeptRequest {
+    pub fn new(request: &Request) -> Self {
+        // SAFETY: the message is valid, and our reference keeps it so.
+        Self(request.0, unsafe { flux_msg_incref(request.1) })
+    }
+
+    pub fn respond(self, answer: &Value) -> Result<()> {
+        // SAFETY: we hold a reference to the message.
+        Request(self.0, unsafe { &*self.1 }).respond(answer)
+    }
+}
+
+impl Drop for KeptRequest {
+    fn drop(&mut self) {
+        // SAFETY: the reference is ours, and is given up once.
+        unsafe { flux_msg_decref(self.1) }
+    }
+}

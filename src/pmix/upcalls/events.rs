@@ -34,7 +34,13 @@ pub unsafe extern "C" fn notify_event(
     catch_panic(SUCCESS, || {
         // SAFETY: these are libpmix's arguments, valid for this call.
         let (source, infos) = unsafe { (Process::of(source), View::new(infos, info_count)) };
-        if let (Process::Rank(rank), route @ (Route::Job | Route::ConnectedJobs)) =
+        if let (PMIX_READY_FOR_DEBUG, Process::Rank(rank)) = (code, source) {
+            post(Upcall::Held(rank));
+        } else if let (PMIX_DEBUGGER_RELEASE, Process::Tool) = (code, source) {
+            if !infos.has(RELAYED) {
+                post(Upcall::Released);
+            }
+        } else if let (Process::Rank(rank), route @ (Route::Job | Route::ConnectedJobs)) =
             (source, route_of(source, range))
         {
             post(match infos.pack() {
@@ -92,7 +98,8 @@ fn note_event(code: pmix_status_t, source: &pmix_proc_t, infos: View) {
     let line = format!("notify source={name} event-status={code} {message}").trim_end().to_owned();
     // A rank's death gets a better message of ours. Open MPI's survivors each raise it again.
     let is_death = [PMIX_ERR_LOST_CONNECTION, PMIX_ERR_PROC_TERM_WO_SYNC, PMIX_ERR_PROC_ABORTED];
-    post(if is_death.contains(&code) {
+    let is_hold = [PMIX_READY_FOR_DEBUG, PMIX_DEBUGGER_RELEASE];
+    post(if is_death.contains(&code) || is_hold.contains(&code) {
         Upcall::Log(Level::Debug, line)
     } else {
         Upcall::Notified(line)

@@ -29,14 +29,18 @@ pub struct Module {
     later_slots: [usize; 32],
 }
 
-/// Spawn runs commands as the job's owner, and tools learn of the job without being one of its
-/// ranks, so both are offered only when connections are `guarded` by the hook on the sockets.
+/// Spawn and job control act as the job's owner, and tools learn of the job without being one of its
+/// ranks, so these are offered only when connections are `guarded` by the hook on the sockets.
 pub fn module(guarded: bool) -> Module {
     let slots = pmix_server_module_t {
         client_connected2: Some(health::connected),
         client_finalized: Some(health::finalized),
         abort: Some(health::abort),
-        job_control: Some(control::job_control),
+        job_control: Some(if guarded {
+            control::job_control::<true>
+        } else {
+            control::job_control::<false>
+        }),
         fence_nb: Some(collective::fence),
         direct_modex: Some(modex::direct_modex),
         connect: Some(collective::connect::<true>),

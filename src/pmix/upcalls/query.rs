@@ -10,8 +10,9 @@ use flux_pmix_libpmix::sys::*;
 
 use super::directives::check_required;
 use super::request::submit;
+use crate::job::command::Command;
 use crate::job::query::{ProcInfo, ProcTableQuery, Query, QueryResults};
-use crate::job::{Ending, JobMap, Namespace, Proc, Refusal, Reply, Request};
+use crate::job::{Ending, IdSet, JobMap, Namespace, Proc, Refusal, Reply, Request};
 use crate::pmix::completion::Completion;
 use crate::pmix::guard::catch_panic;
 use crate::pmix::values::infos::Infos;
@@ -27,6 +28,9 @@ const QUALIFIERS: [&CStr; 4] =
 /// A key that we answer.
 enum Key {
     Namespaces,
+    NamespaceInfo,
+    JobSize,
+    ServerUri(Option<String>),
     ProcTable,
     LocalProcTable,
     NumPsets,
@@ -40,6 +44,9 @@ impl Key {
     fn read(key: &CStr, qualifiers: View) -> Option<Self> {
         let keys = [
             (PMIX_QUERY_NAMESPACES, Self::Namespaces),
+            (PMIX_QUERY_NAMESPACE_INFO, Self::NamespaceInfo),
+            (PMIX_JOB_SIZE, Self::JobSize),
+            (PMIX_SERVER_URI, Self::ServerUri(qualifiers.string(PMIX_HOSTNAME))),
             (PMIX_QUERY_PROC_TABLE, Self::ProcTable),
             (PMIX_QUERY_LOCAL_PROC_TABLE, Self::LocalProcTable),
             (PMIX_QUERY_NUM_PSETS, Self::NumPsets),
@@ -54,26 +61,47 @@ impl Key {
         keys.into_iter().find(|(known, _)| *known == key).map(|(_, key)| key)
     }
 
-    fn query(&self, qualifiers: View) -> Result<Query, Refusal> {
+    fn request(&self, qualifiers: View) -> Result<Request, Refusal> {
         let name = qualifiers.string(PMIX_NSPACE).filter(|name| !name.is_empty());
         let job = name.map(|name| name.parse()).transpose().map_err(|_| Refusal::NotFound);
-        Ok(match self {
-            Self::Namespaces | Self::NumPsets | Self::PsetNames | Self::PsetMembers(_) => {
-                Query::Namespaces
-            }
+        Ok(Request::Query(match self {
+            Self::Namespaces
+            | Self::NamespaceInfo
+            | Self::NumPsets
+            | Self::PsetNames
+            | Self::PsetMembers(_) => Query::Namespaces,
             Self::ProcTable => {
                 Query::ProcTable(ProcTableQuery { job: job?, this_node_only: false })
             }
             Self::LocalProcTable => {
                 Query::ProcTable(ProcTableQuery { job: job?, this_node_only: true })
             }
-            Self::Nodes | Self::PeersOn(_) => Query::JobMaps(job?),
-        })
+            Self::JobSize | Self::Nodes | Self::PeersOn(_) => Query::JobMaps(job?),
+            Self::ServerUri(host) => {
+                let command = Command::ServerUri { host: host.clone() };
+                return Ok(Request::Command { command, silent: IdSet::default() });
+            }
+        }))
     }
 
     fn describe(&self, results: &QueryResults, infos: &mut Infos) {
-        let QueryResults { namespaces, psets, proc_table, job_maps } = results;
+        let QueryResults { namespaces, psets, command_line, proc_table, job_maps } = results;
         match self {
+            Self::NamespaceInfo => infos.nested(PMIX_QUERY_NAMESPACE_INFO, |jobs| {
+                for (place, name) in namespaces.iter().enumerate() {
+                    jobs.nested(PMIX_JOB_INFO_ARRAY, |job| {
+                        job.string(PMIX_NSPACE, name.to_string());
+                        if place == 0 {
+                            job.string(PMIX_CMD_LINE, command_line);
+                        }
+                    });
+                }
+            }),
+            Self::JobSize => {
+                let Some(job) = job_maps.first() else { return };
+                infos.u32(PMIX_JOB_SIZE, job.size())
+            }
+            Self::ServerUri(_) => return,
             Self::Namespaces => {
                 let names: Vec<_> = namespaces.iter().map(Namespace::to_string).collect();
                 infos.string(PMIX_QUERY_NAMESPACES, names.join(","))
@@ -118,38 +146,45 @@ pub unsafe extern "C" fn query<const GUARDED: bool>(
 ) -> pmix_status_t {
     catch_panic(SUCCESS, || {
         // SAFETY: these are libpmix's arguments, valid for this call.
-        let (query, keys) = match unsafe { read(view::slice(queries, count)) } {
-            Ok((query, keys)) if GUARDED || matches!(query, Query::JobMaps(_)) => (Ok(query), keys),
+        let (request, keys) = match unsafe { read(view::slice(queries, count)) } {
+            Ok((request, keys))
+                if GUARDED || matches!(request, Request::Query(Query::JobMaps(_))) =>
+            {
+                (Ok(request), keys)
+            }
             Ok(_) => (Err(Refusal::NotSupported), Vec::new()),
             Err(refusal) => (Err(refusal), Vec::new()),
         };
-        let describe = move |reply, infos: &mut Infos| {
-            if let Reply::Query(results) = reply {
-                keys.iter().for_each(|key| key.describe(&results, infos));
+        let describe = move |reply, infos: &mut Infos| match reply {
+            Reply::Query(results) => keys.iter().for_each(|key| key.describe(&results, infos)),
+            Reply::Findings(findings, _) => {
+                infos.string(PMIX_SERVER_URI, findings.server_uri.unwrap_or_default());
             }
+            _ => {}
         };
         // SAFETY: the callback is this upcall's, and we return success.
-        submit(unsafe { Completion::infos(callback, data, describe) }, || query.map(Request::Query))
+        submit(unsafe { Completion::infos(callback, data, describe) }, || request)
     })
 }
 
-/// One query of ours, and the keys that its results can answer.
+/// One request of ours, and the keys that its results can answer.
 ///
 /// # Safety
 /// libpmix made `queries`.
-unsafe fn read(queries: &[pmix_query_t]) -> Result<(Query, Vec<Key>), Refusal> {
-    let (mut chosen, mut keys) = (Query::Namespaces, Vec::new());
+unsafe fn read(queries: &[pmix_query_t]) -> Result<(Request, Vec<Key>), Refusal> {
+    let simplest = Request::Query(Query::Namespaces);
+    let (mut chosen, mut keys) = (simplest.clone(), Vec::new());
     for query in queries {
         // SAFETY: the caller's promise.
         let (names, qualifiers) =
             unsafe { (view::c_strings(query.keys), View::new(query.qualifiers, query.nqual)) };
         check_required("PMIx_Query_info", qualifiers, &QUALIFIERS)?;
         for key in names.into_iter().filter_map(|name| Key::read(name, qualifiers)) {
-            let needed = key.query(qualifiers)?;
-            if chosen == Query::Namespaces {
-                chosen = needed;
+            let needed = key.request(qualifiers)?;
+            if chosen == simplest {
+                chosen = needed.clone();
             }
-            if needed == chosen || needed == Query::Namespaces {
+            if needed == chosen || needed == simplest {
                 keys.push(key);
             }
         }

@@ -240,6 +240,7 @@ impl Context {
     /// The warning about a wait that has lasted `pmix.stall-warning`.
     pub fn warn_of_stall(&mut self, text: String) {
         self.log(Level::Warning, format!("{text}; the job goes on (see pmix.stall-warning)"));
+        self.emit(Effect::Stalled);
     }
 
     pub fn send(&mut self, to: Endpoint, message: impl Message) {

@@ -22,8 +22,10 @@ const MAX_ROUNDS: u8 = 3;
 
 /// What is gathered, and the two messages of its feature that carry the gathering.
 pub trait Gatherable: Default {
+    type Question: Clone;
+
     fn merge(&mut self, other: Self);
-    fn ask(ask: Ask) -> impl Message;
+    fn ask(ask: Ask, question: Self::Question) -> impl Message;
     fn partial(partial: Partial<Self>) -> impl Message;
 }
 
@@ -64,19 +66,28 @@ pub struct Gathered<T> {
     pub silent: IdSet,
 }
 
-#[derive(Default)]
-pub struct Gather<T> {
+pub struct Gather<T: Gatherable> {
     asking: BTreeMap<Number, Asking<T>>,
     branches: BTreeMap<Round, Branch<T>>,
     timers: Deadlines<Timer>,
     results: VecDeque<Gathered<T>>,
 }
 
+/// How long a round may take.
+#[derive(Clone, Copy)]
+pub struct Patience {
+    /// For the messages, down and up the tree.
+    pub transit: Duration,
+    /// For a node to find its own answer.
+    pub work: Duration,
+}
+
 /// A gather that this node has begun.
-struct Asking<T> {
+struct Asking<T: Gatherable> {
     job: JobKey,
     brokers: IdSet,
-    limit: Duration,
+    question: T::Question,
+    patience: Patience,
     so_far: Partial<T>,
 }
 
@@ -115,7 +126,15 @@ impl<T: Gatherable> Asking<T> {
     }
 }
 
-impl<T: Gatherable> Gather<T> {
+impl<T: Gatherable> Default for Gather<T> {
+    fn default() -> Self {
+        let (asking, branches, timers, results) = Default::default();
+        Self { asking, branches, timers, results }
+    }
+}
+
+/// For the one question of a feature, which nodes answer at once.
+impl<T: Gatherable<Question = ()>> Gather<T> {
     /// Leads to a [`Self::next_result`]. Each round takes `limit` at most.
     pub fn begin(
         &mut self,
@@ -125,9 +144,31 @@ impl<T: Gatherable> Gather<T> {
         brokers: IdSet,
         limit: Duration,
     ) {
+        let patience = Patience { transit: limit, work: Duration::ZERO };
+        self.begin_asking(cx, number, job, brokers, (), patience);
+    }
+
+    pub fn on_ask(&mut self, cx: &mut Context, from: Endpoint, ask: Ask, own_answer: T) {
+        let round = ask.round;
+        self.pass_on(cx, from, ask, ());
+        self.on_own_answer(cx, round, own_answer);
+    }
+}
+
+impl<T: Gatherable> Gather<T> {
+    /// Leads to a [`Self::next_result`].
+    pub fn begin_asking(
+        &mut self,
+        cx: &mut Context,
+        number: Number,
+        job: JobKey,
+        brokers: IdSet,
+        question: T::Question,
+        patience: Patience,
+    ) {
         let so_far =
             Partial::new(Round { asker: cx.me, number, round: 0 }, IdSet::default(), T::default());
-        self.next_round(cx, Asking { job, brokers, limit, so_far });
+        self.next_round(cx, Asking { job, brokers, question, patience, so_far });
     }
 
     pub fn abandon(&mut self, number: Number) {
@@ -140,10 +181,14 @@ impl<T: Gatherable> Gather<T> {
         let round = asking.so_far.round;
         match asking.root() {
             Some(root) if round.round <= MAX_ROUNDS => {
-                let margin = asking.limit / (cx.overlay.max_depth() + 2);
-                let (brokers, limit) = (asking.unreached(), asking.limit - margin);
-                cx.send(root, T::ask(Ask { round, brokers, limit, margin }));
-                self.timers.set(Timer::Asking(round.number), cx.after(asking.limit));
+                let Patience { transit, work } = asking.patience;
+                let margin = transit / (cx.overlay.max_depth() + 2);
+                let (brokers, limit) = (asking.unreached(), work + transit - margin);
+                cx.send(
+                    root,
+                    T::ask(Ask { round, brokers, limit, margin }, asking.question.clone()),
+                );
+                self.timers.set(Timer::Asking(round.number), cx.after(work + transit));
                 self.asking.insert(round.number, asking);
             }
             _ => {
@@ -158,20 +203,22 @@ impl<T: Gatherable> Gather<T> {
         }
     }
 
-    pub fn on_ask(&mut self, cx: &mut Context, from: Endpoint, ask: Ask, own_answer: T) {
+    /// Asks this node's children. The caller owes [`Self::on_own_answer`].
+    pub fn pass_on(&mut self, cx: &mut Context, from: Endpoint, ask: Ask, question: T::Question) {
         let (round, children) =
             (ask.round, cx.neighbours(&ask.brokers.intersection(&cx.job.nodes)).children);
-        let so_far = Partial::new(round, IdSet::one(cx.me.node), own_answer);
-        if children.is_empty() {
-            return cx.send(from, T::partial(so_far));
-        }
+        let so_far = Partial::new(round, IdSet::default(), T::default());
+        let unanswered = children.iter().copied().chain([cx.me]).collect();
         self.timers.set(Timer::Branch(round), cx.after(ask.limit));
-        self.branches.insert(
-            round,
-            Branch { parent: from, unanswered: children.iter().copied().collect(), so_far },
-        );
+        self.branches.insert(round, Branch { parent: from, unanswered, so_far });
         let limit = ask.limit.saturating_sub(ask.margin).max(ask.margin);
-        cx.send_to_all(children, T::ask(Ask { limit, ..ask }));
+        cx.send_to_all(children, T::ask(Ask { limit, ..ask }, question));
+    }
+
+    pub fn on_own_answer(&mut self, cx: &mut Context, round: Round, answer: T) {
+        if self.branches.contains_key(&round) {
+            self.on_partial(cx, cx.me, Partial::new(round, IdSet::one(cx.me.node), answer));
+        }
     }
 
     /// One that comes too late is dropped.

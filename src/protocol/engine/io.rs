@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::overlay::Overlay;
+use crate::job::command::{Command, Findings};
 use crate::job::spawn::{ChildEvent, InsideJob, Origin, SeparateJob};
 use crate::job::{
     Address, Answer, App, Collective, Committed, Ending, Event, Failure, JobId, JobMap, Kind,
@@ -88,6 +89,9 @@ pub enum Input {
     /// The job cannot go on at this node.
     #[doc(hidden)]
     Broken(Failure),
+    /// The result of the [`Effect::Execute`] with this number.
+    #[doc(hidden)]
+    Executed(u64, Box<Findings>),
 }
 
 #[derive(Debug, PartialEq)]
@@ -143,6 +147,12 @@ pub enum Effect {
     /// Take back a job that has not been placed. It must not start, and its end is not reported.
     #[doc(hidden)]
     Withdraw(Namespace),
+    /// Carry out a command on the local ranks of all jobs. It leads to [`Input::Executed`].
+    #[doc(hidden)]
+    Execute(u64, Command),
+    /// A stall warning has just been given.
+    #[doc(hidden)]
+    Stalled,
     /// Tell a local rank that a job which it has spawned has ended.
     #[doc(hidden)]
     NotifyEnd {

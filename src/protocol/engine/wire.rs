@@ -32,12 +32,13 @@ pub(crate) enum Feature {
     Publish = 5,
     Jobs = 6,
     Query = 7,
+    Commands = 8,
 }
 
 impl Feature {
     fn numbered(number: u8) -> Option<Self> {
         use Feature::*;
-        [Collective, Modex, Events, Health, Publish, Jobs, Query]
+        [Collective, Modex, Events, Health, Publish, Jobs, Query, Commands]
             .into_iter()
             .find(|&own| own as u8 == number)
     }

@@ -206,11 +206,7 @@ impl Leader {
                 }
                 Timer::Verdict { .. } => self.give_verdict(cx),
                 Timer::ExitTimeout(rank) => self.end_exit_timeout(cx, rank),
-                Timer::TimeLimit(limit) => {
-                    let note =
-                        format!("the job has reached its time limit of {} s", limit.as_secs_f64());
-                    self.on_failure(cx, Failure { status: TIMED_OUT, note });
-                }
+                Timer::TimeLimit(limit) => self.on_failure(cx, timed_out(limit)),
                 Timer::Release => cx.announce(HealthMessage::Release {}),
             }
         }
@@ -374,6 +370,11 @@ impl Leader {
         cx.failure.get_or_insert(failure.clone());
         cx.fail(failure);
     }
+}
+
+pub fn timed_out(limit: Duration) -> Failure {
+    let note = format!("the job has reached its time limit of {} s", limit.as_secs_f64());
+    Failure { status: TIMED_OUT, note }
 }
 
 fn go_on_without(cx: &mut Context, exit: &RankExit, ranks: IdSet) {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::exits::{Cause, Phase, RankExit, RankExits};
 use super::messages::{HealthMessage, Progress};
 use super::uplink::Uplink;
+use crate::job::command::{LocalRank, RankGroup, RankState};
 use crate::job::query::ProcInfo;
 use crate::job::{App, Ending, Failure, IdSet, Kind, Level, Proc, Rank};
 use crate::protocol::engine::context::Context;
@@ -97,6 +98,26 @@ impl LocalRanks {
             ending: state.exit.as_ref().and_then(RankExit::ending),
         });
         rows.collect()
+    }
+
+    /// Waits are not among these states.
+    pub fn states(&self, cx: &Context) -> Vec<LocalRank> {
+        let ranks = self.states.iter().map(|(&rank, state)| LocalRank {
+            proc: Proc { job: cx.job.name, rank },
+            pid: (self.running.contains(rank) && state.pid > 0).then_some(state.pid),
+            state: match &state.exit {
+                Some(exit) => RankState::Ended(exit.to_string()),
+                None if state.connections > 0 => RankState::Running,
+                None if state.phase == Phase::Finalized => RankState::Finalized,
+                None => RankState::NotConnected,
+            },
+            group: RankGroup {
+                ranks: IdSet::one(rank),
+                brokers: IdSet::one(cx.me.node),
+                ..RankGroup::default()
+            },
+        });
+        ranks.collect()
     }
 
     pub fn forked(&mut self, rank: Rank, pid: i32) {

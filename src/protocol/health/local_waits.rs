@@ -8,8 +8,10 @@ use std::time::Duration;
 use super::exits::{Phase, RankExit};
 use super::local_ranks::LocalRanks;
 use super::messages::{HealthMessage, WaitGroup};
+use super::stall_warning;
 use super::uplink::Uplink;
-use crate::job::{Awaited, Collective, Failure, Kind, Namespace, Rank, Wait};
+use crate::job::command::{LocalRank, RankState};
+use crate::job::{Awaited, Collective, Failure, Kind, Namespace, Rank, Stage, Wait};
 use crate::protocol::collective::{Collectives, Key, key_of};
 use crate::protocol::engine::context::Context;
 use crate::protocol::engine::deadlines::Deadlines;
@@ -138,6 +140,25 @@ impl LocalWaits {
                 let overdue = cx.after(cx.options.stall_warning.saturating_add(GATHER_OVERDUE));
                 self.timers.set_unless_sooner(Timer::GatherOverdue, overdue);
             }
+        }
+    }
+
+    /// Adds what a running rank waits for.
+    pub fn describe(&self, cx: &Context, now: Time, rank: &mut LocalRank) {
+        let mut groups = self.latest.groups.iter();
+        if rank.state == RankState::Running
+            && let Some((&key, group)) =
+                groups.find(|(_, group)| group.waiting.contains(rank.proc.rank))
+        {
+            rank.state = RankState::Waiting {
+                call: stall_warning::subject(group).to_owned(),
+                key,
+                is_start_up: group.stage == Some(Stage::StartUp),
+                is_get: group.kind.is_none(),
+            };
+            rank.group.needs = group.members.without(&cx.dead);
+            rank.group.needs_jobs = group.other_jobs.iter().copied().collect();
+            rank.group.longest_wait = group.age + now.saturating_sub(self.latest.at);
         }
     }
 

@@ -87,6 +87,8 @@ pub struct NodeReports {
 }
 
 impl Gatherable for NodeReports {
+    type Question = ();
+
     fn merge(&mut self, other: Self) {
         self.progress.merge(&other.progress);
         for (key, theirs) in other.waits {
@@ -100,7 +102,7 @@ impl Gatherable for NodeReports {
         }
     }
 
-    fn ask(ask: Ask) -> impl Message {
+    fn ask(ask: Ask, (): ()) -> impl Message {
         HealthMessage::AskWaits { ask }
     }
 

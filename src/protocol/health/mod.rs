@@ -26,9 +26,10 @@ use super::engine::deadlines::earliest;
 use super::engine::gather::Gather;
 use super::engine::io::{Effect, Time};
 use super::engine::wire;
+use crate::job::command::LocalRank;
 use crate::job::{BrokerRank, Ending, Endpoint, Failure, IdSet, Namespace, Proc, Wait};
-pub use leader::ABORT_HOLD;
 use leader::Leader;
+pub use leader::{ABORT_HOLD, timed_out};
 pub use local_ranks::LocalRanks;
 use local_waits::LocalWaits;
 pub use messages::HealthMessage;
@@ -108,6 +109,12 @@ impl Health {
     /// At the leader: whether the process of any rank has failed.
     pub fn has_failed_rank(&self) -> bool {
         self.leader.as_ref().is_some_and(Leader::has_failed_rank)
+    }
+
+    pub fn local_ranks(&self, cx: &Context, now: Time) -> Vec<LocalRank> {
+        let mut ranks = self.ranks.states(cx);
+        ranks.iter_mut().for_each(|rank| self.waits.describe(cx, now, rank));
+        ranks
     }
 
     pub fn on_cohosted_job_ended(&mut self, cx: &Context, job: Namespace) {

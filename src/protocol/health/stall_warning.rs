@@ -43,7 +43,7 @@ pub fn text(job: &JobMap, group: &WaitGroup, dead: &IdSet, silent: &IdSet) -> St
 }
 
 /// What the ranks wait in, as an MPI user knows it.
-fn subject(group: &WaitGroup) -> &'static str {
+pub fn subject(group: &WaitGroup) -> &'static str {
     match (&group.kind, group.stage) {
         (_, Some(Stage::StartUp)) => "start-up (MPI_Init)",
         (_, Some(Stage::Finalize)) => "MPI_Finalize",
@@ -62,12 +62,6 @@ fn ranks(ranks: &IdSet) -> String {
     format!("{} {}", if ranks.len() == 1 { "rank" } else { "ranks" }, shortened(ranks.to_string()))
 }
 
-fn shortened(mut list: String) -> String {
-    let cut = list.match_indices(',').map(|(at, _)| at).find(|&at| at >= LIST_LIMIT);
-    if let Some(cut) = cut {
-        list.truncate(cut);
-        let in_brackets = list.rfind('[') > list.rfind(']');
-        list += if in_brackets { ",...]" } else { ",..." };
-    }
-    list
+fn shortened(list: String) -> String {
+    hostlist::shortened(&list, LIST_LIMIT)
 }

@@ -71,11 +71,13 @@ pub struct StartReport {
 }
 
 impl Gatherable for StartReport {
+    type Question = ();
+
     fn merge(&mut self, other: Self) {
         self.failed |= other.failed;
     }
 
-    fn ask(ask: Ask) -> impl Message {
+    fn ask(ask: Ask, (): ()) -> impl Message {
         JobsMessage::AskStarted { ask }
     }
 

@@ -77,12 +77,17 @@ impl Invocation {
         if self.programs.iter().any(|line| line.variables.contains_key(PSET)) {
             pmix_options.push(("remote-keys", "all".into()));
         }
+        if self.timeout.is_none() && (self.reports_states || self.reports_stacks) {
+            eprintln!("mpiexec: warning: without --timeout, no states or stacks will be printed");
+        }
         let plan = Plan {
             apps: self.apps(&placement, environment)?,
             mappings: self.programs.iter().map(|line| line.mapping.clone()).collect(),
             rules: Some(MpirunRules {
                 time_limit: self.timeout,
                 report_bindings: self.report_bindings,
+                reports_states: self.reports_states,
+                reports_stacks: self.reports_stacks,
             }),
             ..Plan::default()
         };

@@ -30,6 +30,8 @@ pub struct Invocation {
     pub fault_tolerant: bool,
     pub use_hwthreads: bool,
     pub report_bindings: bool,
+    pub reports_states: bool,
+    pub reports_stacks: bool,
 }
 
 /// What stands between two colons.
@@ -170,6 +172,8 @@ impl Parser<'_> {
             Flag::BindTo(pattern) => implemented(line.mapping.read_bind_to(&filled(pattern))?)?,
             Flag::UseHwThreads => job.use_hwthreads = true,
             Flag::ReportBindings => job.report_bindings = true,
+            Flag::ReportStates => job.reports_states = true,
+            Flag::ReportStacks => job.reports_stacks = true,
             Flag::Stdin if value.eq_ignore_ascii_case("none") => job.stdin = None,
             Flag::Stdin => job.stdin = Some(value.parse().context("use a rank, or none")?),
             Flag::Output("file={}") => job.output.file = Some(value.into()),

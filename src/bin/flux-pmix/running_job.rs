@@ -1,0 +1,151 @@
+//! Finds the shells of running jobs, and gives them commands.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use flux_pmix::job::command::Command;
+use flux_pmix::job::report::Report;
+use flux_pmix::job::{IdSet, JobId};
+use nix::unistd::getuid;
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::instance::{Instance, Pending};
+
+/// How long a shell gets to show that it is there.
+const PING_LIMIT: Duration = Duration::from_millis(1500);
+
+/// How many of a job's first shells are tried, in case some are stuck.
+const SHELLS_TRIED: usize = 4;
+
+/// More than any command's gather can take.
+const ANSWER_LIMIT: Duration = Duration::from_secs(120);
+
+const ATTRIBUTES: [&str; 6] = ["userid", "state", "name", "ranks", "nodelist", "ntasks"];
+const STATE_RUN: u32 = 16;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct RunningJob {
+    pub id: JobId,
+    pub name: String,
+    pub nodelist: String,
+    pub ntasks: u32,
+    userid: u32,
+    state: u32,
+    /// Of its brokers.
+    ranks: String,
+}
+
+impl RunningJob {
+    pub fn named(instance: &Instance, text: &str) -> Result<Self> {
+        let request = json!({ "id": instance.job_id(text)?, "attrs": ATTRIBUTES });
+        let job = match instance.call_any("job-list.list-id", &request) {
+            Err(error) if errno_of(&error) == Some(libc::ENOENT) => bail!("there is no job {text}"),
+            answer => Self::deserialize(&answer?["job"])?,
+        };
+        match job.state {
+            STATE_RUN => Ok(job),
+            ..STATE_RUN => bail!("job {text} has not started yet"),
+            _ => bail!("job {text} has ended"),
+        }
+    }
+
+    /// The user's running jobs that use PMIx, or may: `false` for one whose first shell is silent.
+    pub fn of_user(instance: &Instance) -> Result<Vec<(Self, bool)>> {
+        let constraint =
+            json!({ "and": [{ "userid": [getuid().as_raw()] }, { "states": ["run"] }] });
+        let request = json!({ "max_entries": 0, "attrs": ATTRIBUTES, "constraint": constraint });
+        let jobs =
+            Vec::<Self>::deserialize(&instance.call_any("job-list.list", &request)?["jobs"])?;
+        let pings = jobs.iter().map(|job| job.ping(instance, job.brokers()?.first().unwrap_or(0)));
+        let (pings, deadline) = (pings.collect::<Result<Vec<_>>>()?, Instant::now() + PING_LIMIT);
+        let answers = jobs.into_iter().zip(pings).filter_map(|(job, ping)| {
+            if !ping.is_answered_within(deadline.saturating_duration_since(Instant::now())) {
+                return Some((job, false));
+            }
+            match ping.answer() {
+                Err(error) if errno_of(&error) == Some(libc::ENOSYS) => None,
+                answer => Some((job, answer.is_ok())),
+            }
+        });
+        Ok(answers.collect())
+    }
+
+    fn brokers(&self) -> Result<IdSet> {
+        self.ranks.trim_matches(['[', ']']).parse()
+    }
+
+    fn topic(&self, instance: &Instance, method: &str) -> String {
+        format!("{}-shell-{}.{method}", self.userid, instance.job_name(self.id))
+    }
+
+    fn ping<'a>(&self, instance: &'a Instance, broker: u32) -> Result<Pending<'a>> {
+        instance.send(&self.topic(instance, "pmix-ping"), broker, &json!({}))
+    }
+
+    /// The first shell that answers, and the brokers of those before it.
+    fn find_shell(&self, instance: &Instance) -> Result<(u32, IdSet)> {
+        let (name, brokers) = (instance.job_name(self.id), self.brokers()?);
+        let pings = brokers
+            .iter()
+            .take(SHELLS_TRIED)
+            .map(|broker| Ok((broker, self.ping(instance, broker)?)));
+        let (pings, deadline) = (pings.collect::<Result<Vec<_>>>()?, Instant::now() + PING_LIMIT);
+        let (mut silent, mut lacks_service) = (IdSet::default(), false);
+        for (broker, ping) in pings {
+            if ping.is_answered_within(deadline.saturating_duration_since(Instant::now())) {
+                match ping.answer().map_err(|error| errno_of(&error)) {
+                    Ok(_) => return Ok((broker, silent)),
+                    Err(Some(libc::EPERM)) => {
+                        bail!(
+                            "job {name} is another user's; only its owner and the instance's may ask"
+                        )
+                    }
+                    Err(errno) => lacks_service |= errno == Some(libc::ENOSYS),
+                }
+            }
+            silent.insert(broker);
+        }
+        if lacks_service {
+            bail!(
+                "job {name} does not use flux-pmix (-o mpi=openmpi@5), or is just starting or ending"
+            );
+        }
+        bail!(
+            "no answer comes from the first shells of job {name}, which runs on {}",
+            self.nodelist
+        )
+    }
+
+    pub fn command(&self, instance: &Instance, command: Command) -> Result<Report> {
+        let (name, (broker, silent)) = (instance.job_name(self.id), self.find_shell(instance)?);
+        let request = json!({ "command": [command, silent] });
+        let pending = instance.send(&self.topic(instance, "pmix-command"), broker, &request)?;
+        if !pending.is_answered_within(ANSWER_LIMIT) {
+            bail!("no answer comes from the shell of job {name} on broker {broker}");
+        }
+        let answer = match pending.answer() {
+            Err(error) if errno_of(&error) == Some(libc::ENOSYS) => {
+                bail!(
+                    "job {name} has just ended, or runs a flux-pmix that is too old for this command"
+                )
+            }
+            answer => answer?,
+        };
+        if let Some(error) = answer["error"].as_str() {
+            bail!("{error}");
+        }
+        let mut report =
+            Report::deserialize(&answer["report"]).context("the job's answer is malformed")?;
+        for id in report.jobs.iter_mut().filter_map(|job| job.id.as_mut()) {
+            *id = instance.job_name(id.parse()?);
+        }
+        Ok(report)
+    }
+}
+
+fn errno_of(error: &anyhow::Error) -> Option<i32> {
+    error.downcast_ref::<io::Error>()?.raw_os_error()
+}

@@ -1,0 +1,73 @@
+//! A rank's processes: which is its MPI program, when the rank is a script that has started that.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs;
+
+use memchr::memmem;
+
+/// The children of each process on this machine.
+pub struct ProcessTree(BTreeMap<i32, Vec<i32>>);
+
+impl ProcessTree {
+    pub fn read() -> Self {
+        let mut children = BTreeMap::<_, Vec<_>>::new();
+        for pid in numbers_in("/proc") {
+            if let Some(parent) = status_field(pid, "PPid").and_then(|text| text.parse().ok()) {
+                children.entry(parent).or_default().push(pid);
+            }
+        }
+        Self(children)
+    }
+
+    /// The nearest to the rank's own process that has loaded MPI or PMIx, or else the farthest,
+    /// which is what all the others wait for.
+    pub fn mpi_process(&self, rank_pid: i32) -> i32 {
+        if !self.0.contains_key(&rank_pid) {
+            return rank_pid;
+        }
+        let (mut queue, mut farthest) = (VecDeque::from([rank_pid]), rank_pid);
+        // The bound holds even if ids were reused while the tree was read.
+        for _ in 0..=self.0.values().map(Vec::len).sum() {
+            let Some(pid) = queue.pop_front() else { break };
+            let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+            if ["/libmpi", "/libpmix"]
+                .iter()
+                .any(|name| memmem::find(&maps, name.as_bytes()).is_some())
+            {
+                return pid;
+            }
+            // A zombie has no maps.
+            if !maps.is_empty() {
+                farthest = pid;
+            }
+            queue.extend(self.0.get(&pid).into_iter().flatten());
+        }
+        farthest
+    }
+}
+
+/// As under mpirun, what a rank has started gets the signal too, if the rank leads a process group.
+pub fn signal(rank_pid: i32, signal: i32) {
+    // SAFETY: the calls touch no memory. nix's wrappers lack the real-time signals.
+    unsafe {
+        if libc::killpg(rank_pid, signal) < 0 {
+            libc::kill(rank_pid, signal);
+        }
+    }
+}
+
+pub fn threads_of(pid: i32) -> Vec<i32> {
+    numbers_in(&format!("/proc/{pid}/task"))
+}
+
+pub fn status_field(pid: i32, name: &str) -> Option<String> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    Some(value.trim().to_owned())
+}
+
+fn numbers_in(dir: &str) -> Vec<i32> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
