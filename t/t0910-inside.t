@@ -94,7 +94,8 @@ for mode in inside job; do
         run "${parent[@]}" "${launch[@]}" 1 sh -c "sleep 0.2; exit 3" && printed "ended 3" && said "sh, spawned by rank 0 as job .*, failed"
     '
     test_expect_success "arguments arrive as they were given ($mode)" '
-        TEXT={{id}} run "${parent[@]}" sh -c "exec ${launch[*]} 1 echo \"[\$TEXT]\"" && printed "[{{id}}]" "ended 0"
+        echo "{{id}}" >text && run "${parent[@]}" sh -c "exec ${launch[*]} 1 echo \"[\$(cat text)]\"" &&
+        printed "[{{id}}]" "ended 0"
     '
 done
 test_expect_success 'a hint that is not implemented gets one warning' '

@@ -9,7 +9,7 @@ pmix_flags = $(shell pkg-config --cflags pmix | sed 's/-I/-isystem /g')
 pmix_link = -Wl,--no-as-needed $(LIBPMIX) -Wl,-rpath,$(dir $(LIBPMIX)),--allow-shlib-undefined
 common = $(src)cases.c $(src)cases.h
 
-all: mpi client fake_shell safepoint
+all: mpi client fake_shell safepoint sleeper
 
 mpi: $(common) $(wildcard $(src)mpi/*)
 	mpicc $(CFLAGS) -Wno-deprecated-declarations $(filter %.c,$^) -pthread -o $@
@@ -19,6 +19,9 @@ client: $(common) $(wildcard $(src)pmix/*) | mpi
 
 safepoint: $(src)safepoint.c
 	$(CC) $(CFLAGS) $< -ldl -o $@
+
+sleeper: $(src)sleeper.cpp
+	$(CXX) $(CFLAGS) $< -o $@
 
 # make spy SPY=FILE SETTINGS=-D...
 .PHONY: spy

@@ -1,0 +1,102 @@
+//! `ps` and `stacks` at 10,000 nodes, whose hosts are played here.
+#![allow(clippy::unwrap_used)]
+
+mod simulator;
+
+use std::sync::Arc;
+
+use flux_pmix::job::command::{Command, Finding, Findings, Frame, StackOptions};
+use flux_pmix::job::report::{self, Report};
+use flux_pmix::job::{IdSet, JobMap, Reply, Request};
+use flux_pmix::protocol::{Effect, Input, Overlay, Time};
+use simulator::{Simulator, job, ms};
+
+const ODD_RANK: u32 = 4321;
+
+fn start(nodes: u32, per_node: u32) -> (Simulator, Arc<JobMap>) {
+    let mut sim = Simulator::new(0, Overlay::parse("kary:32", nodes));
+    let job = sim.start(job(1, IdSet::below(nodes), per_node));
+    sim.run_for(ms(100));
+    (sim, job)
+}
+
+/// Also returns how long the answer took.
+fn ask(sim: &mut Simulator, job: &JobMap, command: Command) -> (Report, Time) {
+    let (request, asked) = (Request::Command { command, silent: IdSet::default() }, sim.now);
+    sim.after(ms(0), job.leader(), Input::Request(1, request));
+    loop {
+        match sim.next_effect().unwrap() {
+            (node, Effect::Execute(number, command)) => {
+                let mut findings = Findings::default();
+                for mut rank in sim.nodes[&node].local_ranks(sim.now) {
+                    let call = if rank.proc.rank == ODD_RANK { "MPI_Recv" } else { "MPI_Barrier" };
+                    let finding = match command {
+                        Command::Stacks(_) => {
+                            Finding::Stack(vec![Frame::named("main"), Frame::named(call)])
+                        }
+                        _ => Finding::State(rank.state),
+                    };
+                    rank.group.pids.insert(rank.proc.rank, 1000);
+                    findings.add(job.name, finding, rank.group);
+                }
+                sim.after(ms(100), node, Input::Executed(number, Box::new(findings)));
+            }
+            (_, Effect::Answer(_, Ok(Reply::Findings(findings, silent)))) => {
+                return (Report::new(job, *findings, &silent, None), sim.now - asked);
+            }
+            _ => {}
+        }
+    }
+}
+
+fn stacks() -> Command {
+    Command::Stacks(StackOptions::default())
+}
+
+#[test]
+fn the_leaders_work_does_not_grow_with_the_ranks() {
+    let [few, many] = [1, 100].map(|per_node| {
+        let (mut sim, job) = start(10_000, per_node);
+        let tree = report::as_tree(&ask(&mut sim, &job, stacks()).0);
+        let last = job.size() - 1;
+        assert!(
+            tree.contains(&format!("0-4320,4322-{last}"))
+                && tree.contains("MPI_Recv  <- odd one out"),
+            "{tree}"
+        );
+        assert_eq!(tree.lines().count(), 5);
+        sim.assert_idle();
+        let load = &sim.loads[&job.leader()];
+        // The roll call and the sampling, each down and up.
+        assert_eq!(load.messages, 4 * 32);
+        load.bytes
+    });
+    assert!(many < 2 * few && many < 16_000, "{few} and {many} bytes");
+}
+
+#[test]
+fn a_hundred_thousand_ranks_in_one_state_are_one_line() {
+    let (mut sim, job) = start(10_000, 10);
+    let table = report::as_table(&ask(&mut sim, &job, Command::Ps { ranks: None }).0);
+    let last = table.lines().last().unwrap();
+    assert!(
+        table.lines().count() == 3 && last.starts_with("0-99999  100000 ") && last.len() < 80,
+        "{table}"
+    );
+}
+
+#[test]
+fn silent_nodes_are_named_within_five_seconds_and_those_behind_them_are_shown() {
+    for command in [stacks(), Command::Ps { ranks: None }] {
+        let (mut sim, job) = start(10_000, 1);
+        for broker in [3, 40, 9_999] {
+            sim.nodes.remove(&job.address(broker));
+        }
+        let (report, took) = ask(&mut sim, &job, command);
+        assert_eq!(report.silent.unwrap().ranks, "3,40,9999");
+        let job = &report.jobs[0];
+        let counts = job.stacks.iter().map(|row| row.ranks.count);
+        assert_eq!(counts.chain(job.states.iter().map(|row| row.ranks.count)).sum::<u32>(), 9_997);
+        assert!(took < ms(5000), "{took:?}");
+    }
+}
