@@ -16,7 +16,7 @@ are_ready () { test "$(find . -name 'ready.*' | wc -l)" = "$1"; }
 end () { flux cancel "$id" && flux job wait-event -t 30 "$id" clean; }
 asks () { run_bare flux-pmix "$@"; }
 shows () { asks "$1" "$id" && grep -E -- "$2" out; }
-line_of () { grep -n "$1" "$top/t/src/mpi/halo.c" | tail -n 1 | cut -d: -f1; }
+line_of () { grep -n "$1" "$top/t/src/mpi/halo.c" | head -n 1 | cut -d: -f1; }
 
 test_expect_success 'a job hangs inside MPI, under a wrapper script' '
     submit -N4 --tasks-per-node=2 "${noting[@]}" sh -c "$mpi halo; true" && eventually are_ready 8 &&
@@ -71,7 +71,7 @@ test_expect_success 'ps tells the states apart, and says who waits for whom' '
     submit -N2 -n4 sh -c "case \$PMIX_RANK in 2) exec sleep 60;; *) exec $client slow 3;; esac" &&
     eventually shows ps "^0-1 +2 .* waiting [0-9]+ s in a fence for ranks 2-3$" &&
     grep -E "^2 +1 .* not connected$" out && grep -E "^3 +1 .* running$" out && end &&
-    submit -N2 -n3 sh -c "$mpi graph; test \$PMIX_RANK = 0 || exec sleep 60" &&
+    submit -N2 -n3 sh -c "$mpi environment; test \$PMIX_RANK = 0 || exec sleep 60" &&
     eventually shows ps "^0 +1 .* ended: exited with code 0" && eventually shows ps "^1-2 +2 .* finalized$" && end
 '
 test_expect_success 'both show a child that runs inside, and ps one that is a Flux job' '
@@ -103,7 +103,7 @@ test_expect_success 'a job that is sampled over and over ends well' '
     touch go && run_bare flux job attach "$id" && printed done && test_must_be_empty err
 '
 test_expect_success 'ranks are held until released, with no stall warning' '
-    submit -N2 -n4 -o pmix.hold -o pmix.stall-warning=300ms "$mpi" graph &&
+    submit -N2 -n4 -o pmix.hold -o pmix.stall-warning=300ms "$mpi" environment &&
     eventually shows ps "^0-3 +4 .* held$" && shows stacks "^0-3 +4 +MPI_Init" &&
     flux job wait-event -t 30 -p output "$id" log >note && grep "gdb -p [1-9].*flux pmix release" note &&
     flux job eventlog -p output "$id" >note && ! grep waited note &&

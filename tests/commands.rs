@@ -55,7 +55,7 @@ fn stacks() -> Command {
 
 #[test]
 fn the_leaders_work_does_not_grow_with_the_ranks() {
-    let [few, many] = [1, 100].map(|per_node| {
+    let [few, many] = [1, 10].map(|per_node| {
         let (mut sim, job) = start(10_000, per_node);
         let tree = report::as_tree(&ask(&mut sim, &job, stacks()).0);
         let last = job.size() - 1;

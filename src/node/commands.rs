@@ -136,12 +136,13 @@ impl Commands {
     }
 
     /// Each program of a rank's script waits anew, so one that comes after the release gets its own.
-    pub fn on_held(&mut self, here: Here, proc: Proc, host: &mut impl Host) -> Result<()> {
+    /// libpmix keeps that until the program asks. `PMIX_READY_FOR_DEBUG` would not name the rank.
+    pub fn on_connected(&mut self, here: Here, proc: Proc, host: &mut impl Host) -> Result<()> {
+        if !here.server.holds_ranks || proc.job != here.job.map.name {
+            return Ok(());
+        }
         if !self.holds {
-            return match here.server.holds_ranks {
-                true => notify::debugger_release(here.library, [proc].into_iter()),
-                false => Ok(()),
-            };
+            return notify::debugger_release(here.library, [proc].into_iter());
         }
         if self.held.insert(proc) && self.held.len() == 1 && here.job.is_leader() {
             let pid = here
@@ -154,7 +155,8 @@ impl Commands {
                 host.how_to("ps").map(|ps| format!(" `{ps} --ranks=RANKS` gives the others."));
             let release = host.how_to("release").unwrap_or("a PMIx tool".into());
             on_own_thread(move || {
-                let pid = pid.map_or(0, |pid| ProcessTree::read().mpi_process(pid));
+                let pid = pid
+                    .map_or("PID".into(), |pid| ProcessTree::read().mpi_process(pid).to_string());
                 let text = format!(
                     "the ranks are held in MPI_Init. To debug rank {rank}, run `gdb -p {pid}` on {node}.{} \
                      `{release}` lets them go.",

@@ -318,7 +318,13 @@ impl Node {
                 let job = Namespace { index, ..self.job.map.name };
                 return Some(Input::Of(job, Box::new(self.admit(*upcall, host)?)));
             }
-            Upcall::Connected(proc) => return of(proc, Input::Connected(proc.rank)),
+            Upcall::Connected(proc) => {
+                let (commands, here) = self.commands();
+                if let Err(error) = commands.on_connected(here, proc, host) {
+                    host.fail(1, &format!("cannot hold rank {}: {error:#}", proc.rank));
+                }
+                return of(proc, Input::Connected(proc.rank));
+            }
             Upcall::Finalized(proc) => return of(proc, Input::Finalized(proc.rank)),
             Upcall::Dropped(rank, during) => return Some(Input::Dropped(rank, during)),
             Upcall::Waiting => return Some(Input::Waiting),
@@ -332,12 +338,6 @@ impl Node {
             Upcall::Completed(_) => {}
             Upcall::Executed(number, findings) => return Some(Input::Executed(number, findings)),
             Upcall::Released => self.release_held(),
-            Upcall::Held(proc) => {
-                let (commands, here) = self.commands();
-                if let Err(error) = commands.on_held(here, proc, host) {
-                    host.fail(1, &format!("cannot hold rank {}: {error:#}", proc.rank));
-                }
-            }
             Upcall::Request(mut request, done) => match self.complete(&mut request, host) {
                 Ok(()) => return Some(Input::Request(self.keep(&request, done), request)),
                 Err(error) => {

@@ -49,10 +49,7 @@ pub enum Upcall {
     /// A connect or disconnect of several jobs is over.
     #[doc(hidden)]
     Completed(Collective),
-    /// A rank waits in `PMIx_Init` for a debugger's release.
-    #[doc(hidden)]
-    Held(Proc),
-    /// A tool has given that release.
+    /// A tool has released the ranks that wait in `PMIx_Init`.
     #[doc(hidden)]
     Released,
     /// From a thread of the node's own, which has carried out the command with this number.

@@ -127,10 +127,8 @@ pub struct Pending<'a> {
 
 impl Pending<'_> {
     pub fn is_answered_within(&self, limit: Duration) -> bool {
-        // With less, Flux may give up before it has read an answer that has come long ago.
-        let seconds = limit.as_secs_f64().max(0.1);
         // SAFETY: the future is ours.
-        unsafe { (self.api.flux_future_wait_for)(self.future, seconds) == 0 }
+        unsafe { (self.api.flux_future_wait_for)(self.future, limit.as_secs_f64()) == 0 }
     }
 
     pub fn answer(self) -> Result<Value> {

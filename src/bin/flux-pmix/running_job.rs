@@ -1,7 +1,7 @@
 //! Finds the shells of running jobs, and gives them commands.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use flux_pmix::job::command::Command;
@@ -11,10 +11,10 @@ use nix::unistd::getuid;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::instance::{Instance, Pending};
+use crate::instance::Instance;
 
 /// How long a shell gets to show that it is there.
-const PING_LIMIT: Duration = Duration::from_millis(1500);
+const PING_LIMIT: Duration = Duration::from_millis(1200);
 
 /// How many of a job's first shells are tried, in case some are stuck.
 const SHELLS_TRIED: usize = 4;
@@ -59,18 +59,14 @@ impl RunningJob {
         let request = json!({ "max_entries": 0, "attrs": ATTRIBUTES, "constraint": constraint });
         let jobs =
             Vec::<Self>::deserialize(&instance.call_any("job-list.list", &request)?["jobs"])?;
-        let pings = jobs.iter().map(|job| job.ping(instance, job.brokers()?.first().unwrap_or(0)));
-        let (pings, deadline) = (pings.collect::<Result<Vec<_>>>()?, Instant::now() + PING_LIMIT);
-        let answers = jobs.into_iter().zip(pings).filter_map(|(job, ping)| {
-            if !ping.is_answered_within(deadline.saturating_duration_since(Instant::now())) {
-                return Some((job, false));
+        let mut listed = Vec::new();
+        for job in jobs {
+            match job.ping(instance, job.brokers()?.first().unwrap_or(0)) {
+                Err(Some(libc::ENOSYS)) => {}
+                answer => listed.push((job, answer.is_ok())),
             }
-            match ping.answer() {
-                Err(error) if errno_of(&error) == Some(libc::ENOSYS) => None,
-                answer => Some((job, answer.is_ok())),
-            }
-        });
-        Ok(answers.collect())
+        }
+        Ok(listed)
     }
 
     fn brokers(&self) -> Result<IdSet> {
@@ -81,30 +77,27 @@ impl RunningJob {
         format!("{}-shell-{}.{method}", self.userid, instance.job_name(self.id))
     }
 
-    fn ping<'a>(&self, instance: &'a Instance, broker: u32) -> Result<Pending<'a>> {
-        instance.send(&self.topic(instance, "pmix-ping"), broker, &json!({}))
+    /// The error is an errno, or `None` for silence. Pings go one at a time, as a wait that times out
+    /// loses the answers to other requests.
+    fn ping(&self, instance: &Instance, broker: u32) -> Result<(), Option<i32>> {
+        let sent = instance.send(&self.topic(instance, "pmix-ping"), broker, &json!({}));
+        match sent.map_err(|error| errno_of(&error))? {
+            ping if !ping.is_answered_within(PING_LIMIT) => Err(None),
+            ping => ping.answer().map(drop).map_err(|error| errno_of(&error)),
+        }
     }
 
     /// The first shell that answers, and the brokers of those before it.
     fn find_shell(&self, instance: &Instance) -> Result<(u32, IdSet)> {
         let (name, brokers) = (instance.job_name(self.id), self.brokers()?);
-        let pings = brokers
-            .iter()
-            .take(SHELLS_TRIED)
-            .map(|broker| Ok((broker, self.ping(instance, broker)?)));
-        let (pings, deadline) = (pings.collect::<Result<Vec<_>>>()?, Instant::now() + PING_LIMIT);
         let (mut silent, mut lacks_service) = (IdSet::default(), false);
-        for (broker, ping) in pings {
-            if ping.is_answered_within(deadline.saturating_duration_since(Instant::now())) {
-                match ping.answer().map_err(|error| errno_of(&error)) {
-                    Ok(_) => return Ok((broker, silent)),
-                    Err(Some(libc::EPERM)) => {
-                        bail!(
-                            "job {name} is another user's; only its owner and the instance's may ask"
-                        )
-                    }
-                    Err(errno) => lacks_service |= errno == Some(libc::ENOSYS),
+        for broker in brokers.iter().take(SHELLS_TRIED) {
+            match self.ping(instance, broker) {
+                Ok(()) => return Ok((broker, silent)),
+                Err(Some(libc::EPERM)) => {
+                    bail!("job {name} is another user's; only its owner and the instance's may ask")
                 }
+                Err(errno) => lacks_service |= errno == Some(libc::ENOSYS),
             }
             silent.insert(broker);
         }

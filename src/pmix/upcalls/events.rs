@@ -34,9 +34,7 @@ pub unsafe extern "C" fn notify_event(
     catch_panic(SUCCESS, || {
         // SAFETY: these are libpmix's arguments, valid for this call.
         let (source, infos) = unsafe { (Process::of(source), View::new(infos, info_count)) };
-        if let (PMIX_READY_FOR_DEBUG, Process::Rank(rank)) = (code, source) {
-            post(Upcall::Held(rank));
-        } else if let (PMIX_DEBUGGER_RELEASE, Process::Tool) = (code, source) {
+        if let (PMIX_DEBUGGER_RELEASE, Process::Tool) = (code, source) {
             if !infos.has(RELAYED) {
                 post(Upcall::Released);
             }

@@ -76,18 +76,16 @@ CASE (sessions)
     }
 }
 
-/* pset NAME: the members of that process set each print its size. */
+/* pset NAME: each rank prints the size of that process set. */
 CASE (pset)
 {
     MPI_Session session;
     MPI_Group group;
-    int rank, size;
+    int size;
     MPI_Session_init (MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
     MPI_Group_from_session_pset (session, args[0], &group);
-    MPI_Group_rank (group, &rank);
     MPI_Group_size (group, &size);
-    if (rank != MPI_UNDEFINED)
-        printf ("%d of %d\n", rank, size);
+    printf ("%d\n", size);
     MPI_Group_free (&group);
     MPI_Session_finalize (&session);
 }
