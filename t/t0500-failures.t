@@ -90,7 +90,7 @@ test_expect_success 'a slow fence gets one warning that names the missing, and t
     rm -f go && in_background -N4 -n8 -o pmix.stall-warning=2s "$client" slow 3 &&
     eventually grep -q waited err && sleep 2.5 && touch go && finished && printed done &&
     said "a fence has waited [2-9] s for ranks 3-7 on [^ ]*\[1-3\][^ ]* \(5 of 8 ranks, on 3 of 4 nodes\); ranks 0-2 wait in it" &&
-    said .
+    said "where the ranks are" && test "$(wc -l <err)" = 2
 '
 test_expect_success 'the warning tells start-up from MPI_Finalize, and who waits in it' '
     for call in init finalize; do

@@ -30,7 +30,7 @@ test_expect_success 'ranks start with the mask and dispositions that they would 
     without_us "${show[@]}" && run -n1 "${show[@]}" && test -s out && test_cmp baseline out
 '
 test_expect_success 'ranks inherit no descriptor but the standard three' '
-    run -N1 -n2 -o pmi=pmix sh -c "$client barrier >/dev/null; exec ls /proc/self/fd" && printed 0 1 2 3 0 1 2 3
+    run -N1 -n2 -o pmi=pmix sh -c "$client barrier >/dev/null; exec ls -1 /proc/self/fd" && printed 0 1 2 3 0 1 2 3
 '
 for library in "${libraries[@]}"; do
     test_expect_success "no other thread of the host can take a signal, with $library" '
