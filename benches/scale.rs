@@ -5,6 +5,7 @@
 mod simulator;
 
 use std::alloc::System;
+use std::time::Duration;
 
 use bytes::Bytes;
 use flux_pmix::job::{Committed, IdSet, JobMap, Proc, Request};
@@ -81,7 +82,46 @@ fn measure(nodes: u32, operation: &str) {
     );
 }
 
+/// Ranks arrive over 5 s, with 200 bytes each, at brokers whose links carry 25 Gbit/s.
+fn model_start(nodes: u32, fanout: u32) {
+    const BANDWIDTH: f64 = 25e9 / 8.0;
+    const ARRIVALS: Duration = Duration::from_secs(5);
+    static DATA: [u8; 200] = [0; 200];
+    let mut sim = Simulator::new(0, Overlay::parse(&format!("kary:{fanout}"), nodes));
+    (sim.latency_per_link, sim.bandwidth) = (Some(Duration::from_micros(100)), Some(BANDWIDTH));
+    sim.leaves_pieces = true;
+    let job = sim.start(job(1, IdSet::below(nodes), PER_NODE));
+    for rank in job.all_ranks().iter() {
+        let delay = ARRIVALS.mul_f64(sim.rng.f64());
+        sim.rank_enters(delay, &job, rank, &fence(&job, None), Bytes::from_static(&DATA));
+    }
+    let mut owed = nodes;
+    while owed > 0 {
+        if let (_, Effect::Answer(_, answer)) = sim.next_effect().unwrap() {
+            owed -= answer.map(|_| 1).unwrap();
+        }
+    }
+    let busiest = sim.loads.values().max_by_key(|load| load.bytes).unwrap();
+    let exchange = (sim.now - ARRIVALS).as_secs_f64();
+    let floor = f64::from(fanout) * f64::from(job.size()) * DATA.len() as f64 / BANDWIDTH;
+    println!(
+        "| {nodes} | `kary:{fanout}` | {:.2} s | {exchange:.3} s | {floor:.3} s | {:.2} | {} | {} MB |",
+        sim.now.as_secs_f64(),
+        exchange / floor,
+        busiest.messages,
+        busiest.bytes / 1_000_000,
+    );
+}
+
 fn main() {
+    println!(
+        "| Nodes | Overlay | Time | After the last rank | Floor | Ratio | Messages | Traffic |"
+    );
+    println!("|---|---|---|---|---|---|---|---|");
+    for (nodes, fanout) in [(1000, 32), (1000, 8), (1000, 2), (10_000, 32)] {
+        model_start(nodes, fanout);
+    }
+    println!();
     println!(
         "| Nodes | Operation | Hops | Messages | Traffic | Memory at rest | More at the peak |"
     );

@@ -208,16 +208,14 @@ fn damage(rng: &mut fastrand::Rng, message: &[u8]) -> Bytes {
 }
 
 #[test]
-fn an_oversized_message_is_refused_by_its_receiver_and_its_sender() {
+fn an_oversized_message_is_refused() {
     let mut sim = Simulator::new(0, Overlay::flat(2));
     let job = sim.start(job(1, IdSet::below(2), 1));
     let huge = Bytes::from(vec![0; wire::MAX_BYTES + 1]);
-    sim.after(ms(0), job.leader(), Input::Received(huge.clone()));
+    sim.after(ms(0), job.leader(), Input::Received(huge));
     let effect = sim.next_effect().unwrap().1;
     assert!(
         matches!(&effect, Effect::Log(Level::Error, text) if text.contains("limit of 1 GiB")),
         "{effect:?}"
     );
-    sim.after(ms(0), job.address(1), Input::Request(1, arrival(&fence(&job, None), huge, None)));
-    assert!(verdict(&mut sim, ms(10)).unwrap().1.contains("limit of 1 GiB"));
 }

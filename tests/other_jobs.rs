@@ -153,3 +153,43 @@ fn a_request_that_names_a_silent_job_keeps_its_time_limit() {
     assert!(logs.contains("job flux-1-1@0 does not answer"), "{logs}");
     sim.assert_idle();
 }
+
+#[test]
+fn lookups_that_wait_ask_each_job_once_and_still_hear_of_a_late_name() {
+    let (mut sim, jobs) = start_jobs(0, 100);
+    let [asker, publisher] = [0, 99].map(|at| Proc { job: jobs[at].name, rank: 0 });
+    for ticket in 0..10 {
+        let request = Input::Request(ticket, look_up(asker, "name", 1));
+        sim.after(ms(ticket * 70), jobs[0].leader(), request);
+    }
+    sim.run_for(ms(5000));
+    let waiting = sim.run_for(ms(30_000));
+    assert!(waiting.iter().all(|(_, effect)| *effect == Effect::ListJobs), "{:?}", &waiting[..2]);
+    assert!(waiting.len() <= 31, "{} lists", waiting.len());
+    let request = publish(publisher, "name", Persistence::Process);
+    sim.after(ms(0), jobs[99].leader(), Input::Request(0, request));
+    assert_eq!(
+        answers_and_logs(&mut sim, 1100).0.iter().filter(|answer| answer.is_ok()).count(),
+        11
+    );
+    sim.assert_idle();
+}
+
+#[test]
+fn a_large_job_is_described_in_few_bytes_and_mourned_in_one_event() {
+    let mut sim = Simulator::new(0, Overlay::parse("kary:32", 1001));
+    let jobs =
+        [job(1, IdSet::one(0), 1), job(2, IdSet::span(1, 1000), 100)].map(|job| sim.start(job));
+    let mut members = Members::default();
+    jobs.iter().for_each(|job| members.add(job.name, None));
+    let connect = arrival(&Collective { kind: Kind::Connect, members }, "", None);
+    for node in sim.nodes.keys().copied().collect::<Vec<_>>() {
+        sim.after(ms(0), node, Input::Request(1, connect.clone()));
+    }
+    assert_eq!(answers_and_logs(&mut sim, 190).0.len(), 1001);
+    assert!(sim.loads.values().all(|load| load.largest_message < 100));
+    sim.end(2, Failure::of_status(9));
+    let effects = sim.run_for(ms(100)).into_iter().map(|(_, effect)| effect);
+    let events = effects.filter(|effect| matches!(effect, Effect::Died(_) | Effect::JobDied(_)));
+    assert!(events.eq([Effect::JobDied(jobs[1].name)]));
+}

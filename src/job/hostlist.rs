@@ -77,6 +77,40 @@ fn follows(digits: &str, next: &str) -> bool {
     successor.is_some_and(|number| format!("{number:0width$}", width = digits.len()) == next)
 }
 
+/// For serde: a list as the first name and the length of each run of names that count up. Unlike a
+/// hostlist, that keeps any name as it is.
+pub(crate) mod in_runs {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::{MAX_HOSTS, follows, split_at_number};
+
+    pub fn serialize<S: Serializer>(hosts: &[String], serializer: S) -> Result<S::Ok, S::Error> {
+        let runs = hosts.chunk_by(|a, b| {
+            let (a, b) = (split_at_number(a), split_at_number(b));
+            (a.0, a.2) == (b.0, b.2) && follows(a.1, b.1)
+        });
+        runs.map(|run| (&run[0], run.len())).collect::<Vec<_>>().serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+        let mut hosts = Vec::new();
+        for (first, count) in Vec::<(String, usize)>::deserialize(input)? {
+            if count > MAX_HOSTS.saturating_sub(hosts.len()) {
+                return Err(D::Error::custom("too many hosts"));
+            }
+            hosts.push(first.clone());
+            let (prefix, digits, suffix) = split_at_number(&first);
+            for step in 1..count as u64 {
+                let number = digits.parse::<u64>().ok().and_then(|first| first.checked_add(step));
+                let number = number.ok_or_else(|| D::Error::custom("a run has no number"))?;
+                hosts.push(format!("{prefix}{number:0width$}{suffix}", width = digits.len()));
+            }
+        }
+        Ok(hosts)
+    }
+}
+
 /// Tells nodes of one host name apart. libpmix merges nodes whose names agree up to the first dot.
 pub fn distinct(hosts: Vec<String>) -> Vec<String> {
     let label_end = |host: &str| match host.parse::<std::net::IpAddr>() {
@@ -121,6 +155,17 @@ mod tests {
         for list in ["a", "n[8-11,3],login,login", "n[008-010,7].x,n4"] {
             assert_eq!(compress(expand(list).unwrap().iter().map(String::as_str)), list);
         }
+    }
+
+    #[test]
+    fn runs_keep_every_name_and_do_not_grow_with_the_list() {
+        #[derive(serde::Serialize, serde::Deserialize)]
+        struct Hosts(#[serde(with = "in_runs")] Vec<String>);
+        let mut hosts = expand("n[8-100000].x,n[008-011,7],login,login").unwrap();
+        hosts.extend(["", "a,b[1", "a,b[2", "n99999999999999999999999"].map(String::from));
+        let bytes = postcard::to_stdvec(&Hosts(hosts.clone())).unwrap();
+        assert!(bytes.len() < 100, "{}", bytes.len());
+        assert_eq!(postcard::from_bytes::<Hosts>(&bytes).unwrap().0, hosts);
     }
 
     #[test]

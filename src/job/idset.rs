@@ -86,6 +86,13 @@ impl IdSet {
         self.0.last().map(|range| *range.end())
     }
 
+    /// The lowest member that is in `range`.
+    pub(crate) fn first_in(&self, range: std::ops::Range<u64>) -> Option<u32> {
+        let start = u32::try_from(range.start).ok()?;
+        let first = start.max(*self.0.overlapping(start..=u32::MAX).next()?.start());
+        range.contains(&first.into()).then_some(first)
+    }
+
     pub fn nth(&self, mut n: u32) -> Option<u32> {
         for range in self.ranges() {
             if n < width(&range) {

@@ -15,6 +15,7 @@ pub struct JobMap {
     /// The broker ranks of the job's nodes. The nth lowest is that of the node with index n.
     pub nodes: IdSet,
     /// A distinct name for each node, in the layout's order.
+    #[serde(with = "super::hostlist::in_runs")]
     pub hosts: Vec<String>,
     /// Whether the job goes on when ranks die.
     pub fault_tolerant: bool,

@@ -82,6 +82,20 @@ pub enum Reply {
         data: Bytes,
         context: u64,
     },
+    /// The same within the protocol, which joins the pieces as it hands the reply out.
+    #[doc(hidden)]
+    GatheredInPieces {
+        pieces: Vec<Bytes>,
+        context: u64,
+    },
+}
+
+impl Reply {
+    pub(crate) fn joined(self) -> Self {
+        let Self::GatheredInPieces { pieces, context } = self else { return self };
+        let data = if let [whole] = &pieces[..] { whole.clone() } else { pieces.concat().into() };
+        Self::Gathered { data, context }
+    }
 }
 
 /// Why a request was not met.

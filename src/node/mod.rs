@@ -423,6 +423,11 @@ impl Node {
                 let to = if self.children.is_empty() { None } else { Some(job) };
                 notify::death(self.library, proc, self.protocol.ending_of(proc), to)?
             }
+            Effect::JobDied(dead) => {
+                let to = if self.children.is_empty() { None } else { Some(job) };
+                let map = self.protocol.map_of(dead).filter(|_| self.job.map.fault_tolerant);
+                notify::job_death(self.library, dead, map.map(|map| map.size()), to)?
+            }
             Effect::NotifyEnd { parent, child, failure } => {
                 notify::job_end(self.library, parent, child, failure.as_ref())?
             }

@@ -47,6 +47,22 @@ pub fn death(
     }
 }
 
+/// The same for all ranks of a job, under the wildcard. Open MPI's fault tolerance knows no wildcard,
+/// and takes each process in the event for dead, so the job's `size` has them listed instead.
+pub fn job_death(
+    library: &Library,
+    job: Namespace,
+    size: Option<u32>,
+    to: Option<Namespace>,
+) -> Result<()> {
+    let (mut infos, all) = (Infos::default(), Proc { job, rank: RANK_WILDCARD });
+    for rank in size.map_or(RANK_WILDCARD..RANK_WILDCARD + 1, |size| 0..size) {
+        infos.proc(PMIX_EVENT_AFFECTED_PROC, Proc { job, rank });
+    }
+    let range = address(&mut infos, to.map(|job| Proc { job, rank: RANK_WILDCARD }));
+    notify(library, PMIX_ERR_PROC_TERM_WO_SYNC, all, range, infos)
+}
+
 /// `PMIX_EVENT_JOB_END`, for the rank that has spawned the job.
 pub fn job_end(
     library: &Library,

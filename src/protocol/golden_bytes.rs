@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::collective::CollectiveMessage;
+use super::collective::{Ahead, CollectiveMessage};
 use super::commands::CommandMessage;
 use super::engine::context::JobState;
 use super::engine::gather::{Ask, Partial, Round};
@@ -47,12 +47,15 @@ fn lines<M: Message + Clone + Debug + PartialEq>(messages: impl IntoIterator<Ite
 fn collective_and_modex() -> String {
     use CollectiveMessage::*;
     let (key, data) = (300, Bytes::from("data"));
+    let ahead = Ahead { source: Endpoint::home(PROC.job.home), length: 4 };
     lines([
-        Up { key, round: 1, view: 2, data: data.clone() },
-        Down { key, round: 1, next_round: 2, context: 3, data: data.clone() },
+        Up { key, round: 1, view: 2, ahead: None, data: data.clone() },
+        Down { key, round: 1, next_round: 2, context: 3, ahead: Some(ahead), data: data.clone() },
         Retract { key },
         Retracted { key, view: 2 },
         WasItCompleted { key, round: 1 },
+        PieceOfUp { key, round: 1, offset: 2, data: data.clone() },
+        PieceOfDown { key, round: 1, offset: 2, data: data.clone() },
     ]) + &lines([
         ModexMessage::Get {
             ticket: 1,
@@ -86,6 +89,7 @@ fn publish() -> String {
         RemoteLookup { search: 1, lookup, broker: BrokerRank(2), publisher: Some(PROC) },
         RemoteNames { search: 1, found: vec![stored] },
         Unread { names: Vec::new() },
+        NamesChanged {},
     ])
 }
 

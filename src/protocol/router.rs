@@ -294,7 +294,7 @@ impl Router {
             {
                 Health::fail_over_series(cx, from, series)
             }
-            Feature::Collective => self.collectives.on_message(cx, from, envelope.read()?),
+            Feature::Collective => self.collectives.on_message(cx, envelope)?,
             Feature::Modex => self.modex.on_message(cx, &self.health.ranks, from, envelope.read()?),
             Feature::Events => events::on_message(cx, envelope.read()?),
             Feature::Health => {

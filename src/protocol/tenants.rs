@@ -95,6 +95,15 @@ impl Protocol {
     }
 
     pub fn poll_effect(&mut self) -> Option<Effect> {
+        Some(match self.poll_effect_in_pieces()? {
+            Effect::Answer(ticket, Ok(reply)) => Effect::Answer(ticket, Ok(reply.joined())),
+            effect => effect,
+        })
+    }
+
+    /// For a simulation, whose nodes cannot each have a copy of a large exchange.
+    #[doc(hidden)]
+    pub fn poll_effect_in_pieces(&mut self) -> Option<Effect> {
         self.effects.pop_front().map(|effect| self.released_forms.effect(effect))
     }
 
@@ -322,6 +331,7 @@ impl Protocol {
             effect @ (Effect::ReadCommitted { .. }
             | Effect::Inspect
             | Effect::Died(_)
+            | Effect::JobDied(_)
             | Effect::Signal(_)) => Effect::Of(job, Box::new(effect)),
             effect => effect,
         };

@@ -1,10 +1,11 @@
 //! Runs the real protocol for any number of nodes in one process, in virtual time.
 //!
 //! Messages take seeded, random times, and keep their order only between each pair of nodes. One seed
-//! always gives one run. `host` stands in for Flux, and `ranks` for libpmix.
+//! always gives one run. `host` stands in for Flux, `network` for its brokers, and `ranks` for libpmix.
 #![allow(dead_code, clippy::unwrap_used)]
 
 mod host;
+mod network;
 mod ranks;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -29,6 +30,10 @@ pub struct Simulator {
     pub max_latency: Duration,
     /// If set, a message takes this long for each link between brokers, instead of a random time.
     pub latency_per_link: Option<Duration>,
+    /// If set too, each broker sends this many bytes a second at most, and receives as many.
+    pub bandwidth: Option<f64>,
+    /// Whether a collective's data is left in the pieces that all nodes share, to save memory.
+    pub leaves_pieces: bool,
     pub loads: HashMap<Address, Load>,
     /// Tells how much memory the process has allocated.
     pub meter: fn() -> isize,
@@ -40,6 +45,7 @@ pub struct Simulator {
     agenda: BTreeMap<(Time, u64), (Address, Step)>,
     steps: u64,
     last_arrival: HashMap<(Address, Address), Time>,
+    links: HashMap<u32, network::Link>,
     tick_due: HashMap<Address, (Time, u64)>,
     lost_at: HashMap<Address, Time>,
     effects: VecDeque<(Address, Effect)>,
@@ -56,6 +62,7 @@ enum Step {
 pub struct Load {
     pub messages: u64,
     pub bytes: u64,
+    pub largest_message: usize,
     pub peak_memory: isize,
     memory: isize,
 }
@@ -109,6 +116,9 @@ impl Simulator {
             nodes: BTreeMap::new(),
             max_latency: ms(10),
             latency_per_link: None,
+            bandwidth: None,
+            leaves_pieces: false,
+            links: HashMap::new(),
             loads: HashMap::new(),
             meter: || 0,
             options: Options::default(),
@@ -217,7 +227,12 @@ impl Simulator {
             if let Input::Received(bytes) = &input { bytes.clone() } else { Bytes::new() };
         let before = (self.meter)();
         protocol.handle(self.now, input);
-        let effects: Vec<_> = std::iter::from_fn(|| protocol.poll_effect()).collect();
+        let poll = if self.leaves_pieces {
+            Protocol::poll_effect_in_pieces
+        } else {
+            Protocol::poll_effect
+        };
+        let effects: Vec<_> = std::iter::from_fn(|| poll(protocol)).collect();
         let grown = (self.meter)() - before;
         let load = self.loads.entry(node).or_default();
         load.peak_memory = load.peak_memory.max(load.memory + grown + received.len() as isize);
@@ -245,33 +260,6 @@ impl Simulator {
             }
             self.effects.push_back((node, effect));
         }
-    }
-
-    fn carry(&mut self, from: Address, to: Address, message: Bytes) {
-        if !self.nodes.contains_key(&to) {
-            return;
-        }
-        for end in [from, to] {
-            let load = self.loads.entry(end).or_default();
-            (load.messages, load.bytes) = (load.messages + 1, load.bytes + message.len() as u64);
-        }
-        let latency = match self.latency_per_link {
-            Some(per_link) => per_link * self.links_between(from.node, to.node),
-            None => self.max_latency.mul_f64(self.rng.f64()),
-        };
-        let last = self.last_arrival.entry((from, to)).or_default();
-        *last = (*last).max(self.now + latency);
-        let delay = *last - self.now;
-        self.after(delay, to, Input::Received(message));
-    }
-
-    fn links_between(&self, mut a: u32, mut b: u32) -> u32 {
-        let mut links = 0;
-        while a != b {
-            // A broker's parent has a lower number.
-            (a, b, links) = (a.min(b), self.overlay.parent(a.max(b)).unwrap(), links + 1);
-        }
-        links
     }
 
     pub fn assert_idle(&self) {

@@ -7,23 +7,29 @@
 //! 1. A node sends `Up` to its parent when its own ranks and all its children have arrived.
 //! 2. The root sends `Down` with everyone's data, and each node passes it on and answers its ranks.
 //!
+//! Large data goes ahead of either in `PieceOfUp` or `PieceOfDown`.
+//!
 //! A node that times out sends `Retract`, and leaves only on `Retracted`, so a time-out and a
 //! completion can never both count. When deaths change the set of nodes, the survivors send `Up`
 //! again, and `WasItCompleted` to their new neighbours.
 
 mod messages;
+mod pieces;
 mod place;
 mod slot;
 
 use std::collections::BTreeMap;
 
+use anyhow::Result;
 use bytes::Bytes;
 
 use super::engine::context::Context;
 use super::engine::io::{Ticket, Time};
-use super::engine::wire;
-use crate::job::{Collective, Endpoint, Rank, Refusal};
+use super::engine::wire::{self, Envelope};
+use crate::job::{Collective, Rank, Refusal};
 pub use messages::{CollectiveMessage, Key};
+#[cfg(test)]
+pub use pieces::Ahead;
 use place::Place;
 use slot::Slot;
 
@@ -52,8 +58,10 @@ impl Collectives {
         Ok(())
     }
 
-    pub fn on_message(&mut self, cx: &mut Context, from: Endpoint, message: CollectiveMessage) {
-        self.update(cx, message.key(), |slot, cx| slot.on_message(cx, from, message));
+    pub fn on_message(&mut self, cx: &mut Context, envelope: &Envelope) -> Result<()> {
+        let message: CollectiveMessage = envelope.read()?;
+        self.update(cx, message.key(), |slot, cx| slot.on_message(cx, envelope, message));
+        Ok(())
     }
 
     pub fn time_out(&mut self, cx: &mut Context, ticket: Ticket) {

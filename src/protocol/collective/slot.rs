@@ -5,12 +5,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::messages::CollectiveMessage::{self, Down, Retract, Retracted, Up, WasItCompleted};
+use super::messages::CollectiveMessage::{
+    self, Down, PieceOfDown, PieceOfUp, Retract, Retracted, Up, WasItCompleted,
+};
 use super::messages::Key;
+use super::pieces::{self, Ahead, Pieces};
 use super::place::Place;
 use crate::job::{Collective, Endpoint, Rank, Refusal, Reply};
 use crate::protocol::engine::context::{Change, Context};
 use crate::protocol::engine::io::{Ticket, Time};
+use crate::protocol::engine::wire::Envelope;
 
 const TIMEOUT_NEAR: Duration = Duration::from_secs(1);
 
@@ -22,6 +26,10 @@ pub struct Slot {
     entries: VecDeque<Entry>,
     state: State,
     arrived: BTreeMap<Endpoint, Arrival>,
+    /// The data of `Up`s that are still to come, and their rounds.
+    arriving: BTreeMap<Endpoint, (u64, Pieces)>,
+    /// The data of the `Down` that is still to come.
+    result: Pieces,
     /// Children that wait to get their `Up` back.
     leaving: BTreeSet<Endpoint>,
     /// Neighbours that have sent `WasItCompleted`, and about which round.
@@ -59,7 +67,15 @@ enum Quit {
 struct Arrival {
     round: u64,
     view: u64,
-    data: Bytes,
+    data: Vec<Bytes>,
+}
+
+/// What a `Down` says.
+struct Outcome {
+    next_round: u64,
+    context: u64,
+    ahead: Option<Ahead>,
+    rest: Bytes,
 }
 
 impl Slot {
@@ -84,7 +100,11 @@ impl Slot {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.entries.is_empty() && self.arrived.is_empty() && self.asking.is_empty()
+        self.entries.is_empty()
+            && self.arrived.is_empty()
+            && self.asking.is_empty()
+            && self.arriving.is_empty()
+            && self.result.is_empty()
     }
 
     pub fn is_as_new(&self) -> bool {
@@ -109,20 +129,48 @@ impl Slot {
         }
     }
 
-    pub fn on_message(&mut self, cx: &mut Context, from: Endpoint, message: CollectiveMessage) {
+    pub fn on_message(
+        &mut self,
+        cx: &mut Context,
+        envelope: &Envelope,
+        message: CollectiveMessage,
+    ) {
+        let from = envelope.header.from;
         match message {
             Up { key, round, .. } | WasItCompleted { key, round } if round < self.round => {
                 let (context, data) = (self.context, Bytes::new());
-                cx.send(from, Down { key, round, next_round: round + 1, context, data });
+                cx.send(
+                    from,
+                    Down { key, round, next_round: round + 1, context, ahead: None, data },
+                );
             }
-            Up { round, view, data, .. } => {
-                self.arrived.insert(from, Arrival { round, view, data });
+            PieceOfUp { round, offset, data, .. } if round >= self.round => {
+                let (of_round, pieces) = self.arriving.entry(from).or_default();
+                *of_round = round;
+                pieces.add(from, offset, data);
+            }
+            Up { round, view, ahead, data, .. } => {
+                // Pieces are missing only if the slot has been given up since, as an `Up` would be.
+                let (_, pieces) = self.arriving.remove(&from).unwrap_or_default();
+                if let Some(data) = pieces.end_with(ahead, data) {
+                    self.arrived.insert(from, Arrival { round, view, data });
+                }
             }
             WasItCompleted { round, .. } => {
                 self.asking.insert(from, round);
             }
-            Down { key, round, next_round, context, data } if round == self.round => {
-                self.complete(cx, key, Some(from), next_round, context, data);
+            PieceOfDown { round, offset, data, .. } if round == self.round => {
+                if let Some(entry) = self.entries.front()
+                    && self.result.add(from, offset, data)
+                {
+                    cx.pass_on(entry.place.children.clone(), envelope);
+                }
+            }
+            Down { key, round, next_round, context, ahead, data } if round == self.round => {
+                // A node that has missed pieces has no data, like one that has missed the round.
+                let all = std::mem::take(&mut self.result).end_with(ahead, data.clone());
+                let outcome = Outcome { next_round, context, ahead, rest: data };
+                self.complete(cx, key, Some(from), outcome, all.unwrap_or_default());
             }
             Retract { .. } if self.arrived.contains_key(&from) => {
                 self.leaving.insert(from);
@@ -133,7 +181,11 @@ impl Slot {
                 }
             }
             // The round that these belong to has completed meanwhile.
-            Down { .. } | Retract { .. } | Retracted { .. } => {}
+            Down { .. }
+            | PieceOfUp { .. }
+            | PieceOfDown { .. }
+            | Retract { .. }
+            | Retracted { .. } => {}
         }
     }
 
@@ -167,11 +219,13 @@ impl Slot {
         let message = match self.state {
             State::Gathering => {
                 let data = self.data_of_branch(entry)?;
-                if entry.place.parent.is_none() {
-                    return Some(data);
+                let Some(parent) = entry.place.parent else { return Some(data) };
+                let (round, (pieces, ahead, data)) = (self.round, pieces::cut(cx.me, data));
+                for (offset, data) in pieces {
+                    cx.send(parent, PieceOfUp { key, round, offset, data });
                 }
                 self.state = State::Sent;
-                Up { key, round: self.round, view: entry.place.view, data }
+                Up { key, round, view: entry.place.view, ahead, data }
             }
             State::Sent if entry.quitting.is_some() || !self.leaving.is_empty() => {
                 self.state = State::Retracting;
@@ -211,21 +265,21 @@ impl Slot {
         for child in &entry.place.children {
             let arrival = self.arrived.get(child)?;
             let current = (arrival.round, arrival.view) == (self.round, entry.place.view);
-            parts.push(current.then_some(&arrival.data)?);
+            parts.extend(current.then_some(&arrival.data)?.iter().map(|piece| &piece[..]));
         }
         Some(if parts.len() == 1 { entry.data.clone() } else { parts.concat().into() })
     }
 
-    pub fn complete_as_root(&mut self, cx: &mut Context, key: Key, context: u64, data: Bytes) {
-        let counts_rounds = self.entries.front().is_some_and(|entry| entry.place.changeable);
-        self.complete(
-            cx,
-            key,
-            None,
-            self.round.saturating_add(counts_rounds.into()),
-            context,
-            data,
-        );
+    pub fn complete_as_root(&mut self, cx: &mut Context, key: Key, context: u64, all: Bytes) {
+        let Some(Entry { place, .. }) = self.entries.front() else { return };
+        let (round, (pieces, ahead, rest)) = (self.round, pieces::cut(cx.me, all.clone()));
+        if !place.children.is_empty() {
+            for (offset, data) in pieces {
+                cx.send_to_all(place.children.clone(), PieceOfDown { key, round, offset, data });
+            }
+        }
+        let next_round = round.saturating_add(place.changeable.into());
+        self.complete(cx, key, None, Outcome { next_round, context, ahead, rest }, vec![all]);
     }
 
     fn complete(
@@ -233,9 +287,8 @@ impl Slot {
         cx: &mut Context,
         key: Key,
         from: Option<Endpoint>,
-        next_round: u64,
-        context: u64,
-        data: Bytes,
+        Outcome { next_round, context, ahead, rest }: Outcome,
+        pieces: Vec<Bytes>,
     ) {
         let round = std::mem::replace(&mut self.round, next_round);
         let arrived = self.arrived.extract_if(.., |_, arrival| arrival.round <= round);
@@ -243,13 +296,14 @@ impl Slot {
         waiting
             .extend(self.asking.extract_if(.., |_, asked| *asked <= round).map(|(node, _)| node));
         self.leaving.retain(|child| self.arrived.contains_key(child));
+        self.arriving.retain(|_, (of_round, _)| *of_round > round);
         waiting.retain(|&node| Some(node) != from);
-        let down = Down { key, round, next_round, context, data: data.clone() };
+        let down = Down { key, round, next_round, context, ahead, data: rest };
         cx.send_to_all(waiting.into_iter().collect(), down);
 
-        (self.context, self.state) = (context, State::Gathering);
+        (self.context, self.state, self.result) = (context, State::Gathering, Pieces::default());
         if let Some(entry) = self.entries.pop_front() {
-            cx.answer(entry.ticket, Ok(Reply::Gathered { data, context }));
+            cx.answer(entry.ticket, Ok(Reply::GatheredInPieces { pieces, context }));
         }
     }
 }

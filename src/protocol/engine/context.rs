@@ -280,6 +280,13 @@ impl Context {
         }
     }
 
+    /// Sends a message on in its sender's name, which takes no copy of it.
+    pub fn pass_on(&mut self, mut to: Vec<Endpoint>, envelope: &Envelope) {
+        if let Err(error) = self.post_bytes(&mut to, envelope.header, envelope.whole.clone()) {
+            self.fail(Failure { status: 1, note: format!("{error:#}") });
+        }
+    }
+
     fn spread(&mut self, encode: impl FnOnce(Header) -> Result<Bytes>) {
         if self.tree_broken {
             let all = self.job.nodes.iter().map(|broker| self.job.endpoint_at(BrokerRank(broker)));

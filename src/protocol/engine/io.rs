@@ -150,6 +150,9 @@ pub enum Effect {
     /// Carry out a command on the local ranks of all jobs. It leads to [`Input::Executed`].
     #[doc(hidden)]
     Execute(u64, Command),
+    /// Tell the local ranks, in one event, that all ranks of this job have died.
+    #[doc(hidden)]
+    JobDied(Namespace),
     /// A stall warning has just been given.
     #[doc(hidden)]
     Stalled,

@@ -4,6 +4,7 @@
 //! Flux routes every message along its brokers' tree. Each branch of that tree is represented
 //! here by one of its nodes, so that a collective crosses each broker link about once each way.
 
+use std::collections::BTreeMap;
 use std::iter;
 
 use crate::job::IdSet;
@@ -75,25 +76,45 @@ impl Overlay {
         brokers * (1 + fanout.saturating_sub(1).max(1).ilog(MAX_FANOUT as u32))
     }
 
-    fn children(&self, node: u32) -> impl Iterator<Item = u32> {
-        let (node, size) = (u64::from(node), u64::from(self.size));
-        let children: Box<dyn Iterator<Item = u64>> = match self.shape {
-            Shape::Kary(k) => Box::new((node * u64::from(k) + 1..).take(k as usize)),
-            Shape::Routers(k) if node == 0 => Box::new(1..=u64::from(k)),
-            Shape::Routers(k) if node <= k.into() => Box::new((node..).step_by(k as usize).skip(1)),
-            Shape::Routers(_) => Box::new(iter::empty()),
-            Shape::Binomial => Box::new((0..node.trailing_zeros()).map(move |b| node + (1 << b))),
-        };
-        children.take_while(move |&child| child < size).map(|child| child as u32)
-    }
-
-    /// The one of `nodes` that speaks for the branch that starts at `top`: the lowest. So the root
-    /// of any tree is its lowest node, which can be told without knowing the overlay.
-    fn representative(&self, nodes: &IdSet, top: u32) -> Option<u32> {
-        if nodes.contains(top) {
-            return Some(top);
+    /// For each branch below `top`, the one of `nodes` that speaks for it: the lowest. So the root
+    /// of any tree is its lowest node, which can be told without knowing the overlay. The work does
+    /// not grow with the brokers that are not among `nodes`.
+    fn representatives(&self, nodes: &IdSet, top: u32) -> Vec<u32> {
+        let (top, size) = (u64::from(top), u64::from(self.size));
+        let mut lowest = BTreeMap::new();
+        match self.shape {
+            // At each level, each branch is a range of the same width.
+            Shape::Kary(k) => {
+                let k = u64::from(k);
+                let (mut start, mut width) = (top * k + 1, 1);
+                while start < size && (lowest.len() as u64) < k {
+                    let (mut from, end) = (start, size.min(start + k * width));
+                    while let Some(node) = nodes.first_in(from..end) {
+                        let branch = (u64::from(node) - start) / width;
+                        lowest.entry(branch).or_insert(node);
+                        from = start + (branch + 1) * width;
+                    }
+                    (start, width) = (start * k + 1, width * k);
+                }
+            }
+            Shape::Routers(k) if top <= k.into() => {
+                let k = u64::from(k);
+                for node in nodes.iter().filter(|&node| u64::from(node) > top) {
+                    let router = u64::from(node - 1) % k + 1;
+                    if top == 0 || router == top {
+                        lowest.entry(if top == 0 { router } else { node.into() }).or_insert(node);
+                    }
+                }
+            }
+            Shape::Routers(_) => {}
+            Shape::Binomial => {
+                for bit in 0..top.trailing_zeros().min(u32::BITS) {
+                    let branch = top + (1 << bit)..top + (2 << bit);
+                    lowest.extend(nodes.first_in(branch).map(|node| (bit.into(), node)));
+                }
+            }
         }
-        self.children(top).filter_map(|child| self.representative(nodes, child)).min()
+        lowest.into_values().collect()
     }
 
     /// The neighbours of `me` in the tree of `nodes`.
@@ -103,7 +124,7 @@ impl Overlay {
             return links;
         }
         for top in iter::successors(Some(me), |&node| self.parent(node)) {
-            let branches = self.children(top).filter_map(|child| self.representative(nodes, child));
+            let branches = self.representatives(nodes, top);
             let mut heap: Vec<u32> =
                 nodes.contains(top).then_some(top).into_iter().chain(branches).collect();
             heap.sort_unstable();
@@ -137,6 +158,17 @@ mod tests {
         assert_eq!(Overlay::parse("kary:32", 64).parent(33), Some(1));
         assert_eq!(Overlay::parse("mincrit:2", 9).parent(6), Some(2));
         assert_eq!(Overlay::parse("binomial", 8).parent(7), Some(6));
+    }
+
+    /// A walk of this many brokers would not end within any test's patience.
+    #[test]
+    fn a_few_nodes_are_joined_without_a_walk_of_the_instance() {
+        let nodes = IdSet::from_iter([70_000, 2_000_000_000]);
+        for topo in &SHAPES[1..] {
+            let overlay = Overlay::parse(topo, IdSet::MAX);
+            assert_eq!(overlay.links(&nodes, 70_000).children, [2_000_000_000], "{topo}");
+            assert_eq!(overlay.links(&nodes, 2_000_000_000).parent, Some(70_000), "{topo}");
+        }
     }
 
     proptest! {

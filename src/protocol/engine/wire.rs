@@ -19,8 +19,7 @@ use crate::job::{Address, Endpoint};
 #[doc(hidden)]
 pub const VERSION: u8 = 2;
 
-/// The most that one message may hold. A full exchange among a million Open MPI ranks, at a few
-/// hundred bytes each, needs under half of it.
+/// The most that one message may hold. A collective's data has no limit, as it goes in pieces.
 pub const MAX_BYTES: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -114,6 +113,8 @@ pub(crate) struct Envelope {
     pub header: Header,
     pub feature: Feature,
     body: Bytes,
+    /// As it came.
+    pub whole: Bytes,
 }
 
 impl Header {
@@ -144,7 +145,7 @@ impl Envelope {
         let feature =
             Feature::numbered(feature).context("it is malformed: its feature is unknown")?;
         let header = Header { from: Endpoint::at(address, index), to, series, relay };
-        Ok(Self { header, feature, body: bytes.slice_ref(body) })
+        Ok(Self { header, feature, body: bytes.slice_ref(body), whole: bytes.clone() })
     }
 
     pub fn read<M: Message>(&self) -> Result<M> {

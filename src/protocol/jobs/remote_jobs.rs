@@ -27,6 +27,9 @@ const CONNECTED_GRACE: Duration = Duration::from_secs(3);
 /// How long a job that is gone is remembered. Asking about it again gives the same refusal.
 const MEMORY: Duration = Duration::from_secs(5);
 
+/// A failed job with more ranks than this is announced in one event, and not in one for each.
+const MOST_SINGLE_DEATHS: u32 = 64;
+
 #[derive(Default)]
 pub struct RemoteJobs {
     /// The jobs that have been asked about, with the requests that wait for the answer.
@@ -197,8 +200,11 @@ impl RemoteJobs {
         if self.has_connected_to(job) {
             let dead =
                 if state.failure.is_some() { state.map.all_ranks() } else { state.dead.clone() };
-            for rank in dead.without(known_dead).iter() {
-                cx.emit(Effect::Died(Proc { job, rank }));
+            let dead = dead.without(known_dead);
+            if state.failure.is_some() && dead.len() > MOST_SINGLE_DEATHS {
+                cx.emit(Effect::JobDied(job));
+            } else {
+                dead.iter().for_each(|rank| cx.emit(Effect::Died(Proc { job, rank })));
             }
         }
         let Some(failure) = &state.failure else { return };

@@ -13,7 +13,7 @@ use crate::protocol::engine::context::Context;
 use crate::protocol::engine::deadlines::Deadlines;
 use crate::protocol::engine::io::{Effect, Ticket, Time};
 
-/// A lookup that waits asks the other jobs again and again, at intervals that double up to this.
+/// A lookup that waits looks for jobs to ask again and again, at intervals that double up to this.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
@@ -23,6 +23,9 @@ const FIRST_REMINDER: Duration = Duration::from_millis(100);
 /// How many ports are remembered. For an older one, a wait does not end with the port's job.
 const MAX_PORTS: usize = 1024;
 
+/// Homes that have ended never say so. Above this many all are told to ask again, and the live do.
+const MAX_WAITING_HOMES: usize = 16_384;
+
 pub struct Home {
     pub(super) store: NameStore,
     searches: BTreeMap<SearchId, Search>,
@@ -31,6 +34,8 @@ pub struct Home {
     /// them. Knowing whose a port is lets the wait end with that job.
     ports: LruCache<String, PortOwner>,
     listing_jobs: bool,
+    /// The other homes that are owed a `NamesChanged`.
+    waiting_homes: BTreeSet<Endpoint>,
     /// When a name for one reading was last published, once this job has read another job's names.
     last_offer: Option<Time>,
     timers: Deadlines<(SearchId, Timer)>,
@@ -60,6 +65,8 @@ struct Search {
     wants_job_list: bool,
     /// The homes that owe a lookup that does not wait their answer, once they have been listed.
     unanswered: Option<BTreeSet<Endpoint>>,
+    /// The homes that have nothing for a lookup that waits, and will say when they may have.
+    exhausted: BTreeSet<Endpoint>,
 }
 
 impl Default for Home {
@@ -70,6 +77,7 @@ impl Default for Home {
             last_search: 0,
             ports: LruCache::unbounded(),
             listing_jobs: false,
+            waiting_homes: BTreeSet::new(),
             last_offer: None,
             timers: Deadlines::default(),
         }
@@ -90,6 +98,7 @@ impl Home {
                 if names.iter().any(|name| name.persistence == Persistence::FirstRead) {
                     self.last_offer = self.last_offer.and(Some(cx.now));
                 }
+                self.tell_waiting_homes(cx);
                 self.store.publish(names, from.broker())
             }
             NameRequest::Unpublish { publisher, keys } => {
@@ -124,9 +133,28 @@ impl Home {
             pause,
             wants_job_list: false,
             unanswered: None,
+            exhausted: BTreeSet::new(),
         };
         self.searches.insert(id, search);
         self.try_to_answer(cx, id, !waits && !asks_other_jobs);
+    }
+
+    pub(super) fn tell_of_next_change(&mut self, cx: &mut Context, home: Endpoint) {
+        if self.waiting_homes.len() >= MAX_WAITING_HOMES {
+            self.tell_waiting_homes(cx);
+        }
+        self.waiting_homes.insert(home);
+    }
+
+    fn tell_waiting_homes(&mut self, cx: &mut Context) {
+        let homes = std::mem::take(&mut self.waiting_homes);
+        cx.send_to_all(homes.into_iter().collect(), PublishMessage::NamesChanged {});
+    }
+
+    pub(super) fn on_names_changed(&mut self, home: Endpoint) {
+        for search in self.searches.values_mut() {
+            search.exhausted.remove(&home);
+        }
     }
 
     fn retry_all(&mut self, cx: &mut Context) {
@@ -222,9 +250,19 @@ impl Home {
     /// `homes` are the leaders of the user's other jobs.
     pub fn on_jobs_listed(&mut self, cx: &mut Context, homes: &[Address]) {
         self.listing_jobs = false;
-        for id in self.searches_where(|search| search.wants_job_list) {
+        // Long waits share a list, and so fall into step: the job gets one a second.
+        let takes_list = |search: &Search| search.wants_job_list || search.pause == LONGEST_PAUSE;
+        for id in self.searches_where(takes_list) {
             let Some(search) = self.searches.get_mut(&id) else { continue };
+            let publisher = self.store.publisher_for(&search.lookup);
             let mut to: Vec<_> = homes.iter().copied().map(Endpoint::home).collect();
+            // Whose names will do changes when a client reads `PORT:accept`, so that one is asked anew.
+            let is_partner = |home: &Endpoint| {
+                publisher.is_some_and(|publisher| Endpoint::home(publisher.job.home) == *home)
+            };
+            let exhausted = std::mem::take(&mut search.exhausted);
+            search.exhausted =
+                to.extract_if(.., |home| exhausted.contains(home) && !is_partner(home)).collect();
             if search.lookup.wait_for == 0 {
                 to.retain(|home| {
                     search.unanswered.as_ref().is_none_or(|owing| owing.contains(home))
@@ -236,7 +274,6 @@ impl Home {
                 }
             }
             let (lookup, broker) = (search.lookup.clone(), search.from.broker());
-            let publisher = self.store.publisher_for(&lookup);
             cx.send_to_all(
                 to,
                 PublishMessage::RemoteLookup { search: id, lookup, broker, publisher },
@@ -289,6 +326,9 @@ impl Home {
         }
         let Some(search) = self.searches.get_mut(&id) else { return };
         search.add(found);
+        if search.lookup.wait_for > 0 {
+            search.exhausted.insert(from);
+        }
         let was_last =
             search.unanswered.as_mut().is_some_and(|owing| owing.remove(&from) && owing.is_empty());
         self.try_to_answer(cx, id, was_last);
@@ -298,6 +338,7 @@ impl Home {
         for name in names {
             self.store.keep(name);
         }
+        self.tell_waiting_homes(cx);
         self.retry_all(cx);
     }
 

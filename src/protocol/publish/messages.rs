@@ -21,5 +21,7 @@ messages! {
         5 => RemoteNames { search: SearchId, found: Vec<Stored> },
         /// Gives back names for one reading that came too late for their lookup.
         6 => Unread { names: Vec<Stored> },
+        /// Once, to a home that has had `RemoteNames` for a lookup that waits: ask again.
+        7 => NamesChanged {},
     }
 }

@@ -6,6 +6,7 @@
 //! 1. The rank's node sends `Request` to the home, which sends `Answer`.
 //! 2. For a name that it lacks, the home first sends `RemoteLookup` to the homes of the user's other
 //!    jobs, which send `RemoteNames`.
+//! 3. A lookup that waits asks a job again only when that has sent `NamesChanged`.
 //!
 //! So there is no daemon, names go when their job does, and only the user's own jobs can read them.
 
@@ -76,11 +77,15 @@ impl NameService {
             PublishMessage::RankExited { proc } => self.home.on_rank_exited(proc),
             PublishMessage::RemoteLookup { search, lookup, broker, publisher } => {
                 let found = self.home.store.read(&lookup, broker, publisher);
+                if lookup.wait_for > 0 {
+                    self.home.tell_of_next_change(cx, from);
+                }
                 cx.send(from, PublishMessage::RemoteNames { search, found });
             }
             PublishMessage::RemoteNames { search, found } => {
                 self.home.on_remote_names(cx, from, search, found)
             }
+            PublishMessage::NamesChanged {} => self.home.on_names_changed(from),
             PublishMessage::Unread { names } => self.home.on_unread(cx, names),
         }
     }
