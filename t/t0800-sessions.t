@@ -85,6 +85,14 @@ for library in "${libraries[@]}"; do
         succeeds -N2 -n4 -o "pmix.library=$library" ./client names &&
         succeeds -N2 -n4 -o "pmix.library=$library" ./client exchange 1000
     '
+    test_expect_success "$library shares PMIX_GROUP_INFO from version 6 on, or says that it cannot" '
+        run -N2 -n4 -o verbose -o "pmix.library=$library" ./client group_info
+        if grep "serving with OpenPMIx [45]" err; then
+            grep "pmix.grp.info" err && ! grep done out
+        else
+            printed done
+        fi
+    '
 done
 
 if under_flux && flux_is_at_least 0.76; then

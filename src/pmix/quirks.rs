@@ -20,6 +20,7 @@ pub enum Quirk {
     ReportsFirstCommitOnly,
     RepeatsGroupDestruct,
     GroupMessagesChanged,
+    HidesGroupInfo,
     MisfilesDataOfSeveralJobs,
     ResolvesWithoutHost,
     CrashesOnRankWithoutHost,
@@ -122,6 +123,13 @@ const TABLE: &[Row] = &[
         upstream: "PMIx_Group_construct",
         fault: "changed its messages in 4.2.4 and 6.0, unnegotiated",
         remedy: "ranks from across either change are refused",
+    },
+    Row {
+        quirk: Quirk::HidesGroupInfo,
+        versions: OLDEST..(6, 0, 0),
+        upstream: "pmix_server_grpconstruct",
+        fault: "mixes PMIX_GROUP_INFO into data that it misfiles among jobs",
+        remedy: "a group shares none, and refuses it where it is required",
     },
     Row {
         quirk: Quirk::MisfilesDataOfSeveralJobs,

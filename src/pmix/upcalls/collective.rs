@@ -7,6 +7,7 @@ use flux_pmix_libpmix::sys::*;
 use flux_pmix_libpmix::{serves_groups, version_text};
 
 use super::directives::check_required;
+use super::group_info;
 use super::request::submit;
 use crate::job::{Collective, Kind, Level, Refusal, Reply, Request};
 use crate::pmix::completion::Completion;
@@ -119,18 +120,32 @@ pub unsafe extern "C" fn group(
         let mut members = procs.to_vec();
         members.sort_by_key(|member| (member.nspace, member.rank));
         let describe = move |reply, results: &mut Infos| {
-            if let Reply::Gathered { context, .. } = reply {
+            if let Reply::Gathered { context, data } = reply {
                 results
                     .size(PMIX_GROUP_CONTEXT_ID, context as usize)
                     .procs(PMIX_GROUP_MEMBERSHIP, members);
+                group_info::unpack(&data, results).unwrap_or_else(log_lost_group_info);
             }
         };
         // SAFETY: the callback is this upcall's, and we return success.
         submit_collective(unsafe { Completion::infos(callback, data, describe) }, infos, || {
             check_group_format()?;
-            barrier(Kind::Group(name.unwrap_or_default()), procs, infos)
+            let kind = Kind::Group(name.unwrap_or_default());
+            if !group_info::is_served() {
+                return barrier(kind, procs, infos);
+            }
+            let known = [&COLLECTIVE_DIRECTIVES[..], &[PMIX_GROUP_INFO]].concat();
+            check_required(&kind.to_string(), infos, &known)?;
+            let data = group_info::pack(infos).map_err(log_lost_group_info);
+            let data = data.map_err(|()| Refusal::BadParameter)?;
+            let what = Collective { kind, members: view::members(procs)? };
+            Ok(Request::Collective { what, data, timeout: infos.timeout() })
         })
     })
+}
+
+fn log_lost_group_info(error: anyhow::Error) {
+    post(Upcall::Log(Level::Error, format!("cannot pass PMIX_GROUP_INFO on: {error:#}")));
 }
 
 /// A client that misreads the answer would hang, or give all its communicators one id; see

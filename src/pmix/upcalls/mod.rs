@@ -8,6 +8,7 @@ mod collective;
 mod control;
 mod directives;
 mod events;
+mod group_info;
 mod health;
 mod jobs;
 mod modex;

@@ -98,6 +98,11 @@ impl Infos {
         self.push(key, PMIX_DATA_ARRAY, Data { darray })
     }
 
+    pub fn append(&mut self, unpacked: Unpacked) {
+        self.items.extend(unpacked.items());
+        self.pointees.push(Box::new(unpacked));
+    }
+
     /// A C string that lives as long as these attributes.
     pub fn keep_string(&mut self, text: &[u8]) -> *mut c_char {
         self.keep([text, b"\0"].concat()).cast()

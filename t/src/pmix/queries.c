@@ -60,6 +60,35 @@ CASE (groups)
     MUST (PMIx_Finalize (NULL, 0));
 }
 
+/* As Open MPI 6 does, each rank shares a number in each of two groups, and reads everyone's. */
+CASE (group_info)
+{
+    join ();
+    pmix_proc_t all = peer (PMIX_RANK_WILDCARD);
+    for (size_t round = 0; round < 2; round++) {
+        pmix_info_t own = info (PMIX_GROUP_LOCAL_CID, &(size_t){ 100 * round + self.rank }, PMIX_SIZE), *results;
+        pmix_info_t directives[] = {
+            info (PMIX_GROUP_ASSIGN_CONTEXT_ID, NULL, PMIX_BOOL),
+            info (PMIX_GROUP_INFO, &(pmix_data_array_t){ PMIX_INFO, 1, &own }, PMIX_DATA_ARRAY),
+        };
+        size_t count, context = 0;
+        directives[1].flags |= PMIX_INFO_REQD;
+        MUST (PMIx_Group_construct (round ? "second" : "first", &all, 1, directives, 2, &results, &count));
+        for (size_t i = 0; i < count; i++)
+            if (strcmp (results[i].key, PMIX_GROUP_CONTEXT_ID) == 0)
+                context = results[i].value.data.size;
+        pmix_info_t in_group = info (PMIX_GROUP_CONTEXT_ID, &context, PMIX_SIZE);
+        in_group.flags |= PMIX_INFO_QUALIFIER;
+        for (pmix_rank_t rank = 0; rank < job_size; rank++) {
+            pmix_proc_t member = peer (rank);
+            pmix_value_t *number;
+            MUST (PMIx_Get (&member, PMIX_GROUP_LOCAL_CID, &in_group, 1, &number));
+            REQUIRE (number->type == PMIX_SIZE && number->data.size == 100 * round + rank);
+        }
+    }
+    leave ();
+}
+
 /* beget [PROGRAM]: spawns `offspring`, and reads its data without connecting to it. */
 CASE (beget)
 {
