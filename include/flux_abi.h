@@ -13,6 +13,7 @@
 #include <sys/types.h>
 
 #define ABI_NODEID_ANY 0xFFFFFFFFu
+#define ABI_NODEID_UPSTREAM 0xFFFFFFFEu
 #define ABI_RPC_NORESPONSE 1
 #define ABI_POLLIN 1
 #define ABI_JOB_URGENCY_DEFAULT 16
@@ -89,6 +90,7 @@ const struct taskmap *flux_shell_get_taskmap (flux_shell_t *);
 char *taskmap_encode (const struct taskmap *, int flags);
 int flux_shell_add_completion_ref (flux_shell_t *, const char *format, ...);
 int flux_shell_remove_completion_ref (flux_shell_t *, const char *format, ...);
+void flux_shell_killall (flux_shell_t *, int signal);
 int flux_shell_service_register (flux_shell_t *, const char *method, flux_msg_handler_f, void *);
 int flux_shell_add_event_handler (flux_shell_t *, const char *topic, flux_msg_handler_f, void *);
 int flux_shell_plugstack_call (flux_shell_t *, const char *topic, flux_plugin_arg_t *);

@@ -67,6 +67,12 @@ test_expect_success 'a finalize that hangs costs neither the job nor its status'
     test_expect_code 3 run -N2 -o "pmix.library=$PWD/hang.so" sh -c "exit 3" &&
     grep "libpmix did not stop" err
 '
+! under_flux || test_expect_success 'a signal during teardown does not keep the shell from cleaning up' '
+    rm finalizing &&
+    in_background -n1 -o "pmix.library=$PWD/hang.so" sh -c "echo \$PPID \$FLUX_JOB_TMPDIR >shell" &&
+    eventually test -e finalizing && read -r shell tmpdir <shell && kill -TERM $shell &&
+    finished && absent "$tmpdir"
+'
 
 short_job='printenv PMIX_SERVER_TMPDIR OMPI_MCA_btl_sm_backing_directory && exec "$0" barrier'
 many_short_jobs () {

@@ -60,14 +60,14 @@ test_expect_success 'Open MPI: a crash before MPI_Init, and a missing MPI_Finali
     ends_with 139 -N2 -n4 "$mpi" crash_early 2 && said "rank 2 on $host was killed by SIGSEGV before PMIx_Init" &&
     ends_with 1 -N2 -n4 "$mpi" skip_finalize && said "rank 3 on $host exited with code 0 without finalizing"
 '
-test_expect_success 'a lost shell' '
+test_expect_success 'a lost shell, whose directory in memory is gone after the next job' '
     rm -f ready.* && in_background -N3 -n3 sh -c "echo \$PPID \$OMPI_MCA_btl_sm_backing_directory >shell.\$PMIX_RANK
         exec $client slow 2" &&
     eventually test -e ready.0 -a -e ready.1 -a -e ready.2 &&
     read -r shell shm_dir <shell.2 && date +%s%3N >fault && kill -KILL $shell &&
     ! finished && within 2000 fault &&
     said "rank 2 on $host was lost with its shell or broker; 2 ranks were waiting for it" &&
-    eventually absent "$shm_dir" && touch go
+    run -n1 true && eventually absent "$shm_dir" && touch go
 '
 
 test_expect_success 'ranks that never use PMIx may end when they like' '

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::api::broker::{Broker, job_name};
 use super::api::shell::Shell;
+use super::shm_dir::ShmDir;
 use super::{jobspec, neighbours, output, universe};
 use crate::job::spawn::Origin;
 use crate::job::{
@@ -21,7 +22,6 @@ use crate::launch::multi_prog;
 use crate::launch::plan::{self, Plan};
 use crate::launch::resource_request::per_slot;
 use crate::launch::resource_set::ResourceSet;
-use crate::launch::scratch::ScratchDir;
 use crate::node::Setup;
 use crate::protocol::Overlay;
 
@@ -43,7 +43,7 @@ pub fn switches(shell: Shell) -> Result<Value> {
 }
 
 /// The job, and the directory in memory that it must not outlive.
-pub fn job(shell: Shell) -> Result<(Job, Setup, ScratchDir)> {
+pub fn job(shell: Shell) -> Result<(Job, Setup, ShmDir)> {
     let options = Options::parse(&shell.option(c"pmix")?)?;
     let policies = Policies::parse(&shell.option(c"pmix")?)?;
     let plan = Option::<Plan>::deserialize(shell.option(plan::OPTION)?)
@@ -71,7 +71,7 @@ pub fn job(shell: Shell) -> Result<(Job, Setup, ScratchDir)> {
     let map = JobMap { id: info.jobid, name, layout, nodes, hosts, fault_tolerant };
     let tmpdir =
         PathBuf::from(variables.get("FLUX_JOB_TMPDIR").context("FLUX_JOB_TMPDIR is not set")?);
-    let shm_dir = ScratchDir::in_memory(&tmpdir)?;
+    let shm_dir = ShmDir::new(&tmpdir)?;
     let affinity = shell.option(c"cpu-affinity")?.as_str().unwrap_or_default().to_owned();
     let (universe, mode, jobspec) = (options.universe, policies.spawn, &info.jobspec);
     let question =

@@ -23,6 +23,8 @@ pub enum Mail {
     After(Duration, Work),
     /// The job is ending, so the shell need not wait for the leader's word.
     Release,
+    /// This node's broker can no longer reach the instance's first.
+    CutOff,
     Failure(Error),
 }
 

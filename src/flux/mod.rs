@@ -2,6 +2,7 @@
 
 mod api;
 mod children;
+mod cut_off;
 mod describe;
 mod discovery;
 mod eventlog;
@@ -20,6 +21,7 @@ mod plugin;
 mod reminder;
 mod service;
 mod setxid;
+mod shm_dir;
 mod universe;
 
 use std::ffi::{CStr, c_int};
@@ -88,7 +90,10 @@ fn on_topic(shell: Shell, topic: &CStr, arguments: &Arguments) -> Result<()> {
         b"task.fork" => with_plugin(plugin::Plugin::task_forked),
         b"task.exit" => with_plugin(plugin::Plugin::task_exited),
         b"shell.lost" => with_plugin(|plugin| plugin.shell_lost(&arguments.get()?)),
-        b"shell.exit" => plugin::stop(),
+        b"shell.exit" => {
+            with_plugin(plugin::Plugin::kill_abandoned_tasks);
+            plugin::stop();
+        }
         b"mustache.render.pmix-braces" => arguments.answer(&json!({ "result": "{{" }))?,
         _ => {}
     }

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use nix::sched::sched_setaffinity;
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
@@ -20,11 +21,11 @@ use super::api::task::Task;
 use super::host::FluxHost;
 use super::mailbox::{self, Mail, Work};
 use super::other_jobs::fatal_exception;
-use super::{describe, eventlog, exit_timeout, jobspec, line_buffering, output, service};
+use super::shm_dir::ShmDir;
+use super::{cut_off, describe, eventlog, exit_timeout, jobspec, line_buffering, output, service};
 use crate::job::command::Command;
 use crate::job::{Ending, IdSet, JobId, Level, NodeIndex, Rank};
 use crate::launch::binding::cpu_set;
-use crate::launch::scratch::ScratchDir;
 use crate::node::{Host, Node};
 use crate::protocol::{ChildEvent, Input, wire};
 
@@ -52,7 +53,7 @@ pub struct Plugin {
     _wakeup_watcher: Watcher,
     /// libpmix's thread writes to this when there are upcalls.
     wakeups: Arc<EventFd>,
-    _shm_dir: ScratchDir,
+    _shm_dir: ShmDir,
 }
 
 /// Runs `body` if the plugin is running, and then reads the mailbox. An error or a panic fails the
@@ -94,6 +95,10 @@ pub fn start(shell: Shell) -> Result<()> {
     shell.serve(service::OUTPUT, on_output)?;
     shell.serve(service::CLAIM, on_claim)?;
     shell.serve(service::COMMAND, on_command)?;
+    shell.serve(service::CUT_OFF, on_cut_off)?;
+    if job.address().node != 0 {
+        cut_off::watch(host.broker);
+    }
     if job.map.fault_tolerant && job.is_leader() {
         // Flux ends a job when it loses a critical shell, and by default all are.
         let critical = json!({ "id": job.map.id, "ranks": "0" });
@@ -141,9 +146,23 @@ pub fn start(shell: Shell) -> Result<()> {
 
 pub fn stop() {
     if let Some(mut plugin) = PLUGIN.with(|slot| slot.try_borrow_mut().ok()?.take()) {
+        outlast_signals();
         output::do_without_leader();
         plugin.host.exiting = true;
         plugin.node.stop(&mut plugin.host);
+    }
+}
+
+/// A signal that comes after the reactor has stopped would kill the shell as that unblocks it, just
+/// before it removes the job's directory. Flux sends one after each exception, as we are stopping.
+fn outlast_signals() {
+    // Unlike "ignore", a handler is not passed on to a program that another plugin may still run.
+    extern "C" fn do_nothing(_: libc::c_int) {}
+    let action =
+        SigAction::new(SigHandler::Handler(do_nothing), SaFlags::SA_RESTART, SigSet::empty());
+    for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGALRM] {
+        // SAFETY: the handler does nothing, and stays mapped. This fails only for a bad signal.
+        let _ = unsafe { sigaction(signal, &action) };
     }
 }
 
@@ -189,9 +208,29 @@ impl Plugin {
             }
             Mail::After(delay, work) => self.planned.push((Instant::now() + delay, work)),
             Mail::Release => self.host.release(),
+            Mail::CutOff => {
+                self.end_cut_off();
+                self.tell_cut_off()?;
+            }
             Mail::Failure(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// Only the shells behind this broker get the message, and their brokers have higher numbers.
+    fn tell_cut_off(&self) -> Result<()> {
+        let (job, topic) = (self.node.job(), service::topic(self.host.job, service::CUT_OFF));
+        let mut others = job.map.nodes.iter().filter(|&node| node > job.address().node);
+        others.try_for_each(|node| self.host.broker.post(&topic, node, b""))
+    }
+
+    fn end_cut_off(&mut self) {
+        self.host.shell.signal_tasks(libc::SIGKILL);
+        self.signal_inside_ranks(libc::SIGKILL);
+        let host = self.node.job().host();
+        let text = format!("{host} is cut off from the Flux instance, so its ranks were killed");
+        output::log(Level::Error, &text);
+        self.host.release();
     }
 
     fn signal_inside_ranks(&self, signal: i32) {
@@ -257,6 +296,14 @@ impl Plugin {
         Ok(())
     }
 
+    /// A shell whose broker has died exits at once, and would leave its tasks running.
+    pub fn kill_abandoned_tasks(&mut self) -> Result<()> {
+        if self.tasks_running > 0 {
+            self.host.shell.signal_tasks(libc::SIGKILL);
+        }
+        Ok(())
+    }
+
     /// Flux tells the leader alone.
     pub fn shell_lost(&mut self, arguments: &Value) -> Result<()> {
         let node =
@@ -310,6 +357,13 @@ fn on_message(request: Request) {
 
 fn on_ping(request: Request) {
     request.respond(&json!({ "format": wire::VERSION })).unwrap_or_else(refuse);
+}
+
+fn on_cut_off(_: Request) {
+    with_plugin(|plugin| {
+        plugin.end_cut_off();
+        Ok(())
+    });
 }
 
 fn on_claim(request: Request) {

@@ -22,6 +22,9 @@ pub const CLAIM: &CStr = c"pmix-claim";
 /// Takes a user's command. Flux admits only the job's owner and the instance's.
 pub const COMMAND: &CStr = c"pmix-command";
 
+/// Tells a shell that a broker above its own has lost its parent.
+pub const CUT_OFF: &CStr = c"pmix-cut-off";
+
 /// A method of the shells of one of this user's jobs.
 pub fn topic(job: JobId, method: &CStr) -> String {
     format!("{}-shell-{}.{}", getuid(), job_name(job), method.to_string_lossy())

@@ -8,6 +8,7 @@
 #define SAME(name) _Static_assert (ABI_##name == FLUX_##name, #name)
 
 SAME (NODEID_ANY);
+SAME (NODEID_UPSTREAM);
 SAME (RPC_NORESPONSE);
 SAME (POLLIN);
 SAME (JOB_URGENCY_DEFAULT);

@@ -1,7 +1,7 @@
 /* A libpmix that passes everything on to the real one, and lets tests watch and disturb it.
  *
  *   SPY_LOG         a file to which each call of the teardown appends its name
- *   SPY_HANG        finalize never returns
+ *   SPY_HANG        finalize makes the file "finalizing", and never returns
  *   SPY_VERSION     the version that it claims on one node
  *   SPY_UNHOOKABLE  it passes for the library that holds the sockets, so the host finds none
  *   SPY_UNSEEN      it reports a connection that no socket has had
@@ -10,6 +10,7 @@
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pmix.h>
 #include <pmix_server.h>
 #include <stdio.h>
@@ -48,6 +49,7 @@ pmix_status_t PMIx_server_finalize (void)
 #ifdef SPY_HANG
 pmix_status_t PMIx_server_finalize (void)
 {
+    close (creat ("finalizing", 0600));
     for (int i = 0; i < 120; i++)
         sleep (1);
     return PMIX_ERROR;

@@ -167,6 +167,11 @@ impl Shell {
             .map(drop)
     }
 
+    pub fn signal_tasks(self, signal: i32) {
+        // SAFETY: the shell is valid.
+        unsafe { flux_shell_killall(self.0, signal) }
+    }
+
     /// Only the job's user and the instance's owner can reach the method.
     pub fn serve(self, method: &CStr, handler: fn(Request)) -> Result<()> {
         // SAFETY: the shell is valid and copies the name. It only hands the argument back.
