@@ -82,6 +82,10 @@ keep_mpi_local () {
     [ "$(open_mpi_major)" -ge 5 ] || shared_memory=vader
     export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,$shared_memory,tcp OMPI_MCA_btl_tcp_if_include=lo
     export OMPI_MCA_osc=^ucx OMPI_MCA_coll=^ucc,hcoll OMPI_MCA_mpi_yield_when_idle=1
+    # The TCP transport of Open MPI 6 refuses another node at an address of this one. UCX does not.
+    if [ "$(open_mpi_major)" -ge 6 ]; then
+        export OMPI_MCA_pml=ucx OMPI_MCA_pml_ucx_{tls,devices}=any UCX_TLS=self,sm,tcp UCX_NET_DEVICES=lo
+    fi
 }
 
 # Builds the programs of t/src against the Open MPI on PATH, into $TEST_BUILD.
