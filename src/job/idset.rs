@@ -66,6 +66,10 @@ impl IdSet {
         Self(self.0.intersection(&other.0).collect())
     }
 
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.ranges().any(|range| other.0.overlaps(&range))
+    }
+
     pub fn contains(&self, id: u32) -> bool {
         self.0.contains(&id)
     }

@@ -9,6 +9,7 @@ mod collective;
 pub mod command;
 mod description;
 mod event;
+pub(crate) mod hardware;
 #[doc(hidden)]
 pub mod hostfile;
 pub mod hostlist;

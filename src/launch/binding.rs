@@ -2,14 +2,15 @@
 //!
 //! Flux binds a task after forking it and tells no plugin, so its choice is worked out again here.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::sched::CpuSet;
 
 pub use crate::job::Binding;
 use crate::job::IdSet;
+use crate::job::hardware::{Hardware, parse_cpuset};
 use crate::job::mapping::Object;
 
 /// The CPUs that this process may run on, and its children will.
@@ -87,40 +88,18 @@ impl Binding {
         let sets = match (policy, policy.strip_prefix("map:")) {
             ("per-task", _) => {
                 let topology = topology.context("cpu-affinity=per-task needs libhwloc")?;
-                let mut objects = objects(topology).context("cannot read the hwloc topology")?;
+                let mut objects = Hardware::parse(topology)?.objects;
                 let mut cores = objects.remove(&Object::Core).unwrap_or_default();
                 cores.iter_mut().for_each(|core| *core = core.intersection(&self.cpus));
                 cores.retain(|core| !core.is_empty());
                 deal_out(&cores, ranks)
             }
-            (_, Some(map)) => map.split_terminator(';').map(cpuset).collect::<Result<_>>()?,
+            (_, Some(map)) => map.split_terminator(';').map(parse_cpuset).collect::<Result<_>>()?,
             _ => Vec::new(),
         };
         let sets = if sets.is_empty() { vec![self.cpus.clone()] } else { sets };
         Ok(sets.into_iter().cycle().take(ranks).collect())
     }
-}
-
-/// The CPUs of every object in an hwloc XML, in logical order.
-pub(super) fn objects(topology: &str) -> Result<BTreeMap<Object, Vec<IdSet>>> {
-    let options = roxmltree::ParsingOptions { allow_dtd: true, ..Default::default() };
-    let mut objects = BTreeMap::<_, Vec<_>>::new();
-    for element in roxmltree::Document::parse_with_options(topology, options)?.descendants() {
-        let kind = match element.attribute("type") {
-            Some("Package") => Object::Package,
-            Some("NUMANode") => Object::Numa,
-            Some("L3Cache") => Object::L3Cache,
-            Some("L2Cache") => Object::L2Cache,
-            Some("L1Cache") => Object::L1Cache,
-            Some("Core") => Object::Core,
-            Some("PU") => Object::HwThread,
-            _ => continue,
-        };
-        if let Some(cpus) = element.attribute("cpuset") {
-            objects.entry(kind).or_default().push(cpuset(cpus)?);
-        }
-    }
-    Ok(objects)
 }
 
 /// Shares cores out in proportion to their CPUs, with the outcome of `hwloc_distrib`: a core too
@@ -139,19 +118,6 @@ fn deal_out(cores: &[IdSet], ranks: usize) -> Vec<IdSet> {
         }
     }
     sets
-}
-
-/// Reads a list (`0-3`), a taskset mask (`0xff`) or hwloc's words (`0x00000001,,0x0`).
-fn cpuset(text: &str) -> Result<IdSet> {
-    if !text.starts_with("0x") {
-        return text.parse();
-    }
-    let words = text.split(',').map(|word| format!("{:0>8}", word.trim_start_matches("0x")));
-    let digits: String = words.collect();
-    ensure!(digits.chars().all(|c| c.is_ascii_hexdigit()), "{text:?} is not a CPU mask");
-    let nibbles = digits.chars().rev().filter_map(|digit| digit.to_digit(16));
-    let bits = nibbles.flat_map(|nibble| (0..4).map(move |bit| nibble >> bit & 1 == 1));
-    Ok((0..).zip(bits).filter_map(|(cpu, set)| set.then_some(cpu)).collect())
 }
 
 #[cfg(test)]

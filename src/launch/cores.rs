@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::binding::objects;
 use crate::job::IdSet;
+use crate::job::hardware::Hardware;
 use crate::job::mapping::{BindTo, MapBy, Mapping, Object, RankBy};
 
 /// The cores that a job has on this node.
@@ -28,11 +28,8 @@ impl Cores {
     /// The job has the cores of the hwloc XML that are among `cpus`, and if it says which by their
     /// `logical` numbers, only those.
     pub fn new(topology: Option<&str>, cpus: &IdSet, logical: Option<&IdSet>) -> Result<Self> {
-        let mut objects = topology
-            .map(objects)
-            .transpose()
-            .context("cannot read the hwloc topology")?
-            .unwrap_or_default();
+        let mut objects =
+            topology.map(Hardware::parse).transpose()?.map(|node| node.objects).unwrap_or_default();
         let all_cores =
             objects.entry(Object::Core).or_insert_with(|| cpus.iter().map(IdSet::one).collect());
         let mut own = IdSet::default();

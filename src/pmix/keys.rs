@@ -10,6 +10,8 @@ use super::library::Library;
 use super::quirks::Quirk;
 use super::topology::Topology;
 use super::values::infos::Infos;
+use crate::job::hardware::Hardware;
+use crate::job::mapping::Object;
 use crate::job::{IdSet, Job, JobMap, NodeIndex, Proc, Rank};
 use crate::launch::environment;
 
@@ -42,7 +44,7 @@ pub fn of_job(
     }
     add_apps(&mut infos, job);
     add_this_node(&mut infos, job);
-    add_local_ranks(&mut infos, library, job, tenancy, topology, cpus);
+    add_local_ranks(&mut infos, job, tenancy, topology.map(|it| &it.hardware), cpus);
     if job.has_remote_keys() {
         add_other_nodes(&mut infos, job);
         add_remote_ranks(&mut infos, job);
@@ -187,40 +189,33 @@ fn add_node(infos: &mut Infos, job: &Job, node: NodeIndex) {
 
 fn add_local_ranks(
     infos: &mut Infos,
-    library: &Library,
     job: &Job,
     tenancy: &Tenancy,
-    topology: Option<&Topology>,
+    hardware: Option<&Hardware>,
     cpus: &BTreeMap<Rank, IdSet>,
 ) {
-    let mut localities = BTreeMap::new();
+    let mut places = BTreeMap::new();
     let mut ranks_in_package = BTreeMap::new();
     for (local_rank, (&rank, cpus)) in (0..=u16::MAX).zip(cpus) {
-        let locality = localities.entry(cpus).or_insert_with(|| topology?.locality(library, cpus));
+        let place = places.entry(cpus).or_insert_with(|| {
+            hardware.map(|node| (node.touched(Object::Package, cpus), node.locality(cpus)))
+        });
         infos.nested(PMIX_PROC_DATA, |infos| {
             let node_rank = local_rank.saturating_add(tenancy.first_node_rank);
             add_place(infos, job, rank, job.node(), [local_rank, node_rank]);
             infos
                 .string(PMIX_PROCDIR, job.rank_dir(rank).as_os_str().as_bytes())
                 .string(PMIX_CPUSET, cpus.to_string());
-            if let Some(locality) = locality {
-                let package = locality.split(':').find(|level| level.starts_with("SK"));
-                let count = ranks_in_package.entry(package.map(str::to_owned)).or_insert(0u16);
+            if let Some((packages, locality)) = place {
+                let count = ranks_in_package.entry(packages.clone()).or_insert(0u16);
                 infos.u16(PMIX_PACKAGE_RANK, *count);
                 *count = count.saturating_add(1);
-                if let Some(levels) = confining_levels(locality) {
-                    infos.string(PMIX_LOCALITY_STRING, levels);
+                if let Some(locality) = locality {
+                    infos.string(PMIX_LOCALITY_STRING, &*locality);
                 }
             }
         });
     }
-}
-
-/// The levels of a locality, as in `SK0:CR0-3`, that hold the rank in one object. Open MPI takes
-/// ranks to share any level at which their objects overlap.
-fn confining_levels(locality: &str) -> Option<String> {
-    let levels: Vec<_> = locality.split(':').filter(|level| !level.contains([',', '-'])).collect();
-    (!levels.is_empty()).then(|| levels.join(":"))
 }
 
 fn add_remote_ranks(infos: &mut Infos, job: &Job) {

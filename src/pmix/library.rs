@@ -29,7 +29,6 @@ functions!(pub(super) Api {
     fn PMIx_server_deregister_resources(
         *mut pmix_info_t, usize, pmix_op_cbfunc_t, *mut c_void
     ) -> pmix_status_t;
-    fn PMIx_server_generate_locality_string(*const pmix_cpuset_t, *mut *mut c_char) -> pmix_status_t;
     fn PMIx_Register_event_handler(
         *mut pmix_status_t, usize, *mut pmix_info_t, usize,
         pmix_notification_fn_t, pmix_hdlr_reg_cbfunc_t, *mut c_void

@@ -71,7 +71,11 @@ impl Server {
             inbox::log(Level::Debug, line);
         }
         let guarded = sockets::install(library, job.map.fault_tolerant);
-        let topology = Topology::load(library, job.topology.as_deref())
+        let on_unfit = |error| {
+            let text = format!("discovering the topology, as the host's is unfit: {error:#}");
+            inbox::log(Level::Debug, text);
+        };
+        let topology = Topology::load(&library.handle, job.topology.as_deref(), on_unfit)
             .inspect_err(|error| {
                 inbox::log(Level::Warning, format!("ranks get no topology: {error:#}"))
             })

@@ -1,90 +1,170 @@
-//! The machine's topology, through the libhwloc that libpmix itself uses.
+//! The machine's topology: XML for the ranks, and a handle of libpmix's own libhwloc for the server.
 
 use std::ffi::{CString, c_char, c_int, c_ulong, c_void};
 use std::ptr;
 
-use anyhow::{Result, ensure};
-use flux_pmix_libpmix::functions;
-use flux_pmix_libpmix::sys::*;
+use anyhow::{Error, Result, ensure};
+use flux_pmix_libpmix::{Handle, functions};
 
-use super::library::Library;
 use super::values::view;
-use crate::job::IdSet;
+use crate::job::hardware::Hardware;
 
 functions!(Hwloc {
     fn hwloc_get_api_version() -> u32;
     fn hwloc_topology_init(*mut *mut c_void) -> c_int;
+    fn hwloc_topology_set_synthetic(*mut c_void, *const c_char) -> c_int;
     fn hwloc_topology_set_xmlbuffer(*mut c_void, *const c_char, c_int) -> c_int;
     fn hwloc_topology_set_io_types_filter(*mut c_void, c_int) -> c_int;
     fn hwloc_topology_load(*mut c_void) -> c_int;
+    fn hwloc_topology_destroy(*mut c_void);
     fn hwloc_topology_export_xmlbuffer(*mut c_void, *mut *mut c_char, *mut c_int, c_ulong) -> c_int;
     fn hwloc_free_xmlbuffer(*mut c_void, *mut c_char);
-    fn hwloc_bitmap_alloc() -> *mut c_void;
-    fn hwloc_bitmap_list_sscanf(*mut c_void, *const c_char) -> c_int;
-    fn hwloc_bitmap_free(*mut c_void);
 });
 
 const KEEP_IMPORTANT_DEVICES: c_int = 3;
+/// The format that every hwloc 2 reads.
+const COMMON_FORMAT: &str = "2.0";
 
-/// Never destroyed: the server borrows it, and may outlive a teardown that ran out of time.
 pub struct Topology {
-    hwloc: Hwloc,
+    /// Never destroyed: the server borrows it, and may outlive a teardown that ran out of time.
     pub handle: *mut c_void,
     pub xml: String,
+    pub hardware: Hardware,
 }
 
 // SAFETY: hwloc's topology belongs to no thread, and is only read once it has been loaded.
 unsafe impl Send for Topology {}
 
+enum Source<'a> {
+    /// A machine of one CPU. The server discovers the real one if it is given none, but has no use
+    /// for it: ranks load the XML, and their localities come from [`Hardware`].
+    Placeholder,
+    Xml(&'a str),
+    Discovery,
+}
+
 impl Topology {
-    /// Loads the host's XML, which is several times faster, or else looks at the machine.
-    pub fn load(library: &Library, xml: Option<&str>) -> Result<Self> {
-        let hwloc = Hwloc::find(&library.handle)?;
-        let mut handle = ptr::null_mut();
-        // SAFETY: these calls follow hwloc's documented order, on a handle that init filled in.
-        // The C string outlives the load, and the exported one is copied before it is freed.
-        let xml = unsafe {
-            ensure!((hwloc.hwloc_get_api_version)() >> 16 == 2, "libpmix does not use hwloc 2");
-            ensure!((hwloc.hwloc_topology_init)(&mut handle) == 0, "hwloc_topology_init failed");
-            if let Some(xml) = xml {
-                let (text, size) = (CString::new(xml)?, c_int::try_from(xml.len() + 1)?);
-                let set = (hwloc.hwloc_topology_set_xmlbuffer)(handle, text.as_ptr(), size);
-                ensure!(
-                    set == 0 && (hwloc.hwloc_topology_load)(handle) == 0,
-                    "hwloc refused the XML"
-                );
-                xml.to_owned()
-            } else {
-                (hwloc.hwloc_topology_set_io_types_filter)(handle, KEEP_IMPORTANT_DEVICES);
-                ensure!((hwloc.hwloc_topology_load)(handle) == 0, "hwloc_topology_load failed");
-                let (mut text, mut size) = (ptr::null_mut(), 0);
-                let exported =
-                    (hwloc.hwloc_topology_export_xmlbuffer)(handle, &mut text, &mut size, 0);
-                ensure!(exported == 0, "hwloc_topology_export_xmlbuffer failed");
-                let xml = view::string(text).unwrap_or_default();
-                (hwloc.hwloc_free_xmlbuffer)(handle, text);
-                xml
-            }
-        };
-        Ok(Self { hwloc, handle, xml })
+    /// Takes the host's XML if the ranks' hwloc can read it, and otherwise looks at the machine.
+    pub fn load(libpmix: &Handle, xml: Option<&str>, on_unfit: fn(Error)) -> Result<Self> {
+        let hwloc = Hwloc::find(libpmix)?;
+        // SAFETY: the call has no arguments and needs no set-up.
+        let major = unsafe { (hwloc.hwloc_get_api_version)() } >> 16;
+        ensure!(major == 2, "libpmix does not use hwloc 2");
+        match xml.map(|xml| Self::of_host(&hwloc, xml)) {
+            Some(Ok(topology)) => return Ok(topology),
+            Some(Err(error)) => on_unfit(error),
+            None => {}
+        }
+        Self::exported(&hwloc, Source::Discovery)
     }
 
-    /// The sockets, caches and cores that `cpus` touch. The server must be running.
-    pub fn locality(&self, library: &Library, cpus: &IdSet) -> Option<String> {
-        let list = CString::new(cpus.to_string()).ok()?;
-        let mut text = ptr::null_mut();
-        // SAFETY: the bitmap is from the hwloc that libpmix uses, which only reads the set. The
-        // string that it returns is from malloc and ours.
+    /// Loading a real node's XML into hwloc takes longer than all the rest of a start.
+    fn of_host(hwloc: &Hwloc, xml: &str) -> Result<Self> {
+        let hardware = Hardware::parse(xml)?;
+        if hardware.format.as_deref() != Some(COMMON_FORMAT) || hardware.objects.is_empty() {
+            return Self::exported(hwloc, Source::Xml(xml));
+        }
+        Ok(Self { handle: hwloc.load(Source::Placeholder)?, xml: xml.to_owned(), hardware })
+    }
+
+    fn exported(hwloc: &Hwloc, source: Source) -> Result<Self> {
+        let handle = hwloc.load(source)?;
+        let (mut text, mut size) = (ptr::null_mut(), 0);
+        // SAFETY: the handle is loaded, and the exported string is copied before it is freed.
+        let xml = unsafe {
+            let status = (hwloc.hwloc_topology_export_xmlbuffer)(handle, &mut text, &mut size, 0);
+            ensure!(status == 0, "hwloc_topology_export_xmlbuffer failed");
+            let xml = view::string(text).unwrap_or_default();
+            (hwloc.hwloc_free_xmlbuffer)(handle, text);
+            xml
+        };
+        Ok(Self { handle, hardware: Hardware::parse(&xml)?, xml })
+    }
+}
+
+impl Hwloc {
+    fn load(&self, source: Source) -> Result<*mut c_void> {
+        let xml = CString::new(if let Source::Xml(xml) = source { xml } else { "" })?;
+        let size = c_int::try_from(xml.as_bytes_with_nul().len())?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: these calls follow hwloc's documented order, on a handle that init filled in.
+        // The C string outlives the load.
         unsafe {
-            let bitmap = ptr::NonNull::new((self.hwloc.hwloc_bitmap_alloc)())?.as_ptr();
-            if (self.hwloc.hwloc_bitmap_list_sscanf)(bitmap, list.as_ptr()) == 0 {
-                let cpuset = pmix_cpuset_t { source: c"hwloc".as_ptr().cast_mut(), bitmap };
-                (library.api.PMIx_server_generate_locality_string)(&cpuset, &mut text);
+            ensure!((self.hwloc_topology_init)(&mut handle) == 0, "hwloc_topology_init failed");
+            (self.hwloc_topology_set_io_types_filter)(handle, KEEP_IMPORTANT_DEVICES);
+            let status = match source {
+                Source::Placeholder => {
+                    (self.hwloc_topology_set_synthetic)(handle, c"pu:1".as_ptr())
+                }
+                Source::Xml(_) => (self.hwloc_topology_set_xmlbuffer)(handle, xml.as_ptr(), size),
+                Source::Discovery => 0,
+            };
+            let loaded = status == 0 && (self.hwloc_topology_load)(handle) == 0;
+            if !loaded {
+                (self.hwloc_topology_destroy)(handle);
             }
-            (self.hwloc.hwloc_bitmap_free)(bitmap);
-            let locality = view::string(text);
-            libc::free(text.cast());
-            locality
+            ensure!(loaded, "hwloc refused to load it");
+        }
+        Ok(handle)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::IdSet;
+    use crate::job::mapping::Object;
+
+    /// The CPU of no real machine.
+    const CPU: u32 = 8191;
+
+    fn machine(root: &str) -> String {
+        let cpuset = format!("0x80000000{}0x0", ",".repeat(CPU as usize / 32));
+        let sets = format!(
+            r#"cpuset="{cpuset}" complete_cpuset="{cpuset}" nodeset="0x1" complete_nodeset="0x1""#
+        );
+        format!(
+            r#"<?xml version="1.0" encoding="UTF-8"?>
+{root}
+<object type="Machine" os_index="0" {sets}>
+<object type="NUMANode" os_index="0" {sets}/><object type="PU" os_index="{CPU}" {sets}/>
+</object></topology>"#
+        )
+    }
+
+    fn load(xml: &str) -> (Topology, bool) {
+        // SAFETY: this is the system's hwloc, and it stays loaded.
+        let hwloc =
+            unsafe { Handle::open(Some("libhwloc.so.15"), libc::RTLD_NOW | libc::RTLD_NODELETE) };
+        let topology = Topology::load(&hwloc.unwrap(), Some(xml), drop).unwrap();
+        let is_the_hosts = topology.hardware.objects[&Object::HwThread] == [IdSet::one(CPU)];
+        (topology, is_the_hosts)
+    }
+
+    #[test]
+    fn the_common_format_reaches_the_ranks_as_it_is() {
+        let xml = machine(r#"<topology version="2.0">"#);
+        let (topology, is_the_hosts) = load(&xml);
+        assert!(is_the_hosts);
+        assert_eq!(topology.xml, xml);
+    }
+
+    #[test]
+    fn another_format_is_converted_if_hwloc_reads_it() {
+        let (topology, is_the_hosts) = load(&machine(r#"<topology version="2.1">"#));
+        assert!(is_the_hosts);
+        assert_eq!(topology.hardware.format.as_deref(), Some(COMMON_FORMAT));
+    }
+
+    #[test]
+    fn a_topology_that_hwloc_refuses_falls_back_to_discovery() {
+        let whole = machine(r#"<topology version="2.0">"#);
+        let cut_short = whole.strip_suffix("</object></topology>").unwrap();
+        let empty = r#"<topology version="2.0"></topology>"#;
+        for xml in [&machine(r#"<topology version="9.0">"#), cut_short, empty, "", "no XML"] {
+            let (topology, is_the_hosts) = load(xml);
+            assert!(!is_the_hosts, "{xml}");
+            assert_eq!(topology.hardware.format.as_deref(), Some(COMMON_FORMAT));
         }
     }
 }

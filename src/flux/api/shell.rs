@@ -150,7 +150,7 @@ impl Shell {
         // SAFETY: the shell is valid, and lends a C string if it succeeds.
         unsafe {
             let found = flux_shell_get_hwloc_xml(self.0, &mut xml) == 0 && !xml.is_null();
-            found.then(|| CStr::from_ptr(xml).to_string_lossy().into_owned())
+            found.then(|| CStr::from_ptr(xml).to_str().ok())?.map(str::to_owned)
         }
     }
 
