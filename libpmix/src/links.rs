@@ -58,6 +58,18 @@ impl Closure {
         closure
     }
 
+    /// Like `find`, but passes over the libraries in between unread once the name is known. Where
+    /// a name is looked for does not depend on them.
+    pub fn find_named(mut self, is_wanted: impl Fn(&str) -> bool) -> Option<Needed> {
+        loop {
+            if let Some(place) = self.queue.iter().position(|(name, ..)| is_wanted(name)) {
+                self.queue.drain(..place);
+                return self.next();
+            }
+            self.next()?;
+        }
+    }
+
     fn follow(&mut self, links: Links, inherited_rpath: Vec<PathBuf>) {
         let rpath = [links.rpath, inherited_rpath].concat();
         let first = if links.runpath.is_empty() { &rpath[..] } else { &[] };

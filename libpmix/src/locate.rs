@@ -95,7 +95,7 @@ pub fn executable(word: &str, cwd: &Path, variables: &Variables) -> Option<PathB
 /// The file of the library that a program links under a name with this start.
 #[doc(hidden)]
 pub fn linked_by(program: &Path, name: &str, variables: &Variables) -> Option<PathBuf> {
-    Closure::of(program, variables).find(|needed| needed.name.starts_with(name))?.path
+    Closure::of(program, variables).find_named(|needed| needed.starts_with(name))?.path
 }
 
 /// Open MPI 5 kept the name of libmpi, and dropped libopen-rte along with PMI-1.
@@ -131,7 +131,7 @@ fn open_mpi_beside(program: &Path, variables: &Variables) -> Option<PathBuf> {
 
 /// The libpmix that the program loads, unless that is too old to serve.
 fn used_by(program: &Path, variables: &Variables) -> Option<PathBuf> {
-    let libpmix = Closure::of(program, variables).find(|needed| needed.name == SONAME)?;
+    let libpmix = Closure::of(program, variables).find_named(|needed| needed == SONAME)?;
     let path = libpmix.path.filter(|path| can_serve(path))?;
     if libpmix.in_system { Some(SONAME.into()) } else { path.canonicalize().ok() }
 }
