@@ -1,11 +1,11 @@
 #!/bin/bash
-# Runs a command in a Flux instance of five hosts whose brokers talk over TCP. It needs root.
+# Runs a command in a Flux instance of six hosts whose brokers talk over TCP. It needs root.
 #
 #   t/hosts.sh COMMAND...
 #
 # Each host has its own name, network and /dev/shm. Host N is the network namespace hostN, and its
 # eth0 is wired to portN of the bridge in the namespace `switch`. Nothing has a route out. The brokers'
-# tree is 0 -> 1 -> 3 -> 4 and 0 -> 2, and Flux gives a link up when that has been silent for 20 s.
+# tree is 0 -> 1 -> 3 -> 4, 0 -> 2 and 0 -> 5. Flux gives a link up when that has been silent for 20 s.
 set -euo pipefail
 
 # As the first process of its own namespaces, this takes all processes and networks along when it ends.
@@ -18,13 +18,13 @@ printf '%s: files\n' passwd group hosts >$config/nsswitch.conf
 echo '127.0.0.1 localhost' >$config/hosts
 cat >$config/flux.toml <<END
 tbon.topo = "custom"
-resource = { noverify = true, config = [ { hosts = "host[0-4]", cores = "0-1" } ] }
+resource = { noverify = true, config = [ { hosts = "host[0-5]", cores = "0-1" } ] }
 bootstrap.curve_cert = "$config/curve.cert"
 END
 
 ip netns add switch
 ip -netns switch link add bridge up type bridge
-parents=("" host0 host0 host1 host3)
+parents=("" host0 host0 host1 host3 host0)
 for number in "${!parents[@]}"; do
     host=host$number address=198.51.100.1$number
     ip netns add $host
@@ -46,7 +46,7 @@ broker () {
         flux broker --config-path=$config/flux.toml -Slog-stderr-level=2 "${@:2}"
 }
 
-for host in host{1..4}; do
+for host in host{1..5}; do
     broker "$host" </dev/null &
 done
 broker host0 "$@"

@@ -40,6 +40,18 @@ fn a_crash_outranks_an_abort_unless_it_may_have_followed_from_it() {
     }
 }
 
+/// A broker notices that its neighbour is dead only when it next writes to it.
+#[test]
+fn every_node_is_written_to_while_an_abort_is_held() {
+    let (mut sim, job) = three_ranks();
+    sim.latency_per_link = Some(ms(1));
+    sim.run_for(ms(1000));
+    sim.loads.clear();
+    sim.after(ms(0), job.address(1), Input::Abort { rank: 1, status: 14 });
+    assert_eq!(failure_within(&mut sim, 100), None);
+    assert!(sim.loads.contains_key(&job.address(2)));
+}
+
 #[test]
 fn only_a_rank_that_has_not_finalized_and_succeeded_starts_the_exit_timer() {
     for (finalizes, code, status) in [(true, 0, None), (true, 3, Some(3)), (false, 0, Some(1))] {

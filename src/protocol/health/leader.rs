@@ -137,6 +137,11 @@ impl Leader {
 
     /// Open MPI often aborts over a rank that has failed, and that failure says more.
     pub fn on_abort(&mut self, cx: &Context, rank: Rank, status: u8) {
+        // A broker notices a neighbour's death only when it writes to it, so all nodes are asked.
+        if self.verdict == Verdict::None {
+            self.wait_table.outdate(cx);
+            self.timers.set_unless_sooner(Timer::Review, cx.now);
+        }
         let has_failed =
             |exit: &RankExit| matches!(exit.cause, Cause::Ended(ending) if ending.status() > 0);
         match self.unfinalized {
