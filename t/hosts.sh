@@ -27,9 +27,9 @@ ip -netns switch link add bridge up type bridge
 parents=("" host0 host0 host1 host3 host0)
 for number in "${!parents[@]}"; do
     host=host$number address=198.51.100.1$number
-    ip netns add $host
-    ip -netns switch link add port$number up master bridge type veth peer eth0 netns $host
-    printf '%s\n' "address add $address/24 dev eth0" 'link set '{eth0,lo}' up' | ip -netns $host -batch -
+    ip netns add "$host"
+    ip -netns switch link add "port$number" up master bridge type veth peer eth0 netns "$host"
+    printf '%s\n' "address add $address/24 dev eth0" 'link set '{eth0,lo}' up' | ip -netns "$host" -batch -
     echo "$address $host" >>$config/hosts
     printf '%s\n' '[[bootstrap.hosts]]' "host = '$host'" {bind,connect}" = 'tcp://$address:9000'" \
         ${parents[number]:+"parent = '${parents[number]}'"} >>$config/flux.toml
