@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::Endpoint;
 
-/// Small enough for a broker to take from its heap and keep in its cache.
-pub const PIECE_BYTES: usize = 64 << 10;
+/// Enough pieces for all levels of the tree to be sending at once. Each costs the brokers a message.
+const PIECES: usize = 16;
+const SMALLEST_PIECE: usize = 64 << 10;
+const LARGEST_PIECE: usize = 1 << 20;
 
 /// The data that has been sent ahead of an `Up` or a `Down`, which carries only the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,9 +29,10 @@ pub struct Pieces {
 /// The pieces to send ahead, each with its offset, and the rest.
 pub fn cut(source: Endpoint, mut data: Bytes) -> (Vec<(u64, Bytes)>, Option<Ahead>, Bytes) {
     let (mut pieces, mut length) = (Vec::new(), 0);
-    while data.len() > PIECE_BYTES + PIECE_BYTES / 2 {
-        pieces.push((length, data.split_to(PIECE_BYTES)));
-        length += PIECE_BYTES as u64;
+    let size = (data.len() / PIECES).clamp(SMALLEST_PIECE, LARGEST_PIECE);
+    while data.len() > size + size / 2 {
+        pieces.push((length, data.split_to(size)));
+        length += size as u64;
     }
     (pieces, (length > 0).then_some(Ahead { source, length }), data)
 }
