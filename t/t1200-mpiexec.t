@@ -90,9 +90,10 @@ test_expect_success 'so does the time limit' '
 test_expect_success OMPI5 'the deaths that a fault-tolerant job survives do not fail it' '
     runs --with-ft ulfm --oversubscribe -n 3 app reduce_on && printed done
 '
-test_expect_success OMPI5 'a program may be a process set' '
-    runs --oversubscribe -n 3 --pset ocean app pset ocean && printed 3 3 3 &&
-    ! runs --oversubscribe -n 3 app pset ocean
+test_expect_success 'a program may be a process set' '
+    runs --oversubscribe -n 1 --pset ice "$client" pset ocean : -n 2 --pset ocean "$client" pset ocean &&
+    printed "2 sets: ice,ocean" "1 ocean" "2 ocean" done &&
+    ! runs --oversubscribe -n 3 "$client" pset ocean
 '
 test_expect_success 'flags that mean nothing here are accepted, and others refused by name' '
     runs --allow-run-as-root -q --prefix /opt -n 1 true && runs --version && grep "Open MPI" out &&

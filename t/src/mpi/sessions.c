@@ -76,16 +76,18 @@ CASE (sessions)
     }
 }
 
-/* pset NAME: each rank prints the size of that process set. */
+/* pset NAME: each rank prints its rank in that process set, and the set's size.
+ * Open MPI 5.0 writes past the end of such a group, under mpirun too, so this needs version 6. */
 CASE (pset)
 {
     MPI_Session session;
     MPI_Group group;
-    int size;
+    int rank, size;
     MPI_Session_init (MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
     MPI_Group_from_session_pset (session, args[0], &group);
+    MPI_Group_rank (group, &rank);
     MPI_Group_size (group, &size);
-    printf ("%d\n", size);
+    printf ("%d of %d\n", rank, size);
     MPI_Group_free (&group);
     MPI_Session_finalize (&session);
 }

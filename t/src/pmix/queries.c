@@ -34,6 +34,29 @@ CASE (table)
     leave ();
 }
 
+/* pset NAME: rank 0 prints all process sets, and the members of that one. Open MPI 6 finds those
+ * by the query, and Open MPI 5 by each rank's key. */
+CASE (pset)
+{
+    pmix_info_t named = info (PMIX_PSET_NAME, args[0], PMIX_STRING), *results;
+    pmix_query_t query = { (char *[]){ PMIX_QUERY_PSET_MEMBERSHIP, NULL }, &named, 1 };
+    size_t count;
+    join ();
+    if (self.rank == 0)
+        printf ("%zu sets: %s\n", ask (PMIX_QUERY_NUM_PSETS, NULL)->data.size,
+                ask (PMIX_QUERY_PSET_NAMES, NULL)->data.string);
+    MUST (PMIx_Query_info (&query, 1, &results, &count));
+    REQUIRE (count == 1);
+    pmix_data_array_t *members = results->value.data.darray;
+    for (pmix_proc_t *member = members->array; members->size-- > 0; member++) {
+        pmix_value_t *name;
+        MUST (PMIx_Get (member, PMIX_PSET_NAME, NULL, 0, &name));
+        if (self.rank == 0)
+            printf ("%u %s\n", member->rank, name->data.string);
+    }
+    leave ();
+}
+
 /* tool SERVER_PID */
 CASE (tool)
 {
