@@ -57,6 +57,17 @@ fn the_time_is_that_of_the_roots_link_however_deep_the_tree() {
 }
 
 #[test]
+fn a_result_that_no_node_passes_on_is_not_cut_small() {
+    const NODES: u32 = 16;
+    let messages_at_root = |share: usize| {
+        let mut sim = Simulator::new(0, Overlay::flat(NODES));
+        assert_eq!(lengths_after_exchange(&mut sim, NODES, share), [share * 16; 16]);
+        sim.loads.values().map(|load| load.messages).max()
+    };
+    assert_eq!(messages_at_root(64 << 10), messages_at_root(1));
+}
+
+#[test]
 fn an_exchange_may_be_larger_than_any_message() {
     let share = wire::MAX_BYTES / 2 + 1;
     let mut sim = Simulator::new(0, Overlay::flat(2));

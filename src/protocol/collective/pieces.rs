@@ -26,10 +26,16 @@ pub struct Pieces {
     pieces: Vec<Bytes>,
 }
 
-/// The pieces to send ahead, each with its offset, and the rest.
-pub fn cut(source: Endpoint, mut data: Bytes) -> (Vec<(u64, Bytes)>, Option<Ahead>, Bytes) {
+/// The pieces to send ahead, each with its offset, and the rest. In a tree of `one_level` no node
+/// passes them on, so small ones would gain nothing.
+pub fn cut(
+    source: Endpoint,
+    mut data: Bytes,
+    one_level: bool,
+) -> (Vec<(u64, Bytes)>, Option<Ahead>, Bytes) {
     let (mut pieces, mut length) = (Vec::new(), 0);
-    let size = (data.len() / PIECES).clamp(SMALLEST_PIECE, LARGEST_PIECE);
+    let smallest = if one_level { LARGEST_PIECE } else { SMALLEST_PIECE };
+    let size = (data.len() / PIECES).clamp(smallest, LARGEST_PIECE);
     while data.len() > size + size / 2 {
         pieces.push((length, data.split_to(size)));
         length += size as u64;

@@ -9,6 +9,8 @@ pub struct Place {
     pub view: u64,
     pub parent: Option<Endpoint>,
     pub children: Vec<Endpoint>,
+    /// Whether every other node of the collective is a child of this one.
+    pub is_parent_of_all: bool,
     /// Whether members may die. Only then are rounds counted, which keeps a slot for good.
     pub changeable: bool,
 }
@@ -41,6 +43,8 @@ impl Place {
                 _ => place.children.extend(roots),
             }
         }
+        let nodes: usize = jobs.iter().map(|(_, brokers)| brokers.len() as usize).sum();
+        place.is_parent_of_all = place.children.len() + 1 == nodes;
         Ok(place)
     }
 }

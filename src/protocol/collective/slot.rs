@@ -220,7 +220,8 @@ impl Slot {
             State::Gathering => {
                 let data = self.data_of_branch(entry)?;
                 let Some(parent) = entry.place.parent else { return Some(data) };
-                let (round, (pieces, ahead, data)) = (self.round, pieces::cut(cx.me, data));
+                let round = self.round;
+                let (pieces, ahead, data) = pieces::cut(cx.me, data, false);
                 for (offset, data) in pieces {
                     cx.send(parent, PieceOfUp { key, round, offset, data });
                 }
@@ -272,7 +273,8 @@ impl Slot {
 
     pub fn complete_as_root(&mut self, cx: &mut Context, key: Key, context: u64, all: Bytes) {
         let Some(Entry { place, .. }) = self.entries.front() else { return };
-        let (round, (pieces, ahead, rest)) = (self.round, pieces::cut(cx.me, all.clone()));
+        let round = self.round;
+        let (pieces, ahead, rest) = pieces::cut(cx.me, all.clone(), place.is_parent_of_all);
         if !place.children.is_empty() {
             for (offset, data) in pieces {
                 cx.send_to_all(place.children.clone(), PieceOfDown { key, round, offset, data });
