@@ -63,6 +63,8 @@ CASE (launch)
     join ();
     listen_for (&(pmix_status_t){ PMIX_EVENT_JOB_END }, 1);
     for (int round = 0; round < atoi (args[0]) && (self.rank == 0 || getenv ("ALL")); round++) {
+        /* No event comes if the test kills our shell, and Flux then leaves us running. */
+        alarm (120);
         if (PMIx_Spawn (&notify, 1, apps, count, child) != PMIX_SUCCESS)
             puts ("refused");
         else
