@@ -27,6 +27,11 @@ impl Completion {
         self.give(answer);
     }
 
+    /// For an upcall that libpmix has answered, or has dropped, by itself.
+    pub(super) fn withhold(mut self) {
+        self.0 = None;
+    }
+
     fn give(&mut self, answer: Answer) {
         if let Some(give) = self.0.take()
             && CALLBACKS_VALID.load(Ordering::Acquire)
@@ -92,7 +97,7 @@ impl Completion {
     ) -> Self {
         Self(Some(Box::new(
             move |answer| {
-                if is_still_owed() { self.give(answer) } else { drop(self.0.take()) }
+                if is_still_owed() { self.give(answer) } else { self.withhold() }
             },
         )))
     }

@@ -15,6 +15,7 @@ pub enum Quirk {
     CompletesWithoutLostRank,
     ClosesBeforeDeletingEvents,
     DelaysAcknowledgement,
+    KeepsTimerAfterUpcall,
     CallbacksNeedItsThread,
     RepeatsDirectModex,
     ReportsFirstCommitOnly,
@@ -88,6 +89,13 @@ const TABLE: &[Row] = &[
         upstream: "PMIx_Deregister_event_handler",
         fault: "gets no reply, so the next request waits 40 ms for an ACK",
         remedy: "TCP_QUICKACK is set after such a request",
+    },
+    Row {
+        quirk: Quirk::KeepsTimerAfterUpcall,
+        versions: ALL,
+        upstream: "pmix_server_connect, and 4.2's pmix_server_grpconstruct",
+        fault: "arms a timer for each rank, and lets it run while the host has the collective",
+        remedy: "the timer is armed once, and stopped at the upcall",
     },
     Row {
         quirk: Quirk::CallbacksNeedItsThread,

@@ -9,11 +9,11 @@ use anyhow::Result;
 use libc::{iovec, sockaddr, socklen_t};
 use nix::errno::Errno;
 
-use super::admit;
 use super::got::{self, Redirect};
 use super::hook::{self, with_observer};
-use super::libevent::{EV_READ, Event, Libevent};
+use super::libevent::{Callback, EV_READ, Event, Function, Libevent};
 use super::requests::HEADER_BYTES;
+use super::{admit, trace};
 use crate::pmix::descriptors::shortage;
 use crate::pmix::guard::catch_panic;
 use crate::pmix::inbox::{Upcall, post};
@@ -21,10 +21,13 @@ use crate::pmix::library::Library;
 use crate::pmix::values::view;
 
 pub fn redirect_libevent(library: &Library) -> Result<()> {
-    let original = Libevent::of(library)?.event_assign as _;
-    let redirect = Redirect { name: c"event_assign", original, replacement: event_assign as _ };
-    // SAFETY: the library stays loaded and has no thread yet. The signature is libevent's.
-    unsafe { got::redirect(library.api.PMIx_server_setup_fork as _, &[redirect]) }
+    let Libevent { event_assign: assign, event_del: delete, .. } = *Libevent::of(library)?;
+    let redirects = [
+        Redirect { name: c"event_assign", original: assign as _, replacement: event_assign as _ },
+        Redirect { name: c"event_del", original: delete as _, replacement: event_del as _ },
+    ];
+    // SAFETY: the library stays loaded and has no thread yet. The signatures are libevent's.
+    unsafe { got::redirect(library.api.PMIx_server_setup_fork as _, &redirects) }
 }
 
 pub fn redirect_libc(library: &Library) -> Result<()> {
@@ -123,16 +126,18 @@ unsafe extern "C" fn send(
 unsafe extern "C" fn writev(descriptor: c_int, parts: *const iovec, count: c_int) -> isize {
     catch_panic(-1, || {
         // SAFETY: libpmix lends the parts and their bytes for this call.
-        let (size, first) = unsafe {
-            let parts = view::slice(parts, count as usize);
-            let first =
-                parts.first().map(|part| view::slice(part.iov_base.cast::<u8>(), part.iov_len));
-            (parts.iter().map(|part| part.iov_len).sum(), first.unwrap_or_default())
+        let bytes: Vec<_> = unsafe {
+            let parts = view::slice(parts, count as usize).iter();
+            parts.map(|part| view::slice(part.iov_base.cast::<u8>(), part.iov_len)).collect()
         };
         // A reply starts with its header as a part of its own.
-        if first.len() == HEADER_BYTES {
-            with_observer(|observer| observer.answered(descriptor, first));
+        if let [header, body @ ..] = &bytes[..]
+            && header.len() == HEADER_BYTES
+        {
+            let body = body.first().copied().unwrap_or_default();
+            with_observer(|observer| observer.answered(descriptor, header, body));
         }
+        let size = bytes.iter().map(|part| part.len()).sum();
         // SAFETY: these are the arguments that libpmix meant for writev.
         let written = unsafe { libc::writev(descriptor, parts, count) };
         ignore_departure(descriptor, Errno::result(written), size)
@@ -154,7 +159,9 @@ unsafe extern "C" fn read(descriptor: c_int, buffer: *mut c_void, size: usize) -
             Ok(count @ 1..) => {
                 // SAFETY: the kernel has just filled this much of the buffer.
                 let bytes = unsafe { view::slice(buffer.cast::<u8>(), count as usize) };
-                if with_observer(|observer| observer.received(descriptor, bytes)) {
+                let received = with_observer(|observer| observer.received(descriptor, bytes));
+                trace::note_read(received.traced);
+                if received.may_get_no_reply {
                     acknowledge_now(descriptor);
                 }
             }
@@ -190,17 +197,30 @@ unsafe extern "C" fn event_assign(
     base: *mut c_void,
     descriptor: c_int,
     kinds: c_short,
-    callback: *mut c_void,
+    function: Function,
     argument: *mut c_void,
 ) -> c_int {
     catch_panic(-1, || {
         let Some(libevent) = Libevent::found() else { return -1 };
-        // Most events only move work to libpmix's thread, and have no descriptor.
-        if descriptor >= 0 {
-            // SAFETY: the hook keeps the event only for a client's descriptor, and until its close.
-            hook::note_event(descriptor, unsafe { Event::new(event) }, kinds & EV_READ != 0);
+        // SAFETY: the hook keeps the event only until its descriptor's close, or its deletion.
+        let (own, mut callback) = (unsafe { Event::new(event) }, Callback { function, argument });
+        match (descriptor, kinds) {
+            (0.., _) => hook::note_event(descriptor, own, kinds & EV_READ != 0),
+            (_, 0) => callback = trace::wrap_timer(own, callback),
+            _ => callback = trace::wrap_queued(callback),
         }
-        // SAFETY: these are the arguments that libpmix meant for event_assign.
-        unsafe { (libevent.event_assign)(event, base, descriptor, kinds, callback, argument) }
+        let Callback { function, argument } = callback;
+        // SAFETY: these are the arguments that libpmix meant for event_assign, or their wrappers.
+        unsafe { (libevent.event_assign)(event, base, descriptor, kinds, function, argument) }
+    })
+}
+
+unsafe extern "C" fn event_del(event: *mut c_void) -> c_int {
+    catch_panic(-1, || {
+        // SAFETY: this is the event that libpmix meant to delete, and it is not kept.
+        unsafe {
+            trace::note_deleted(&Event::new(event));
+            Libevent::found().map_or(-1, |libevent| (libevent.event_del)(event))
+        }
     })
 }

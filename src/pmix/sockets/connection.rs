@@ -8,7 +8,7 @@ use flux_pmix_libpmix::Version;
 use nix::unistd::{getegid, geteuid};
 
 use super::requests::{self, Blocking, Command, Fence, Format, HEADER_BYTES};
-use crate::job::{Awaited, Kind, Proc, Stage};
+use crate::job::{Awaited, Kind, Members, Proc, Stage};
 
 /// Open MPI 5 makes up to this many fences in `MPI_Init`.
 const START_UP_FENCES: u32 = 4;
@@ -22,9 +22,9 @@ pub struct Connection {
     /// Whether libpmix has reported the connection too.
     pub confirmed: bool,
     pub can_park: bool,
-    /// The unanswered requests by their tags. `None` for one that names what we do not know.
-    pub waits: BTreeMap<u32, (Instant, Option<Awaited>)>,
-    format: Format,
+    /// By their tags.
+    pub waits: BTreeMap<u32, Unanswered>,
+    pub format: Format,
     /// The header and what matters of the body of the request that is coming in.
     partial: Vec<u8>,
     received: usize,
@@ -43,12 +43,29 @@ pub enum State {
     Dropped,
 }
 
-/// A request that has come in whole.
+/// A request that the client waits in.
+pub struct Unanswered {
+    pub since: Instant,
+    /// `None` if it names what we do not know.
+    pub awaited: Option<Awaited>,
+    /// Whether it is a fence that no upcall has reported yet.
+    pub is_unreported_fence: bool,
+}
+
+/// What some bytes from a client have completed.
+#[derive(Default)]
+pub struct Received {
+    pub begins_wait: bool,
+    pub may_get_no_reply: bool,
+    pub traced: Option<Traced>,
+}
+
+/// The requests that are followed through libpmix.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Received {
-    Fence,
-    OtherWait,
-    NoWait,
+pub enum Traced {
+    Collective,
+    /// By this rank, or else by a tool.
+    Query(Option<Proc>),
 }
 
 impl Connection {
@@ -81,14 +98,17 @@ impl Connection {
         }
         let request = std::mem::take(&mut self.partial);
         self.received = 0;
+        let mut traced = None;
         match command(&request) {
             Some(Command::Finalize) if self.state == State::Open => self.state = State::Finalized,
             Some(Command::RegisterEvents) => self.handles_events = true,
-            _ => {}
+            Some(Command::Query) => traced = Some(Traced::Query(self.proc)),
+            Some(Command::Finalize | Command::Get) | None => {}
+            Some(_) => traced = Some(Traced::Collective),
         }
         let Some(Blocking { mut awaited, fence }) = format.blocking(&request[HEADER_BYTES..])
         else {
-            return Some(Received::NoWait);
+            return Some(Received { begins_wait: false, may_get_no_reply: true, traced });
         };
         if let Some(stage) = fence.and_then(|fence| self.stage_of(fence))
             && let Some(Awaited::Collective(what)) = awaited.take()
@@ -96,9 +116,10 @@ impl Connection {
             awaited = Some(Awaited::Stage(stage, what));
         }
         if self.state == State::Open {
-            self.waits.insert(tag, (Instant::now(), awaited));
+            let (since, is_unreported_fence) = (Instant::now(), fence.is_some());
+            self.waits.insert(tag, Unanswered { since, awaited, is_unreported_fence });
         }
-        Some(if fence.is_some() { Received::Fence } else { Received::OtherWait })
+        Some(Received { begins_wait: true, may_get_no_reply: false, traced })
     }
 
     /// Open MPI registers its event handlers, starts up with fences that say whether to collect
@@ -119,13 +140,20 @@ impl Connection {
     }
 
     pub fn collective(&self) -> Option<&Kind> {
-        self.waits.values().find_map(|(_, awaited)| Some(&awaited.as_ref()?.collective()?.kind))
+        self.waits.values().find_map(|wait| Some(&wait.awaited.as_ref()?.collective()?.kind))
     }
 
     /// Whether a request of this client's may be waiting for `proc`.
     pub fn may_await(&self, proc: Proc) -> bool {
-        self.waits
-            .values()
-            .any(|(_, awaited)| awaited.as_ref().is_none_or(|known| known.needs(proc)))
+        self.waits.values().any(|wait| wait.awaited.as_ref().is_none_or(|known| known.needs(proc)))
+    }
+
+    /// Marks this client's oldest request for such a fence as reported. Returns whether it had one.
+    pub fn report_fence(&mut self, members: &Members) -> bool {
+        let matches = |wait: &&mut Unanswered| {
+            let what = wait.awaited.as_ref().and_then(Awaited::collective);
+            wait.is_unreported_fence && what.is_none_or(|what| what.members == *members)
+        };
+        self.waits.values_mut().find(matches).map(|wait| wait.is_unreported_fence = false).is_some()
     }
 }

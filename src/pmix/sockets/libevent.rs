@@ -10,8 +10,20 @@ use crate::pmix::library::Library;
 
 pub const EV_READ: c_short = 0x02;
 
+pub type Function = unsafe extern "C" fn(c_int, c_short, *mut c_void);
+
+/// What libevent calls when an event comes.
+#[derive(Clone, Copy)]
+pub struct Callback {
+    pub function: Function,
+    pub argument: *mut c_void,
+}
+
+// SAFETY: we never look behind the pointer, and hand it back only on libpmix's own thread.
+unsafe impl Send for Callback {}
+
 functions!(pub Libevent {
-    fn event_assign(*mut c_void, *mut c_void, c_int, c_short, *mut c_void, *mut c_void) -> c_int;
+    fn event_assign(*mut c_void, *mut c_void, c_int, c_short, Function, *mut c_void) -> c_int;
     fn event_del(*mut c_void) -> c_int;
     fn event_active(*mut c_void, c_int, c_short);
 });
@@ -30,8 +42,9 @@ impl Libevent {
     }
 }
 
-/// An event of a connection. It is part of libpmix's record of the peer, which is freed only after
-/// the descriptor has been closed, and we forget the event at that close.
+/// The event of a connection, or the timer of a collective. libpmix frees the first only after it
+/// has closed the descriptor, and the second after it has deleted the event. We forget them then.
+#[derive(PartialEq)]
 pub struct Event(*mut c_void);
 
 // SAFETY: libpmix turns libevent's locking on, so any thread may use an event.
@@ -39,12 +52,12 @@ unsafe impl Send for Event {}
 
 impl Event {
     /// # Safety
-    /// `event` is being assigned to a client's descriptor, and is not used after that is closed.
+    /// `event` is libpmix's, and is not used after its descriptor is closed or its timer deleted.
     pub unsafe fn new(event: *mut c_void) -> Self {
         Self(event)
     }
 
-    /// Keeps libpmix from being called for the socket.
+    /// Keeps libpmix from being called for the event.
     pub fn suspend(&self) {
         if let Some(libevent) = LIBEVENT.get() {
             // SAFETY: the event is valid, as the type says, and may be deleted any number of times.

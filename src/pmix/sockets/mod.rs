@@ -4,7 +4,8 @@
 //!   from blocking libpmix;
 //! - `observe` sees what each rank waits for, which libpmix tells only once all local members have
 //!   arrived, and keeps a rank's departure from libpmix while that would spoil a collective;
-//! - `calls` are the functions that libpmix is made to call for both, and `got` makes it.
+//! - `trace` tells who has asked a query, and keeps libpmix from timing out a collective twice;
+//! - `calls` are the functions that libpmix is made to call for all that, and `got` makes it.
 //!
 //! The upcalls check what has been observed. At the first mismatch the hook says so and stops
 //! observing, and `unobserved` takes over the one duty that cannot be dropped.
@@ -18,6 +19,7 @@ mod libevent;
 mod observe;
 mod owner;
 mod requests;
+mod trace;
 mod unobserved;
 
 use anyhow::Result;
@@ -28,6 +30,7 @@ use crate::job::{Namespace, Proc, Wait};
 use hook::with_observer;
 use observe::Observer;
 pub use observe::Reported;
+pub use trace::{querying_rank, take_over_time_out};
 pub use unobserved::{note_port, some_rank_is_lost};
 
 /// Must come before the server starts. Returns whether only the job's owner can now connect.

@@ -15,9 +15,9 @@ use std::os::fd::RawFd;
 
 use flux_pmix_libpmix::Version;
 
-use super::connection::{Connection, Received, State};
+use super::connection::{Connection, Received, State, Unanswered};
 use super::requests;
-use crate::job::{Awaited, Collective, Kind, Namespace, Proc, Wait};
+use crate::job::{Awaited, Collective, Kind, Members, Namespace, Proc, Wait};
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
@@ -25,7 +25,7 @@ pub enum Action {
     ReportWaiting,
     /// A connection has ended without finalizing, during this collective if any.
     ReportDropped(Proc, Option<Kind>),
-    /// A connect or disconnect of several jobs is over. It had no upcall if all were local ranks.
+    /// A connect or disconnect of several jobs has succeeded. It had no upcall if all were local ranks.
     ReportCompleted(Collective),
     Park(RawFd),
     /// Have libpmix read the end of the connection again.
@@ -37,9 +37,9 @@ pub enum Action {
 
 /// What an upcall says has happened, and so must have been observed.
 #[derive(Clone, Copy, Debug)]
-pub enum Reported {
+pub enum Reported<'a> {
     Connect(Proc),
-    Fence,
+    Fence(&'a Members),
     Finalize(Proc),
 }
 
@@ -52,8 +52,6 @@ pub struct Observer {
     announced: BTreeSet<Namespace>,
     /// The parked connections of ranks that had finalized.
     to_release: Vec<(RawFd, Proc)>,
-    /// The ranks' requests for fences, less libpmix's upcalls for them.
-    unreported_fences: u64,
     actions: Vec<Action>,
 }
 
@@ -95,27 +93,28 @@ impl Observer {
         std::mem::take(&mut self.actions)
     }
 
-    /// Returns whether the bytes should be acknowledged at once, as no answer may follow.
-    pub fn received(&mut self, descriptor: RawFd, bytes: &[u8]) -> bool {
-        let Some(connection) = self.observed(descriptor) else { return self.knows(descriptor) };
-        let Some(request) = connection.received(bytes) else { return false };
-        let waiter = if request == Received::NoWait { None } else { connection.proc };
-        self.unreported_fences += u64::from(request == Received::Fence);
+    pub fn received(&mut self, descriptor: RawFd, bytes: &[u8]) -> Received {
+        let Some(connection) = self.observed(descriptor) else {
+            return Received { may_get_no_reply: self.knows(descriptor), ..Received::default() };
+        };
+        let received = connection.received(bytes).unwrap_or_default();
+        let waiter = connection.proc.filter(|_| received.begins_wait);
         if waiter.is_some_and(|proc| self.announced.insert(proc.job)) {
             self.actions.push(Action::ReportWaiting);
         }
-        request == Received::NoWait
+        received
     }
 
-    pub fn answered(&mut self, descriptor: RawFd, header: &[u8]) {
+    pub fn answered(&mut self, descriptor: RawFd, header: &[u8], body: &[u8]) {
         if let (Some(connection), Some((tag, _))) =
             (self.observed(descriptor), requests::header(header))
-            && let Some((_, awaited)) = connection.waits.remove(&tag)
+            && let Some(wait) = connection.waits.remove(&tag)
         {
-            if let Some(Awaited::Collective(what)) = awaited
+            if let Some(Awaited::Collective(what)) = wait.awaited
                 && matches!(what.kind, Kind::Connect | Kind::Disconnect)
                 && what.members.jobs().count() > 1
                 && what.members.lowest() == connection.proc
+                && connection.format.is_success(body)
             {
                 self.actions.push(Action::ReportCompleted(what));
             }
@@ -187,7 +186,7 @@ impl Observer {
             let Some(Proc { rank, .. }) = connection.proc.filter(|proc| proc.job == job) else {
                 continue;
             };
-            for (since, awaited) in connection.waits.values() {
+            for Unanswered { since, awaited, .. } in connection.waits.values() {
                 waits.extend(awaited.clone().map(|what| Wait { rank, age: since.elapsed(), what }));
             }
         }
@@ -210,7 +209,7 @@ impl Observer {
             self.release_unawaited();
             self.actions.push(Action::WarnOfMismatch(match reported {
                 Reported::Connect(_) => "a connection went unseen",
-                Reported::Fence => "a fence went unseen",
+                Reported::Fence(_) => "a fence went unseen",
                 Reported::Finalize(_) => "a PMIx_Finalize went unseen",
             }));
         }
@@ -227,10 +226,14 @@ impl Observer {
                     connections.filter(|own| own.proc == Some(proc)).map(|own| own.state).collect();
                 states.is_empty() || states.iter().any(|&state| state != State::Open)
             }
-            Reported::Fence => {
-                let seen = self.unreported_fences > 0;
-                self.unreported_fences = self.unreported_fences.saturating_sub(1);
-                seen
+            // libpmix calls its host once it has a request for each member that is connected.
+            Reported::Fence(members) => {
+                let (mut connected, mut requests) = (BTreeSet::new(), 0);
+                for own in connections.filter(|own| own.state == State::Open) {
+                    connected.extend(own.proc.filter(|&proc| members.contains(proc)));
+                    requests += usize::from(own.report_fence(members));
+                }
+                requests >= connected.len()
             }
         }
     }

@@ -35,12 +35,14 @@ pub enum Command {
     RegisterEvents,
     GroupConstruct,
     GroupDestruct,
+    /// `PMIx_Query_info`, `PMIx_Resolve_peers` or `PMIx_Resolve_nodes`.
+    Query,
 }
 
 impl Command {
     /// Whether it can make a rank wait for others.
     pub fn may_block(self) -> bool {
-        !matches!(self, Self::Finalize | Self::RegisterEvents)
+        !matches!(self, Self::Finalize | Self::RegisterEvents | Self::Query)
     }
 }
 
@@ -108,6 +110,11 @@ impl Format {
         Reader(body, self).command()
     }
 
+    /// A reply starts with its status.
+    pub fn is_success(self, reply: &[u8]) -> bool {
+        Reader(reply, self).one().and_then(Reader::number) == Some(0)
+    }
+
     pub fn blocking(self, body: &[u8]) -> Option<Blocking> {
         let mut reader = Reader(body, self);
         let kind = match reader.command()? {
@@ -122,7 +129,7 @@ impl Format {
                 let awaited = Some(Awaited::Get(Proc { job: job.ok()?, rank }));
                 return Some(Blocking { awaited, fence: None });
             }
-            Command::Finalize | Command::RegisterEvents => return None,
+            Command::Finalize | Command::RegisterEvents | Command::Query => return None,
         };
         let count = reader.one()?.number()?;
         reader.array_of(count)?;
@@ -198,6 +205,7 @@ impl<'a> Reader<'a> {
             [10] => Command::Connect,
             [11] => Command::Disconnect,
             [13] => Command::RegisterEvents,
+            [15 | 37 | 38] => Command::Query,
             [24] => Command::GroupConstruct,
             [28] => Command::GroupDestruct,
             _ => return None,

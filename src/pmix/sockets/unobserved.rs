@@ -20,7 +20,7 @@ pub fn count(reported: Reported) {
     let change = |count: usize| match reported {
         Reported::Connect(_) => count.checked_add(1),
         Reported::Finalize(_) => count.checked_sub(1),
-        Reported::Fence => None,
+        Reported::Fence(_) => None,
     };
     let _ = CONNECTED.fetch_update(Ordering::Relaxed, Ordering::Relaxed, change);
 }

@@ -40,10 +40,11 @@ pub unsafe extern "C" fn fence(
             let done = Completion::modex(callback, callback_data);
             (view::slice(procs, proc_count), View::new(infos, info_count), data, done)
         };
-        sockets::check(Reported::Fence);
-        submit_collective(done, infos, || {
+        let members = view::members(procs);
+        members.iter().for_each(|members| sockets::check(Reported::Fence(members)));
+        submit_collective(done, callback_data, infos, || {
             check_required("PMIx_Fence", infos, &COLLECTIVE_DIRECTIVES)?;
-            let what = Collective { kind: Kind::Fence, members: view::members(procs)? };
+            let what = Collective { kind: Kind::Fence, members: members? };
             // Direct modex brings the data of several jobs instead; see `Quirk::MisfilesDataOfSeveralJobs`.
             let data = if what.members.jobs().count() == 1 { data } else { Bytes::new() };
             Ok(Request::Collective { what, data, timeout: infos.timeout() })
@@ -54,9 +55,14 @@ pub unsafe extern "C" fn fence(
 /// Like [`submit`], but tells when libpmix has let the collective go ahead without a member.
 fn submit_collective(
     done: Completion,
+    tracker: *mut c_void,
     infos: View,
     read: impl FnOnce() -> Result<Request, Refusal>,
 ) -> pmix_status_t {
+    if !sockets::take_over_time_out(tracker) {
+        done.withhold();
+        return SUCCESS;
+    }
     let partial = infos.number(PMIX_LOCAL_COLLECTIVE_STATUS).is_some_and(|status| status != 0);
     if sockets::is_observing() || !(partial || sockets::some_rank_is_lost()) {
         return submit(done, read);
@@ -86,7 +92,7 @@ pub unsafe extern "C" fn connect<const CONNECT: bool>(
                 Completion::status(callback, data),
             )
         };
-        submit_collective(done, infos, || {
+        submit_collective(done, data, infos, || {
             barrier(if CONNECT { Kind::Connect } else { Kind::Disconnect }, procs, infos)
         })
     })
@@ -94,6 +100,11 @@ pub unsafe extern "C" fn connect<const CONNECT: bool>(
 
 fn barrier(kind: Kind, procs: &[pmix_proc_t], infos: View) -> Result<Request, Refusal> {
     check_required(&kind.to_string(), infos, &COLLECTIVE_DIRECTIVES)?;
+    if infos.timeout().is_some() && kind != Kind::Disconnect && !sockets::is_observing() {
+        let text = format!("refused {kind}: its PMIX_TIMEOUT needs the hook on libpmix's sockets");
+        post(Upcall::Log(Level::Error, text));
+        return Err(Refusal::NotSupported);
+    }
     let what = Collective { kind, members: view::members(procs)? };
     Ok(Request::Collective { what, data: Bytes::new(), timeout: infos.timeout() })
 }
@@ -128,19 +139,24 @@ pub unsafe extern "C" fn group(
             }
         };
         // SAFETY: the callback is this upcall's, and we return success.
-        submit_collective(unsafe { Completion::infos(callback, data, describe) }, infos, || {
-            check_group_format()?;
-            let kind = Kind::Group(name.unwrap_or_default());
-            if !group_info::is_served() {
-                return barrier(kind, procs, infos);
-            }
-            let known = [&COLLECTIVE_DIRECTIVES[..], &[PMIX_GROUP_INFO]].concat();
-            check_required(&kind.to_string(), infos, &known)?;
-            let data = group_info::pack(infos).map_err(log_lost_group_info);
-            let data = data.map_err(|()| Refusal::BadParameter)?;
-            let what = Collective { kind, members: view::members(procs)? };
-            Ok(Request::Collective { what, data, timeout: infos.timeout() })
-        })
+        submit_collective(
+            unsafe { Completion::infos(callback, data, describe) },
+            data,
+            infos,
+            || {
+                check_group_format()?;
+                let kind = Kind::Group(name.unwrap_or_default());
+                if !group_info::is_served() {
+                    return barrier(kind, procs, infos);
+                }
+                let known = [&COLLECTIVE_DIRECTIVES[..], &[PMIX_GROUP_INFO]].concat();
+                check_required(&kind.to_string(), infos, &known)?;
+                let data = group_info::pack(infos).map_err(log_lost_group_info);
+                let data = data.map_err(|()| Refusal::BadParameter)?;
+                let what = Collective { kind, members: view::members(procs)? };
+                Ok(Request::Collective { what, data, timeout: infos.timeout() })
+            },
+        )
     })
 }
 

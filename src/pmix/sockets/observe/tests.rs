@@ -57,7 +57,7 @@ impl Client {
     }
 
     fn get_answer(&self, observer: &mut Observer) {
-        observer.answered(self.descriptor, &self.last[..HEADER_BYTES]);
+        observer.answered(self.descriptor, &self.last[..HEADER_BYTES], &[]);
     }
 
     fn run_to_finalize(&mut self, observer: &mut Observer) {
@@ -143,11 +143,14 @@ fn a_finalized_rank_is_hidden_only_while_another_waits_for_it() {
 #[test]
 fn the_first_upcall_that_went_unseen_ends_the_observing_with_one_warning() {
     let (_, capture) = CAPTURES[1];
-    for unseen in [|_| Reported::Fence, Reported::Connect, Reported::Finalize] {
+    for kind in 0..3 {
         let mut observer = Observer::new(true, false);
-        let client = Client::connect(&mut observer, capture, 0);
-        observer.check(unseen(client.proc));
-        observer.check(unseen(client.proc));
+        let Client { proc, .. } = Client::connect(&mut observer, capture, 0);
+        let all = whole(proc.job);
+        let unseen =
+            [Reported::Fence(&all), Reported::Connect(proc), Reported::Finalize(proc)][kind];
+        observer.check(unseen);
+        observer.check(unseen);
         assert!(matches!(observer.take_actions()[..], [Action::WarnOfMismatch(_)]));
         assert!(!observer.is_observing() && !observer.closed_by_client(0));
     }
@@ -162,4 +165,23 @@ fn the_dead_ranks_of_a_spawned_job_are_hidden_only_until_that_has_ended() {
     observer.job_ended(client.proc.job);
     assert_eq!(observer.take_actions(), [Action::Unpark(0)]);
     assert!(!observer.closed_by_client(0));
+}
+
+fn whole(job: Namespace) -> Members {
+    let mut members = Members::default();
+    members.add(job, None);
+    members
+}
+
+#[test]
+fn the_upcall_of_a_fence_needs_a_new_request_from_each_member() {
+    for (requests, upcalls, is_sound) in [(3, 1, true), (2, 1, false), (3, 2, false)] {
+        let mut observer = Observer::new(true, false);
+        let mut clients = [0, 1, 2].map(|rank| Client::connect(&mut observer, CAPTURES[1].1, rank));
+        for client in &mut clients[..requests] {
+            client.next_wait(&mut observer, 4096);
+        }
+        (0..upcalls).for_each(|_| observer.check(Reported::Fence(&whole(clients[0].proc.job))));
+        assert_eq!(observer.is_observing(), is_sound, "{requests} requests, {upcalls} upcalls");
+    }
 }

@@ -1,0 +1,50 @@
+/* Every call that carries a PMIX_TIMEOUT. */
+#include "client.h"
+
+static pmix_status_t call (const char *name, int seconds)
+{
+    pmix_proc_t all = peer (PMIX_RANK_WILDCARD), last = peer (job_size - 1);
+    pmix_info_t infos[] = { info (PMIX_TIMEOUT, &seconds, PMIX_INT), info (PMIX_WAIT, &(int){ 0 }, PMIX_INT) };
+    pmix_info_t *results;
+    pmix_value_t *value;
+    size_t count;
+    if (strcmp (name, "connect") == 0)
+        return PMIx_Connect (&all, 1, infos, 1);
+    if (strcmp (name, "disconnect") == 0)
+        return PMIx_Disconnect (&all, 1, infos, 1);
+    if (strcmp (name, "fence") == 0)
+        return PMIx_Fence (&all, 1, infos, 1);
+    if (strcmp (name, "group") == 0)
+        return PMIx_Group_construct ("timed", &all, 1, infos, 1, &results, &count);
+    if (strcmp (name, "get") == 0)
+        return PMIx_Get (&last, "never", infos, 1, &value);
+    return PMIx_Lookup (&(pmix_pdata_t){ .key = "never" }, 1, infos, 2);
+}
+
+/* time_out CALL...: the ranks of the first half of the job make each call alone, and give it up. */
+CASE (time_out)
+{
+    join ();
+    for (; self.rank < job_size / 2 && *args; args++) {
+        pmix_status_t status = call (*args, 1);
+        /* libpmix gives a get that has timed out as one that found nothing. */
+        EXPECT (status == PMIX_ERR_NOT_FOUND ? PMIX_ERR_TIMEOUT : status, PMIX_ERR_TIMEOUT);
+    }
+    /* A second answer would come within this time. */
+    sleep_ms (1200);
+    if (self.rank == 1)
+        create_file ("given-up");
+    await_file ("given-up");
+    leave ();
+}
+
+/* in_time CALL...: all ranks make each call in time, and then outlast its time-out. */
+CASE (in_time)
+{
+    join ();
+    barrier ();
+    for (; *args; args++)
+        MUST (call (*args, 4));
+    sleep_ms (4200);
+    leave ();
+}
