@@ -20,7 +20,7 @@ use crate::protocol::Input;
 pub struct InsideRanks {
     shell: Shell,
     pids: Rc<RefCell<BTreeMap<Proc, i32>>>,
-    lifeline: Lifeline,
+    lifelines: Vec<(Namespace, Lifeline)>,
     /// `CUDA_VISIBLE_DEVICES`, which Flux may have set for each task alone.
     gpus: Option<String>,
     _signal_watchers: [Watcher; 3],
@@ -44,24 +44,25 @@ impl InsideRanks {
         Ok(Self {
             shell,
             pids: Rc::default(),
-            lifeline: Lifeline::new()?,
+            lifelines: Vec::new(),
             gpus,
             _signal_watchers: signal_watchers,
         })
     }
 
     /// The shell stays for as long as the process does.
-    pub fn start(&self, rank: InsideRank, line_buffered: bool) -> Result<i32> {
+    pub fn start(&mut self, rank: InsideRank, line_buffered: bool) -> Result<i32> {
         let (job, owner, cpus) = (rank.job, rank.output, rank.cpus.map(cpu_set).transpose()?);
         let proc = Proc { job: job.map.name, rank: rank.rank };
         let (_, app) = job.app_of(proc.rank).context("a rank has no program")?;
         let environment: Vec<_> =
             self.environment(rank).iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let lifeline = Lifeline::new()?;
         let before_exec = || {
             if line_buffered && let Err(error) = line_buffering::insert_terminal() {
                 eprintln!("pmix: {error:#}");
             }
-            self.lifeline.attach();
+            lifeline.attach();
             setxid::restore();
             if let Some(cpus) = &cpus {
                 // These are among the shell's own CPUs, so it cannot fail.
@@ -96,6 +97,9 @@ impl InsideRanks {
             format!("rank {} on {} cannot run {program}", proc.rank, job.host())
         })?;
         self.pids.borrow_mut().insert(proc, pid);
+        // Closing a job's lifelines kills what its ranks have left running.
+        self.lifelines.retain(|(job, _)| self.pids.borrow().keys().any(|proc| proc.job == *job));
+        self.lifelines.push((proc.job, lifeline));
         shell.hold().map(|()| pid)
     }
 

@@ -1,7 +1,8 @@
 //! Has the kernel kill a process group when the shell ends, however it ends.
 //!
 //! The group holds the reading end of a pipe that only the shell can write to, and has asked for
-//! SIGKILL in place of SIGIO when that is closed.
+//! SIGKILL in place of SIGIO when that is closed. Each group needs a pipe of its own: before Linux
+//! 5.6, a reader that closes a pipe signals all of its other readers too.
 
 use std::ffi::CString;
 use std::io::{self, PipeWriter};
@@ -24,12 +25,12 @@ impl Lifeline {
         Ok(Self { path, _writer: writer })
     }
 
-    /// For a new process, before it runs its program. Without /proc, only that process is killed.
+    /// For a new process, before it runs its program. Without /proc, or unless it comes to lead a
+    /// process group, only that process is killed.
     pub fn attach(&self) {
         // SAFETY: these are system calls on a C string and plain numbers.
         unsafe {
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-            libc::setpgid(0, 0);
             let reader = libc::open(self.path.as_ptr(), libc::O_RDONLY | libc::O_NONBLOCK);
             libc::fcntl(reader, libc::F_SETOWN, -libc::getpid());
             libc::fcntl(reader, F_SETSIG, libc::SIGKILL);

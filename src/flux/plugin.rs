@@ -19,6 +19,7 @@ use super::api::reactor::{Timer, Watcher};
 use super::api::shell::Shell;
 use super::api::task::Task;
 use super::host::FluxHost;
+use super::lifeline::Lifeline;
 use super::mailbox::{self, Mail, Work};
 use super::other_jobs::fatal_exception;
 use super::shm_dir::ShmDir;
@@ -53,6 +54,8 @@ pub struct Plugin {
     _wakeup_watcher: Watcher,
     /// libpmix's thread writes to this when there are upcalls.
     wakeups: Arc<EventFd>,
+    /// One for each task. The last is that of the task which is being started.
+    lifelines: Vec<Lifeline>,
     _shm_dir: ShmDir,
 }
 
@@ -130,6 +133,7 @@ pub fn start(shell: Shell) -> Result<()> {
         timer_set_for: None,
         _wakeup_watcher: wakeup_watcher,
         wakeups,
+        lifelines: Vec::new(),
         _shm_dir: shm_dir,
     };
     let followed = if prints_stacks { plugin.follow_time_limit() } else { Ok(()) };
@@ -179,6 +183,7 @@ pub fn before_exec() -> Result<()> {
         if plugin.host.line_buffered {
             line_buffering::insert_terminal()?;
         }
+        plugin.lifelines.last().inspect(|lifeline| lifeline.attach());
         let Some(cpus) = plugin.node.mapped_cpus(rank) else { return Ok(()) };
         sched_setaffinity(Pid::from_raw(0), &cpu_set(cpus)?)
             .with_context(|| format!("cannot bind rank {rank} to CPUs {cpus}"))
@@ -266,6 +271,7 @@ impl Plugin {
 
     pub fn prepare_task(&mut self) -> Result<()> {
         let (task, rank, _) = self.current_task()?;
+        self.lifelines.push(Lifeline::new()?);
         self.set_program(&task, rank)?;
         let changes = self.node.environment(rank)?;
         changes.unset.iter().try_for_each(|name| task.unset_variable(name))?;
