@@ -1,4 +1,5 @@
 //! Generates the bindings to Flux for both plugins. Whatever loads them supplies the symbols.
+//! What the command calls too is also made a table, `FluxCore`, to be filled at run time.
 
 use std::env;
 use std::error::Error;
@@ -8,13 +9,24 @@ fn main() -> Result<(), Box<dyn Error>> {
     let package = env::var("CARGO_MANIFEST_DIR")?;
     let mut headers = Path::new(&package).ancestors().map(|dir| dir.join("include/flux_abi.h"));
     let header = headers.find(|header| header.exists()).ok_or("include/flux_abi.h is missing")?;
-    bindgen::builder()
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let builder = bindgen::builder()
         .header(header.to_string_lossy())
-        .allowlist_file(".*/flux_abi.h")
         .generate_comments(false)
-        .layout_tests(false)
+        .layout_tests(false);
+    builder
+        .clone()
+        .allowlist_file(".*/flux_abi.h")
         .generate()?
-        .write_to_file(PathBuf::from(env::var("OUT_DIR")?).join("flux.rs"))?;
+        .write_to_file(out.join("flux.rs"))?;
+    builder
+        .allowlist_function("flux_(open|get_rank|respond|(attr|rpc|msg|future|kvs|job).*)")
+        .allowlist_recursively(false)
+        .dynamic_library_name("FluxCore")
+        .dynamic_link_require_all(true)
+        .wrap_unsafe_ops(true)
+        .generate()?
+        .write_to_file(out.join("flux_core.rs"))?;
 
     println!("cargo::rerun-if-changed={}", header.display());
     // Flux unloads plugins, but libpmix's threads and our exit handler may still run our code.

@@ -5,19 +5,18 @@
 //! Prints the milliseconds that the node took to start and the kilobytes that its process has used
 //! at the peak, followed by what the client prints.
 
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use flux_pmix::job::binding::Binding;
-use flux_pmix::job::spawn::Origin;
-use flux_pmix::job::{
-    Address, App, IdSet, Job, JobId, JobMap, Level, Namespace, Options, Rank, Stream,
-};
-use flux_pmix::node::{Host, Node, own_cpus};
-use flux_pmix::protocol::Overlay;
+use flux_pmix::machine::binding::own_cpus;
+use flux_pmix::model::report::Report;
+use flux_pmix::model::spawn::{Child, OutputOwner};
+use flux_pmix::model::*;
+use flux_pmix::node::{Host, Node, RankLaunch};
 use serde_json::json;
 
 const PER_NODE: u32 = 100;
@@ -26,17 +25,33 @@ const PER_NODE: u32 = 100;
 struct Alone;
 
 impl Host for Alone {
+    fn now(&self) -> Time {
+        Time::ZERO
+    }
     fn send(&mut self, _: Address, _: &[u8]) -> Result<()> {
         Ok(())
     }
     fn log(&mut self, _: Level, _: &str) {}
-    fn output(&mut self, _: Rank, _: Stream, _: &str) {}
-    fn fail(&mut self, _: u8, note: &str) {
-        eprintln!("{note}");
+    fn output(&mut self, _: OutputOwner, _: Stream, _: &[u8]) {}
+    fn report(&mut self, _: Ticket, _: &Report) {}
+    fn fail(&mut self, failure: Failure) {
+        eprintln!("{}", failure.note);
     }
     fn release(&mut self) {}
-    fn spawn(&mut self, _: &Job, _: Origin, _: &[String]) -> Result<()> {
+    fn start_rank(&mut self, _: RankLaunch) -> Result<i32> {
         bail!("no spawn here")
+    }
+    fn submit(&mut self, _: &JobSpec, _: Child) -> Result<bool> {
+        bail!("no spawn here")
+    }
+    fn withdraw(&mut self, _: Namespace) -> Result<()> {
+        Ok(())
+    }
+    fn probe(&mut self, _: Address) -> Result<()> {
+        Ok(())
+    }
+    fn command_path(&self) -> Result<PathBuf> {
+        bail!("no stacks here")
     }
     fn cancel(&mut self, _: Namespace) -> Result<()> {
         Ok(())
@@ -53,12 +68,14 @@ fn main() -> Result<()> {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let [ranks, keys, client, rest @ ..] = &arguments[..] else { bail!("scripts/bench runs this") };
     let dir = tempfile::tempdir()?;
-    let job = job(ranks.parse()?, Options::parse(&json!({ "remote-keys": keys }))?, dir.path())?;
+    let spec =
+        describe(ranks.parse()?, Options::parse(&json!({ "remote-keys": keys }))?, dir.path())?;
     let began = Instant::now();
-    let node = Node::start(job, Overlay::flat(1), Box::new(|| ()), &mut Alone)?;
+    let node = Node::new(&spec, Box::new(|| ()), &mut Alone)?;
     let took = began.elapsed();
 
-    let output = Command::new(client).args(rest).envs(node.environment(0)?.set).output()?;
+    let output =
+        Command::new(client).args(rest).envs(node.launch_of(0)?.environment.set).output()?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let status = fs::read_to_string("/proc/self/status")?;
     let peak =
@@ -69,7 +86,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn job(size: u32, options: Options, dir: &std::path::Path) -> Result<Job> {
+fn describe(size: u32, options: Options, dir: &Path) -> Result<NodeSpec> {
     let (full, rest) = ((size - 2) / PER_NODE, (size - 2) % PER_NODE);
     let mut blocks = vec![[0, 1, 2, 1], [1, full, PER_NODE, 1], [1 + full, 1, rest, 1]];
     blocks.retain(|block| !block.contains(&0) || block[0] == 0);
@@ -82,22 +99,22 @@ fn job(size: u32, options: Options, dir: &std::path::Path) -> Result<Job> {
         nodes,
         fault_tolerant: false,
     };
-    Ok(Job {
+    let job = JobSpec {
         apps: vec![App { ranks: map.all_ranks(), ..App::default() }],
-        map: Arc::new(map),
-        index: 0,
-        label: "1".into(),
-        parent: None,
-        universe_size: size,
         options,
         variables: env::var("PATH").map(|path| ("PATH".to_owned(), path)).into_iter().collect(),
         tmpdir: dir.into(),
         shm_dir: dir.into(),
+        ..JobSpec::new(Arc::new(map), NodeIndex(0))
+    };
+    Ok(NodeSpec {
+        job: Arc::new(job),
+        overlay: Overlay::flat(1),
+        allocation: Allocation::default(),
+        cpus: own_cpus()?,
+        cores: None,
         // Flux has this ready. Without it, most of the time would go to looking at the machine.
         topology: env::var("TOPOLOGY").ok().map(fs::read_to_string).transpose()?,
-        binding: Binding { cpus: own_cpus()?, option: String::new() },
-        oversubscribed: false,
-        host_defaults: Vec::new(),
-        host_keys: Vec::new(),
+        user_commands: UserCommands::default(),
     })
 }

@@ -8,9 +8,7 @@ use std::alloc::System;
 use std::time::Duration;
 
 use bytes::Bytes;
-use flux_pmix::job::{Committed, IdSet, JobMap, Proc, Request};
-use flux_pmix::protocol::{Effect, Input, Overlay};
-use simulator::{Simulator, arrival, fence, job, ms};
+use simulator::*;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
 #[global_allocator]
@@ -55,17 +53,17 @@ fn measure(nodes: u32, operation: &str) {
     let mut owed = 0;
     for node in 0..nodes {
         for (ticket, request) in (0..).zip(requests(operation, &job, node)) {
-            sim.after(ms(0), job.address(node), Input::Request(ticket, request));
+            sim.after(ms(0), job.address(node), asking(ticket, request));
             owed += 1;
         }
     }
     while owed > 0 {
         match sim.next_effect().unwrap() {
             (_, Effect::Answer(_, answer)) => owed -= answer.map(|_| 1).unwrap(),
-            (at, Effect::ReadCommitted { rank, .. }) => {
+            (at, Effect::ReadCommitted { proc, .. }) => {
                 let read =
                     Committed { data: Some(Bytes::from_static(&[0; BYTES_PER_RANK])), last: false };
-                sim.after(ms(0), at, Input::Committed(rank, read));
+                sim.after(ms(0), at, Input::Committed(proc, read));
             }
             _ => {}
         }
@@ -89,7 +87,6 @@ fn model_start(nodes: u32, fanout: u32) {
     static DATA: [u8; 200] = [0; 200];
     let mut sim = Simulator::new(0, Overlay::parse(&format!("kary:{fanout}"), nodes));
     (sim.latency_per_link, sim.bandwidth) = (Some(Duration::from_micros(100)), Some(BANDWIDTH));
-    sim.leaves_pieces = true;
     let job = sim.start(job(1, IdSet::below(nodes), PER_NODE));
     for rank in job.all_ranks().iter() {
         let delay = ARRIVALS.mul_f64(sim.rng.f64());

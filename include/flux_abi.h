@@ -41,6 +41,7 @@ typedef struct flux_subprocess flux_subprocess_t;
 typedef struct flux_kvs_txn flux_kvs_txn_t;
 typedef uint64_t flux_jobid_t;
 struct taskmap;
+struct json_t;
 
 typedef int (*flux_plugin_f) (flux_plugin_t *, const char *topic, flux_plugin_arg_t *, void *);
 typedef void (*flux_watcher_f) (flux_reactor_t *, flux_watcher_t *, int revents, void *);
@@ -77,8 +78,13 @@ flux_plugin_arg_t *flux_plugin_arg_create (void);
 void flux_plugin_arg_destroy (flux_plugin_arg_t *);
 int flux_plugin_arg_get (flux_plugin_arg_t *, int flags, char **json);
 int flux_plugin_arg_set (flux_plugin_arg_t *, int flags, const char *json);
+int flux_plugin_arg_pack (flux_plugin_arg_t *, int flags, const char *format, ...);
+
+/* Jansson, which Flux links. Flux's own functions make no string that is not UTF-8. */
+struct json_t *json_stringn_nocheck (const char *bytes, size_t length);
 
 /* The shell */
+int flux_core_version (int *major, int *minor, int *patch);
 flux_t *flux_shell_get_flux (flux_shell_t *);
 int flux_shell_getopt (flux_shell_t *, const char *name, char **json);
 int flux_shell_setopt (flux_shell_t *, const char *name, const char *json);
@@ -137,7 +143,9 @@ void flux_watcher_start (flux_watcher_t *);
 void flux_watcher_stop (flux_watcher_t *);
 void flux_watcher_destroy (flux_watcher_t *);
 
-/* The broker */
+/* The broker. From here on, the functions are also those of the command, which loads libflux-core. */
+flux_t *flux_open (const char *uri, int flags);
+int flux_get_rank (flux_t *, uint32_t *rank);
 const char *flux_attr_get (flux_t *, const char *name);
 flux_future_t *flux_rpc (flux_t *, const char *topic, const char *json, uint32_t node, int flags);
 flux_future_t *flux_rpc_raw (flux_t *, const char *topic, const void *data, size_t size,
@@ -148,6 +156,7 @@ const flux_msg_t *flux_msg_incref (const flux_msg_t *);
 void flux_msg_decref (const flux_msg_t *);
 int flux_respond (flux_t *, const flux_msg_t *request, const char *json);
 int flux_future_then (flux_future_t *, double timeout, flux_continuation_f, void *);
+int flux_future_wait_for (flux_future_t *, double timeout);
 const char *flux_future_error_string (flux_future_t *);
 void flux_future_reset (flux_future_t *);
 void flux_future_destroy (flux_future_t *);
@@ -161,6 +170,7 @@ flux_future_t *flux_kvs_lookup (flux_t *, const char *space, int flags, const ch
 int flux_kvs_lookup_get (flux_future_t *, const char **value);
 
 /* Jobs */
+int flux_job_id_parse (const char *text, flux_jobid_t *);
 int flux_job_id_encode (flux_jobid_t, const char *type, char *buffer, size_t size);
 flux_future_t *flux_job_submit (flux_t *, const char *jobspec, int urgency, int flags);
 int flux_job_submit_get_id (flux_future_t *, flux_jobid_t *);

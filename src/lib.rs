@@ -1,31 +1,26 @@
 //! A flux-shell plugin that embeds an OpenPMIx server. docs/architecture.md is the map.
+//!
+//! What is public is so for the crate's own command, tests and benchmarks, and changes freely.
 
+pub mod cli;
 mod flux;
-#[path = "job/mod.rs"]
-mod job_data;
-#[doc(hidden)]
-pub mod launch;
-pub mod local;
+mod local;
+pub mod machine;
+pub mod model;
 pub mod node;
-pub mod pmix;
+mod placement;
+mod pmix;
+mod process;
 pub mod protocol;
-#[doc(hidden)]
-pub mod sampling;
-
-/// Plain data about a job, and three parts of `launch` under the paths that they were released with.
-pub mod job {
-    pub use crate::job_data::*;
-    pub use crate::launch::{binding, environment, multi_prog};
-}
 
 /// The shell's entry point.
 ///
 /// # Safety
 /// `plugin` must be a plugin that flux-shell is loading.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn flux_plugin_init(plugin: *mut flux::Plugin) -> std::ffi::c_int {
+unsafe extern "C" fn flux_plugin_init(plugin: *mut flux::api::Plugin) -> std::ffi::c_int {
     // SAFETY: the caller's promise.
-    flux::catch_panic(-1, || unsafe { flux::register(plugin) })
+    flux::api::log::catch_panic(-1, || unsafe { flux::shell::register(plugin) })
 }
 
 /// Property tests draw the same cases on every run.

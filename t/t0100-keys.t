@@ -46,8 +46,9 @@ test_expect_success OMPI5 'the keys of the node of another rank' '
     run -N2 -n3 "$client" get 0 pmix.lpeers pmix.local.size pmix.node.size pmix.lldr pmix.reinc &&
     printed {0,1,2}" 0,1 2 2 0 0"
 '
-test_expect_success 'the process ids on the node' '
-    succeeds -N1 -n2 "$client" pids
+test_expect_success 'the process ids on the node, also if a rank is quicker than its shell' '
+    succeeds -N1 -n2 "$client" pids &&
+    spy slow.so -DSPY_SLOW_STORE && succeeds -N1 -n2 -o "pmix.library=$PWD/slow.so" "$client" pids
 '
 test_expect_success 'the topology' '
     run -n1 "$client" get job pmix.hwlocxml2 &&

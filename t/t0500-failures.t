@@ -60,6 +60,11 @@ test_expect_success 'Open MPI: a crash before MPI_Init, and a missing MPI_Finali
     ends_with 139 -N2 -n4 "$mpi" crash_early 2 && said "rank 2 on $host was killed by SIGSEGV before PMIx_Init" &&
     ends_with 1 -N2 -n4 "$mpi" skip_finalize && said "rank 3 on $host exited with code 0 without finalizing"
 '
+test_expect_success 'Open MPI: a rank that stops is named, and not a peer that dies of it' '
+    for _ in 1 2 3 4; do
+        ! run -N2 -n4 "$mpi" stops && said "rank [0-9]+ on " && said "rank 2 on $host exited with code 0 without finalizing" || return 1
+    done
+'
 test_expect_success 'a lost shell, whose directory in memory is gone after the next job' '
     rm -f ready.* && in_background -N3 -n3 sh -c "echo \$PPID \$OMPI_MCA_btl_sm_backing_directory >shell.\$PMIX_RANK
         exec $client slow 2" &&
@@ -137,11 +142,11 @@ for setting in UNHOOKABLE UNSEEN; do
         done
     '
 done
-test_expect_success 'cancelled jobs say nothing of file descriptors' '
+test_expect_success 'cancelled jobs blame no rank, and say nothing of file descriptors' '
     for _ in $(seq 20); do
         rm -f ready.* && in_background -N2 -n4 "$client" busy eager && eventually test -e ready.0 -a -e ready.3 &&
         if under_flux; then flux cancel "$(flux job last)"; else kill -TERM $job; fi &&
-        ! finished && ! grep -i "descriptor" err || return 1
+        ! finished && ! grep -iE "descriptor|rank [0-9]+ on " err || return 1
     done
 '
 if under_flux; then

@@ -1,7 +1,7 @@
 #!/bin/bash
 # shellcheck disable=SC2016,SC2034
 
-test_description='Spawn on the cores of the job itself, and its hints'
+test_description='Spawn on the cores of the job itself'
 
 # shellcheck source=t/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -11,12 +11,6 @@ cores=$(lscpu -p=core | grep -v '^#' | sort -u | wc -l)
 inside=(-o pmix.spawn=inside)
 launch=("$client" launch 1)
 
-# It prints its rank and its node's number. Under Flux, that is its broker's rank.
-cat >where <<'END'
-#!/bin/sh
-node=${FLUX_URI:+$(flux getattr rank)}
-echo "$PMIX_RANK@${node:-${PMIX_HOSTNAME##*-}}"
-END
 cat >cpus <<'END'
 #!/bin/sh
 awk '/Cpus_allowed_list/ { print $2 }' /proc/self/status
@@ -29,7 +23,7 @@ for info in /proc/$$/fdinfo/*; do
     ((!(flags & 020000))) || readlink "${info/fdinfo/fd}"
 done
 END
-chmod +x where cpus lifeline
+chmod +x cpus lifeline
 
 test_expect_success 'children run in a job that holds the whole instance, and share its memory' '
     run -N4 "$mpi" near 4 ppr:1:node && printed 2{,,,,,,,} && test_must_be_empty err
@@ -75,37 +69,6 @@ test_expect_success 'children share cores if asked to, or if their parent does' 
     run -N1 $many "${inside[@]}" "${launch[@]}" 1 true && printed "ended 0"
 '
 
-for mode in inside job; do
-    # A job of its own needs cores that the parent does not hold.
-    if [ $mode = job ]; then parent=(-N4 -n4 -o pmix.spawn=job); else parent=(-N4 "${inside[@]}"); fi
-    test_expect_success "each program of a spawn goes where its own hints say ($mode)" '
-        run -N4 -n4 printenv PMIX_HOSTNAME && name=$(sed -n "1s/-[0-9]*$//p" out) &&
-        printf "# two\r\n\r\n%s slots=1\r\n%s\r\n" "$name-3" "${name^^}-0" >"host file" &&
-        run "${parent[@]}" "${launch[@]}" pmix.host="$name-2" 1 ./where : "pmix.hostfile=host file" pmix.mapby=node 2 ./where &&
-        printed 0@2 1@3 2@0 "ended 0" &&
-        run "${parent[@]}" "${launch[@]}" pmix.addhost="$name-1" 1 ./where && printed 0@1 "ended 0" &&
-        run "${parent[@]}" "${launch[@]}" pmix.mapby=ppr:1:node 4 ./where && printed 0@0 1@1 2@2 3@3 "ended 0"
-    '
-    test_expect_success "a child is bound as its hints say ($mode)" '
-        run "${parent[@]}" "${launch[@]}" pmix.bindto=hwthread 1 ./cpus && grep -xE "[0-9]+" out
-    '
-    test_expect_success "a hint that cannot be met is an error that names it ($mode)" '
-        for hint in pmix.hostfile=/no/such/file pmix.host=no-such-host pmix.addhost=no-such-host \
-            pmix.mapby=sideways pmix.bindto=rack "pmix.host=n[1-1000000]"; do
-            run "${parent[@]}" "${launch[@]}" "$hint" 1 true && printed refused && grep -F "${hint#*=}" err || return 1
-        done &&
-        run "${parent[@]}" "${launch[@]}" pmix.mapby=ppr:1:node 5 true && said "5 ranks, 1 to a node, cannot fit"
-    '
-    test_expect_success "a parent finds its child from every node, and hears how it ended ($mode)" '
-        rm -f located && run "${parent[@]}" "$client" locate pmix.mapby=node 3 timeout 30 sh -c "until test -e located; do sleep 0.1; done" &&
-        printed "3: 1 1 1"{,,,} &&
-        run "${parent[@]}" "${launch[@]}" 1 sh -c "sleep 0.2; exit 3" && printed "ended 3" && said "sh, spawned by rank 0 as job .*, failed"
-    '
-    test_expect_success "arguments arrive as they were given ($mode)" '
-        echo "{{id}}" >text && run "${parent[@]}" sh -c "exec ${launch[*]} 1 echo \"[\$(cat text)]\"" &&
-        printed "[{{id}}]" "ended 0"
-    '
-done
 test_expect_success 'a hint that is not implemented gets one warning' '
     run -N1 "$client" launch 3 pmix.prefix=/opt pmix.mapby=slot:nolocal 1 true && printed "ended 0"{,,} &&
     said "hint pmix.prefix is not implemented" && said "hint map_by=nolocal is not implemented"

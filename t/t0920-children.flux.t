@@ -30,6 +30,10 @@ for mode in inside job; do
     test_expect_success "a child gets what flux job kill sends ($mode)" '
         start "${parent[@]}" "${launch[@]}" 1 ./catch WINCH && flux job kill -s WINCH "$id" && output && printed caught "ended 0"
     '
+    test_expect_success "the exit-timeout ends a child whose other rank runs on ($mode)" '
+        run "${parent[@]}" -o exit-timeout=1s "${launch[@]}" pmix.mapby=:OVERSUBSCRIBE 2 sh -c "test \$PMIX_RANK = 0 || exec sleep 60" &&
+        grep -x "ended [1-9][0-9]*" out && said "spawned by rank 0 as job .*, failed"
+    '
 done
 test_expect_success 'a child inside gets the signal at the time limit, and its output goes to the file' '
     start -N1 -t 3s --output=file "${launch[@]}" 1 ./catch ALRM && ! output && grep -x caught file
@@ -42,6 +46,20 @@ test_expect_success 'a child that is a job has the urgency and constraints of it
 test_expect_success 'its time limit is extended with that of its parent' '
     flux update "$id" duration=+1h && eventually expires_after "$(cat ready)" 3500 &&
     flux job kill -s WINCH "$id" && output
+'
+test_expect_success 'it is held to the default duration of the site and to the nodes of its queue' '
+    cat >site.toml <<-END &&
+	policy.jobspec.defaults.system = { duration = "10m", queue = "all" }
+	queues = { all = {}, far = { requires = [ "far" ] } }
+	resource = { noverify = true, config = [ { hosts = "near,far", cores = "0-1" }, { hosts = "far", properties = [ "far" ] } ] }
+	END
+    cat >limits <<-\END && chmod +x limits &&
+	#!/bin/sh
+	left=$(flux job timeleft) && echo "$(flux getattr rank) $((left <= 600))"
+	END
+    run_bare flux start --test-size=2 --test-hosts=near,far --config-path=site.toml sh -c \
+        "flux queue start --all --quiet && flux run -q far -n1 -o mpi=openmpi@5 -o pmix.spawn=job ${launch[*]} 1 ./limits" &&
+    printed "1 1" "ended 0"
 '
 test_expect_success 'a child that waits in the queue starts inside as soon as cores come free there' '
     hog=$(flux submit -t 60s -N3 --exclusive --wait-event=start sleep 60) && rm -f go &&

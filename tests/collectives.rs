@@ -6,9 +6,7 @@ mod simulator;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use bytes::Bytes;
-use flux_pmix::job::{Address, Committed, Ending, Event, IdSet, Proc, Refusal, Reply, Request};
-use flux_pmix::protocol::{Effect, Input, Overlay};
-use simulator::{Simulator, arrival, fence, job, ms};
+use simulator::*;
 
 const SHAPES: [&str; 5] = ["kary:1", "kary:2", "kary:32", "binomial", "mincrit:2"];
 
@@ -38,7 +36,7 @@ fn overlapping_fences_each_gather_their_own_members_data() {
         let enter = |sim: &mut Simulator, at: Address, ticket: u64| {
             let what = fence(&job, Some(&sets[(ticket / ROUNDS) as usize]));
             let request = arrival(&what, vec![byte(at.node, ticket)], None);
-            sim.within(ms(30), at, Input::Request(ticket, request));
+            sim.within(ms(30), at, asking(ticket, request));
         };
         let mut owed = 0;
         for (set, ranks) in (0..).zip(&sets) {
@@ -50,9 +48,10 @@ fn overlapping_fences_each_gather_their_own_members_data() {
         let mut contexts = BTreeMap::new();
         while let Some((at, effect)) = sim.next_effect() {
             let Effect::Answer(ticket, answer) = effect else { continue };
-            let Ok(Reply::Gathered { data, context }) = answer else {
+            let Ok(Reply::Gathered { pieces, context }) = answer else {
                 panic!("seed {seed}: {answer:?}")
             };
+            let data = Bytes::from(pieces.concat());
             let nodes = job.nodes_of(&sets[(ticket / ROUNDS) as usize]);
             let expected: Vec<u8> = nodes.iter().map(|node| byte(node, ticket)).collect();
             assert_eq!(sorted(&data), expected, "seed {seed}");
@@ -81,13 +80,14 @@ fn nodes_that_time_out_and_retry_stay_in_step() {
             last_ticket += 1;
             let timeout = (sim.rng.u8(..4) > 0).then(|| ms(sim.rng.u64(1..60)));
             let request = arrival(&what, last_ticket.to_le_bytes().to_vec(), timeout);
-            sim.within(ms(40), at, Input::Request(last_ticket, request));
+            sim.within(ms(40), at, asking(last_ticket, request));
         };
         job.nodes.iter().for_each(|node| attempt(&mut sim, job.address(node)));
         let mut rounds: HashMap<Address, Vec<(u64, Bytes)>> = HashMap::new();
         while let Some((at, effect)) = sim.next_effect() {
             match effect {
-                Effect::Answer(ticket, Ok(Reply::Gathered { data, .. })) => {
+                Effect::Answer(ticket, Ok(Reply::Gathered { pieces, .. })) => {
+                    let data = Bytes::from(pieces.concat());
                     rounds.entry(at).or_default().push((ticket, data));
                 }
                 Effect::Answer(_, Err(Refusal::Timeout)) => timeouts += 1,
@@ -116,7 +116,7 @@ fn a_fence_with_a_rank_beyond_the_job_is_refused() {
     let mut sim = Simulator::new(0, Overlay::flat(2));
     let job = sim.start(job(1, IdSet::below(2), 1));
     let request = arrival(&fence(&job, Some(&IdSet::below(3))), "", None);
-    sim.after(ms(0), job.leader(), Input::Request(1, request));
+    sim.after(ms(0), job.leader(), asking(1, request));
     assert_eq!(sim.next_effect().unwrap().1, Effect::Answer(1, Err(Refusal::BadParameter)));
 }
 
@@ -131,20 +131,20 @@ fn fetch(
     let job = sim.start(job(1, IdSet::below(2), 1));
     let target = Proc { job: job.name, rank: 1 };
     let request = Request::Fetch { target, key: Some(key.into()), timeout: timeout.map(ms) };
-    sim.after(ms(0), job.leader(), Input::Request(1, request));
-    sim.after(ms(10_000), job.address(1), Input::Connected(1));
-    sim.after(ms(10_000), job.address(1), Input::Finalized(1));
-    sim.after(ms(10_000), job.address(1), Input::Exited(1, Ending::Code(0)));
+    sim.after(ms(0), job.leader(), asking(1, request));
+    sim.after(ms(10_000), job.address(1), Input::Connected(job.proc(1)));
+    sim.after(ms(10_000), job.address(1), Input::Finalized(job.proc(1)));
+    sim.after(ms(10_000), job.address(1), Input::Exited(job.proc(1), Ending::Code(0)));
     let mut outcome = None;
     while let Some((at, effect)) = sim.next_effect() {
         match effect {
-            Effect::ReadCommitted { rank, ended } => {
+            Effect::ReadCommitted { proc, ended } => {
                 let latest =
                     commits.iter().rfind(|(time, _)| ms(*time) <= sim.now).or(commits.first());
                 if latest.is_some() || ended {
                     let delay = latest.map_or(ms(0), |(time, _)| ms(*time).saturating_sub(sim.now));
                     let data = latest.map(|(_, data)| Bytes::from_static(data));
-                    sim.after(delay, at, Input::Committed(rank, Committed { data, last: ended }));
+                    sim.after(delay, at, Input::Committed(proc, Committed { data, last: ended }));
                 }
             }
             Effect::Answer(_, answer) => {
@@ -194,7 +194,7 @@ fn an_event_reaches_every_other_node_once() {
         );
         let mut reached = vec![origin.node];
         while let Some((at, effect)) = sim.next_effect() {
-            reached.extend(matches!(effect, Effect::Deliver(_)).then_some(at.node));
+            reached.extend(matches!(effect, Effect::Notify(_)).then_some(at.node));
         }
         reached.sort();
         assert_eq!(reached, job.nodes.iter().collect::<Vec<_>>(), "seed {seed}");
@@ -208,10 +208,14 @@ fn every_node_is_released_but_none_before_the_last_rank_ends() {
         let job = sim.start(job(1, nodes, 2));
         let ends: Vec<_> = (0..job.size()).map(|_| ms(sim.rng.u64(..3000))).collect();
         for (rank, &end) in (0..).zip(&ends) {
-            sim.after(end, job.address_of(rank).unwrap(), Input::Exited(rank, Ending::Code(0)));
+            sim.after(
+                end,
+                job.address_of(rank).unwrap(),
+                Input::Exited(job.proc(rank), Ending::Code(0)),
+            );
         }
         while let Some((at, effect)) = sim.next_effect() {
-            assert!(!matches!(effect, Effect::Fail { .. }), "seed {seed}: {effect:?}");
+            assert!(!matches!(effect, Effect::Fail(_)), "seed {seed}: {effect:?}");
             if effect == Effect::Release {
                 assert!(sim.now >= *ends.iter().max().unwrap(), "seed {seed}");
                 sim.nodes.remove(&at);

@@ -5,11 +5,8 @@ mod simulator;
 
 use std::sync::Arc;
 
-use flux_pmix::job::command::{Command, Finding, Findings, Frame, StackOptions};
-use flux_pmix::job::report::{self, Report};
-use flux_pmix::job::{IdSet, JobMap, Reply, Request};
-use flux_pmix::protocol::{Effect, Input, Overlay, Time};
-use simulator::{Simulator, job, ms};
+use flux_pmix::model::report::{self, Report};
+use simulator::*;
 
 const ODD_RANK: u32 = 4321;
 
@@ -23,12 +20,11 @@ fn start(nodes: u32, per_node: u32) -> (Simulator, Arc<JobMap>) {
 /// Also returns how long the answer took.
 fn ask(sim: &mut Simulator, job: &JobMap, command: Command) -> (Report, Time) {
     let (request, asked) = (Request::Command { command, silent: IdSet::default() }, sim.now);
-    sim.after(ms(0), job.leader(), Input::Request(1, request));
+    sim.after(ms(0), job.leader(), asking(1, request));
     loop {
         match sim.next_effect().unwrap() {
-            (node, Effect::Execute(number, command)) => {
-                let mut findings = Findings::default();
-                for mut rank in sim.nodes[&node].local_ranks(sim.now) {
+            (node, Effect::Examine { number, command, ranks, mut findings }) => {
+                for mut rank in ranks {
                     let call = if rank.proc.rank == ODD_RANK { "MPI_Recv" } else { "MPI_Barrier" };
                     let finding = match command {
                         Command::Stacks(_) => {
@@ -39,11 +35,9 @@ fn ask(sim: &mut Simulator, job: &JobMap, command: Command) -> (Report, Time) {
                     rank.group.pids.insert(rank.proc.rank, 1000);
                     findings.add(job.name, finding, rank.group);
                 }
-                sim.after(ms(100), node, Input::Executed(number, Box::new(findings)));
+                sim.after(ms(100), node, Input::Examined(number, findings));
             }
-            (_, Effect::Answer(_, Ok(Reply::Findings(findings, silent)))) => {
-                return (Report::new(job, *findings, &silent, None), sim.now - asked);
-            }
+            (_, Effect::Answer(_, Ok(Reply::Report(report)))) => return (report, sim.now - asked),
             _ => {}
         }
     }
@@ -99,4 +93,31 @@ fn silent_nodes_are_named_within_five_seconds_and_those_behind_them_are_shown() 
         assert_eq!(counts.chain(job.states.iter().map(|row| row.ranks.count)).sum::<u32>(), 9_997);
         assert!(took < ms(5000), "{took:?}");
     }
+}
+
+#[test]
+fn at_its_time_limit_a_job_prints_its_stacks_and_then_ends() {
+    let mut sim = Simulator::new(0, Overlay::flat(3));
+    sim.rules.time_limit =
+        Some(TimeLimit { after: ms(9000), prints_states: false, prints_stacks: true });
+    let job = sim.start(job(1, IdSet::below(3), 1));
+    sim.after(ms(0), job.leader(), Input::Tick);
+    let mut lines = Vec::new();
+    let failure = loop {
+        match sim.next_effect().unwrap() {
+            (node, Effect::Examine { number, ranks, mut findings, .. }) => {
+                findings.add(
+                    job.name,
+                    Finding::Stack(vec![Frame::named("main")]),
+                    ranks[0].group.clone(),
+                );
+                sim.after(ms(100), node, Input::Examined(number, findings));
+            }
+            (_, Effect::Log(_, line)) => lines.push(line),
+            (_, Effect::Fail(failure)) => break failure,
+            _ => {}
+        }
+    };
+    assert!(failure.status == 241 && (ms(9100)..ms(9300)).contains(&sim.now), "{failure:?}");
+    assert_eq!(lines.last().unwrap(), "0-2    3      main");
 }

@@ -6,28 +6,20 @@ mod simulator;
 use std::time::Duration;
 
 use bytes::Bytes;
-use flux_pmix::job::directory::Persistence;
-use flux_pmix::job::spawn::Spawn;
-use flux_pmix::job::{App, Ending, Event, IdSet, JobMap, Level, Proc, Request, Table};
-use flux_pmix::protocol::{Effect, Input, Overlay, wire};
-use simulator::{Simulator, arrival, fence, job, look_up, ms, publish};
+use simulator::*;
 
 /// All but the `absent` nodes connect their one rank, and enter a fence of the whole job.
 fn fence_without(sim: &mut Simulator, job: &JobMap, absent: &IdSet) {
     for node in job.nodes.without(absent).iter() {
-        sim.after(ms(0), job.address(node), Input::Connected(node));
-        sim.within(
-            ms(50),
-            job.address(node),
-            Input::Request(1, arrival(&fence(job, None), "", None)),
-        );
+        sim.after(ms(0), job.address(node), Input::Connected(job.proc(node)));
+        sim.within(ms(50), job.address(node), asking(1, arrival(&fence(job, None), "", None)));
     }
 }
 
 /// The first failure within `limit`.
 fn verdict(sim: &mut Simulator, limit: Duration) -> Option<(u8, String)> {
     while let Some((_, effect)) = sim.next_effect().filter(|_| sim.now <= limit) {
-        if let Effect::Fail { status, note } = effect {
+        if let Effect::Fail(Failure { status, note }) = effect {
             return Some((status, note));
         }
     }
@@ -42,16 +34,20 @@ fn a_fence_that_lacks_a_member_ends_the_job_within_two_seconds() {
         let job = sim.start(job(1, IdSet::below(nodes), 1));
         let (gone, when) = (sim.rng.u32(1..nodes), ms(sim.rng.u64(..3000)));
         fence_without(&mut sim, &job, &IdSet::one(gone));
-        let exit = |ending| Input::Exited(gone, ending);
+        let exit = |ending| Input::Exited(job.proc(gone), ending);
         let (inputs, status, what) = match seed % 4 {
             0 => (vec![exit(Ending::Signal(11))], 139, "was killed by SIGSEGV before PMIx_Init"),
             1 => (
-                vec![Input::Connected(gone), exit(Ending::Code(0))],
+                vec![Input::Connected(job.proc(gone)), exit(Ending::Code(0))],
                 1,
                 "exited with code 0 without finalizing (no PMIx_Finalize)",
             ),
             2 => (
-                vec![Input::Connected(gone), Input::Finalized(gone), exit(Ending::Code(7))],
+                vec![
+                    Input::Connected(job.proc(gone)),
+                    Input::Finalized(job.proc(gone)),
+                    exit(Ending::Code(7)),
+                ],
                 7,
                 "exited with code 7 after PMIx_Finalize",
             ),
@@ -78,10 +74,10 @@ fn ranks_that_leave_while_a_fences_result_still_travels_are_no_failure() {
         while let Some((at, effect)) = sim.next_effect() {
             match effect {
                 Effect::Answer(..) => {
-                    sim.after(ms(0), at, Input::Finalized(at.node));
-                    sim.after(ms(0), at, Input::Exited(at.node, Ending::Code(0)));
+                    sim.after(ms(0), at, Input::Finalized(job.proc(at.node)));
+                    sim.after(ms(0), at, Input::Exited(job.proc(at.node), Ending::Code(0)));
                 }
-                Effect::Fail { note, .. } => panic!("seed {seed}: {note}"),
+                Effect::Fail(Failure { note, .. }) => panic!("seed {seed}: {note}"),
                 Effect::Release => released += 1,
                 _ => {}
             }
@@ -95,9 +91,10 @@ fn an_unfinalized_exit_ends_the_job_only_if_another_rank_stays_connected() {
     for (other_finalizes_at, fails) in [(900, false), (1100, true)] {
         let mut sim = Simulator::new(0, Overlay::flat(2));
         let job = sim.start(job(1, IdSet::below(2), 1));
-        (0..2).for_each(|rank| sim.after(ms(0), job.address(rank), Input::Connected(rank)));
-        sim.after(ms(0), job.address(1), Input::Exited(1, Ending::Code(0)));
-        sim.after(ms(other_finalizes_at), job.leader(), Input::Finalized(0));
+        (0..2)
+            .for_each(|rank| sim.after(ms(0), job.address(rank), Input::Connected(job.proc(rank))));
+        sim.after(ms(0), job.address(1), Input::Exited(job.proc(1), Ending::Code(0)));
+        sim.after(ms(other_finalizes_at), job.leader(), Input::Finalized(job.proc(0)));
         assert_eq!(verdict(&mut sim, ms(1500)).is_some(), fails);
     }
 }
@@ -112,11 +109,11 @@ fn the_warning_about_a_slow_fence_is_single_and_short_for_ten_thousand_nodes() {
     while let Some((_, effect)) = sim.next_effect().filter(|_| sim.now < ms(3500)) {
         match effect {
             Effect::Log(Level::Warning, text) => warnings.push(text),
-            Effect::Fail { note, .. } => panic!("{note}"),
+            Effect::Fail(Failure { note, .. }) => panic!("{note}"),
             _ => {}
         }
     }
-    let [warning] = &warnings[..] else { panic!("{warnings:?}") };
+    let [warning, _advice] = &warnings[..] else { panic!("{warnings:?}") };
     assert!(warning.starts_with("a fence has waited 1 s for ranks 1-2,4-5,"), "{warning}");
     assert!(
         warning.contains(",... on n[1-2,4-5,") && warning.contains(",...] (6666 of 10000 ranks")
@@ -132,25 +129,25 @@ fn busy_job(seed: u64) -> Simulator {
         sim.start(JobMap { fault_tolerant: seed.is_multiple_of(2), ..job(1, IdSet::below(4), 1) });
     let (source, target) = (Proc { job: job.name, rank: 1 }, Proc { job: job.name, rank: 3 });
     let offer = publish(Proc { job: other.name, rank: 1 }, "port:accept", Persistence::FirstRead);
-    sim.after(ms(0), other.address(1), Input::Request(1, offer));
+    sim.after(ms(0), other.address(1), asking(1, offer));
     let apps = vec![App { ranks: IdSet::one(0), ..App::default() }];
-    let spawn = Request::Spawn(Spawn { parent: source, apps, hosts: Vec::new() });
-    let survey = Request::Survey(Some(Table { job: Some(other.name), this_node_only: false }));
+    let spawn = spawn(source, apps);
+    let survey = Request::Query(Query::ProcTable { job: Some(other.name), this_node_only: false });
     for (ticket, request) in (3..).zip([look_up(source, "port:accept", 1), spawn, survey]) {
-        sim.within(ms(300), job.address(1), Input::Request(ticket, request));
+        sim.within(ms(300), job.address(1), asking(ticket, request));
     }
     for node in 0..4 {
         let fetch = Request::Fetch { target, key: Some("key".into()), timeout: Some(ms(300)) };
         let inputs = [
-            Input::Connected(node),
-            Input::Request(1, arrival(&fence(&job, None), "data", Some(ms(400)))),
-            Input::Request(2, fetch),
+            Input::Connected(job.proc(node)),
+            asking(1, arrival(&fence(&job, None), "data", Some(ms(400)))),
+            asking(2, fetch),
             Input::Raised {
                 event: Event { code: -1, source, range: 3, attributes: "attributes".into() },
                 beyond_job: true,
             },
-            Input::Abort { rank: node, status: 1 },
-            Input::Exited(node, Ending::Signal(9)),
+            abort(job.proc(node), 1),
+            Input::Exited(job.proc(node), Ending::Signal(9)),
         ];
         inputs.into_iter().for_each(|input| sim.within(ms(900), job.address(node), input));
     }

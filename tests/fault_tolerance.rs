@@ -6,16 +6,14 @@ mod simulator;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use flux_pmix::job::{Ending, IdSet, JobMap, Proc, Refusal, Request};
-use flux_pmix::protocol::{Effect, Input, Overlay};
-use simulator::{Simulator, arrival, fence, job, ms};
+use simulator::*;
 
 /// A job whose ranks have all connected.
 fn tolerant_job(seed: u64, nodes: u32, per_node: u32) -> (Simulator, Arc<JobMap>) {
     let mut sim = Simulator::new(seed, Overlay::parse("kary:2", nodes));
     let job = sim.start(JobMap { fault_tolerant: true, ..job(1, IdSet::below(nodes), per_node) });
     for rank in job.all_ranks().iter() {
-        sim.after(ms(0), job.address_of(rank).unwrap(), Input::Connected(rank));
+        sim.after(ms(0), job.address_of(rank).unwrap(), Input::Connected(job.proc(rank)));
     }
     (sim, job)
 }
@@ -26,7 +24,7 @@ fn survivors_complete_every_fence_in_step_whenever_nodes_are_lost() {
     for seed in 0..500 {
         let nodes = 3 + seed as u32 % 12;
         let (mut sim, job) = tolerant_job(seed, nodes, 1);
-        let enter = |number| Input::Request(number, arrival(&fence(&job, None), "", None));
+        let enter = |number| asking(number, arrival(&fence(&job, None), "", None));
         (0..nodes).for_each(|node| sim.within(ms(20), job.address(node), enter(1)));
         let doomed: BTreeMap<u32, _> =
             (0..3).map(|_| (sim.rng.u32(1..nodes), ms(sim.rng.u64(..200)))).collect();
@@ -47,8 +45,10 @@ fn survivors_complete_every_fence_in_step_whenever_nodes_are_lost() {
                         sim.within(ms(10), at, enter(number + 1));
                     }
                 }
-                Effect::Died(proc) => told[node].push(proc.rank),
-                Effect::Fail { note, .. } => panic!("seed {seed}: {note}"),
+                Effect::Notify(Notification::Death { dead: proc, .. }) => {
+                    told[node].push(proc.rank)
+                }
+                Effect::Fail(Failure { note, .. }) => panic!("seed {seed}: {note}"),
                 _ => {}
             }
         }
@@ -63,11 +63,11 @@ fn survivors_complete_every_fence_in_step_whenever_nodes_are_lost() {
 #[test]
 fn a_get_from_a_rank_that_had_finished_before_its_node_was_lost_is_refused() {
     let (mut sim, job) = tolerant_job(0, 2, 1);
-    sim.after(ms(1), job.address(1), Input::Finalized(1));
-    sim.after(ms(1), job.address(1), Input::Exited(1, Ending::Code(0)));
+    sim.after(ms(1), job.address(1), Input::Finalized(job.proc(1)));
+    sim.after(ms(1), job.address(1), Input::Exited(job.proc(1), Ending::Code(0)));
     sim.lose(ms(100), &job, 1);
     let get = Request::Fetch { target: Proc { job: job.name, rank: 1 }, key: None, timeout: None };
-    sim.after(ms(500), job.leader(), Input::Request(1, get));
+    sim.after(ms(500), job.leader(), asking(1, get));
     let mut effects = std::iter::from_fn(|| sim.next_effect());
     assert!(effects.any(|(_, effect)| effect == Effect::Answer(1, Err(Refusal::Unreachable))));
 }
@@ -75,13 +75,45 @@ fn a_get_from_a_rank_that_had_finished_before_its_node_was_lost_is_refused() {
 #[test]
 fn a_death_is_announced_even_if_it_is_reported_with_an_older_one() {
     let (mut sim, job) = tolerant_job(0, 1, 3);
-    sim.after(ms(1), job.leader(), Input::Dropped(0, None));
-    for input in [Input::Connected(0), Input::Dropped(0, None), Input::Dropped(1, None)] {
+    sim.after(ms(1), job.leader(), Input::Dropped(job.proc(0), None));
+    for input in [
+        Input::Connected(job.proc(0)),
+        Input::Dropped(job.proc(0), None),
+        Input::Dropped(job.proc(1), None),
+    ] {
         sim.after(ms(1000), job.leader(), input);
     }
     let dead = std::iter::from_fn(|| sim.next_effect()).filter_map(|(_, effect)| match effect {
-        Effect::Died(proc) => Some(proc.rank),
+        Effect::Notify(Notification::Death { dead: proc, .. }) => Some(proc.rank),
         _ => None,
     });
     assert_eq!(dead.collect::<BTreeSet<_>>(), [0, 1].into());
+}
+
+#[test]
+fn a_signal_is_answered_by_its_targets_whichever_other_nodes_are_lost_or_silent() {
+    for (targets, answer) in [
+        (Some("1-2"), Ok(Reply::Done)),
+        (Some("2-3"), Ok(Reply::Done)),
+        (Some("3"), Err(Refusal::NotFound)),
+        (Some("2,4"), Err(Refusal::Timeout)),
+        (None, Err(Refusal::Timeout)),
+    ] {
+        let (mut sim, job) = tolerant_job(0, 5, 1);
+        (0..5)
+            .for_each(|rank| sim.after(ms(0), job.address(rank), Input::Forked(job.proc(rank), 7)));
+        sim.lose(ms(10), &job, 3);
+        sim.run_for(ms(1000));
+        sim.nodes.remove(&job.address(4));
+        let targets = targets.map(|ranks| ranks.parse::<IdSet>().unwrap());
+        let request =
+            Request::Signal { targets: fence(&job, targets.as_ref()).members, signal: 10 };
+        sim.after(ms(0), job.leader(), asking(1, request));
+        let effects = sim.run_for(ms(9000));
+        assert!(effects.contains(&(job.leader(), Effect::Answer(1, answer))), "{targets:?}");
+        let signalled =
+            effects.iter().filter(|(_, effect)| matches!(effect, Effect::Signal { .. }));
+        let living = targets.unwrap_or(job.all_ranks()).intersection(&IdSet::below(3));
+        assert_eq!(signalled.map(|(node, _)| node.node).collect::<IdSet>(), living);
+    }
 }

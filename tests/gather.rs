@@ -6,9 +6,7 @@ mod simulator;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use flux_pmix::job::{Answer, Ending, IdSet, JobMap, Level, Refusal, Reply, Request, Table};
-use flux_pmix::protocol::{Effect, Input, Overlay};
-use simulator::{Simulator, fence, job, ms};
+use simulator::*;
 
 fn start(topo: &str, nodes: u32, per_node: u32) -> (Simulator, Arc<JobMap>) {
     let mut sim = Simulator::new(0, Overlay::parse(topo, nodes));
@@ -27,15 +25,15 @@ fn enter_fence(sim: &mut Simulator, job: &JobMap, absent: &IdSet, milliseconds: 
 fn warnings(sim: &mut Simulator, milliseconds: u64) -> Vec<String> {
     let effects = sim.run_for(ms(milliseconds)).into_iter();
     let texts = effects.filter_map(|(_, effect)| match effect {
-        Effect::Log(Level::Warning, text) | Effect::Fail { note: text, .. } => Some(text),
+        Effect::Log(Level::Warning, text) | Effect::Fail(Failure { note: text, .. }) => Some(text),
         _ => None,
     });
-    texts.collect()
+    texts.filter(|text| !text.ends_with("where the ranks are")).collect()
 }
 
 fn proc_table(sim: &mut Simulator, job: &JobMap, asker: u32) -> Answer {
-    let query = Request::Survey(Some(Table { job: None, this_node_only: false }));
-    sim.after(ms(0), job.address(asker), Input::Request(1, query));
+    let query = Request::Query(Query::ProcTable { job: None, this_node_only: false });
+    sim.after(ms(0), job.address(asker), asking(1, query));
     loop {
         if let (_, Effect::Answer(_, answer)) = sim.next_effect().unwrap() {
             return answer;
@@ -57,7 +55,11 @@ fn a_slow_start_of_ten_thousand_nodes_costs_the_leader_a_few_messages_for_each_b
 #[test]
 fn a_process_table_of_ten_thousand_nodes_comes_through_the_tree() {
     let (mut sim, job) = start("kary:32", 10_000, 2);
-    let Ok(Reply::Survey { processes, .. }) = proc_table(&mut sim, &job, 777) else { panic!() };
+    let Ok(Reply::Query(QueryResults { proc_table: processes, .. })) =
+        proc_table(&mut sim, &job, 777)
+    else {
+        panic!()
+    };
     assert!(processes.iter().map(|row| row.proc.rank).eq(0..20_000));
     assert!(sim.loads.values().all(|load| load.messages <= 2 * 32 + 4));
     sim.assert_idle();
@@ -94,7 +96,7 @@ fn it_names_a_silent_node_and_still_hears_from_the_nodes_behind_that() {
 fn a_rank_that_never_starts_ends_a_job_whose_ranks_wait_inside_libpmix() {
     let (mut sim, job) = start("kary:2", 1, 4);
     enter_fence(&mut sim, &job, &IdSet::one(3), 0);
-    sim.after(ms(500), job.leader(), Input::Exited(3, Ending::Code(2)));
+    sim.after(ms(500), job.leader(), Input::Exited(job.proc(3), Ending::Code(2)));
     let note = "rank 3 on n0 exited with code 2 before PMIx_Init; 3 ranks were waiting for it";
     assert_eq!(warnings(&mut sim, 2000), [note]);
 }

@@ -6,9 +6,7 @@ mod simulator;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use flux_pmix::job::{IdSet, JobMap, Refusal, Reply};
-use flux_pmix::protocol::{Effect, Input, Overlay, wire};
-use simulator::{Simulator, arrival, fence, job, ms};
+use simulator::*;
 
 /// A node's data: its number, over and over. Two of them make several pieces.
 const SHARE: usize = 70_000;
@@ -23,19 +21,18 @@ fn contributors(data: &[u8]) -> BTreeSet<u32> {
 
 fn enter(sim: &mut Simulator, job: &JobMap, node: u32, timeout: Option<Duration>) {
     let request = arrival(&fence(job, None), vec![node as u8; SHARE], timeout);
-    sim.within(ms(20), job.address(node), Input::Request(1, request));
+    sim.within(ms(20), job.address(node), asking(1, request));
 }
 
 /// The data of each node's answer in an exchange of `share` bytes from each.
 fn lengths_after_exchange(sim: &mut Simulator, nodes: u32, share: usize) -> Vec<usize> {
-    sim.leaves_pieces = true;
     let job = sim.start(job(1, IdSet::below(nodes), 1));
     for node in 0..nodes {
         let request = arrival(&fence(&job, None), vec![0; share], None);
-        sim.after(ms(0), job.address(node), Input::Request(1, request));
+        sim.after(ms(0), job.address(node), asking(1, request));
     }
     let lengths = std::iter::from_fn(|| sim.next_effect()).filter_map(|(_, effect)| match effect {
-        Effect::Answer(_, Ok(Reply::GatheredInPieces { pieces, .. })) => {
+        Effect::Answer(_, Ok(Reply::Gathered { pieces, .. })) => {
             Some(pieces.iter().map(|piece| piece.len()).sum())
         }
         _ => None,
@@ -87,7 +84,8 @@ fn nodes_that_time_out_among_the_pieces_get_all_data_at_their_next_try() {
         let mut answered = 0;
         while let Some((at, effect)) = sim.next_effect() {
             match effect {
-                Effect::Answer(_, Ok(Reply::Gathered { data, .. })) => {
+                Effect::Answer(_, Ok(Reply::Gathered { pieces, .. })) => {
+                    let data = pieces.concat();
                     assert_eq!(contributors(&data), (0..9).collect(), "seed {seed}");
                     answered += 1;
                 }
@@ -114,14 +112,15 @@ fn a_survivor_of_a_loss_among_the_pieces_gets_all_data_or_none() {
         (sim.latency_per_link, sim.bandwidth) = (Some(ms(1)), Some(2e7));
         let job = sim.start(JobMap { fault_tolerant: true, ..job(1, IdSet::below(9), 1) });
         for node in 0..9 {
-            sim.after(ms(0), job.address(node), Input::Connected(node));
+            sim.after(ms(0), job.address(node), Input::Connected(job.proc(node)));
             enter(&mut sim, &job, node, None);
         }
         let (doomed, delay) = (sim.rng.u32(1..4), ms(sim.rng.u64(..160)));
         sim.lose(delay, &job, doomed);
         let mut answers = BTreeMap::new();
         for (at, effect) in sim.run_for(ms(5000)) {
-            if let Effect::Answer(_, Ok(Reply::Gathered { data, .. })) = effect {
+            if let Effect::Answer(_, Ok(Reply::Gathered { pieces, .. })) = effect {
+                let data = pieces.concat();
                 answers.insert(at.node, contributors(&data));
             }
         }

@@ -7,13 +7,7 @@ use std::alloc::System;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flux_pmix::job::directory::{NameRequest, Persistence};
-use flux_pmix::job::spawn::{Origin, Spawn};
-use flux_pmix::job::{
-    Address, App, Collective, Ending, IdSet, JobMap, Kind, Members, Proc, Request, Table,
-};
-use flux_pmix::protocol::{Effect, Input, Overlay};
-use simulator::{Simulator, arrival, fence, job, look_up, ms, publish};
+use simulator::*;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
 #[global_allocator]
@@ -32,9 +26,9 @@ fn settle(sim: &mut Simulator) -> Option<Origin> {
     let mut spawned = None;
     for (_, effect) in sim.run_for(ms(50)) {
         match effect {
-            Effect::Spawn(origin, _) => spawned = Some(origin),
+            Effect::Submit(child) => spawned = Some(child.origin),
             Effect::Answer(ticket, answer) => assert!(answer.is_ok(), "{ticket}: {answer:?}"),
-            Effect::Fail { note, .. } => panic!("{note}"),
+            Effect::Fail(Failure { note, .. }) => panic!("{note}"),
             _ => {}
         }
     }
@@ -45,20 +39,20 @@ fn settle(sim: &mut Simulator) -> Option<Origin> {
 fn one_round(sim: &mut Simulator, parent: &Arc<JobMap>, round: u64) {
     let mut tickets = round * 100..;
     let mut ask = |sim: &mut Simulator, node: Address, request| {
-        sim.after(ms(0), node, Input::Request(tickets.next().unwrap(), request))
+        sim.after(ms(0), node, asking(tickets.next().unwrap(), request))
     };
     let (spawner, rank) = (parent.address(1), Proc { job: parent.name, rank: 1 });
     for node in 0..2 {
         let group =
             Collective { kind: Kind::Group(format!("group {round}")), ..fence(parent, None) };
-        sim.after(ms(0), parent.address(node), Input::Connected(node));
+        sim.after(ms(0), parent.address(node), Input::Connected(parent.proc(node)));
         ask(sim, parent.address(node), arrival(&group, "", LONG));
     }
-    ask(sim, spawner, Request::Survey(Some(Table { job: None, this_node_only: false })));
+    ask(sim, spawner, Request::Query(Query::ProcTable { job: None, this_node_only: false }));
     let port = format!("port-{round:09}");
     let variables = [("OMPI_PARENT_PORT".into(), port.clone())].into();
     let apps = vec![App { ranks: IdSet::one(0), variables, ..App::default() }];
-    ask(sim, spawner, Request::Spawn(Spawn { parent: rank, apps, hosts: Vec::new() }));
+    ask(sim, spawner, spawn(rank, apps));
     let name = settle(sim).unwrap().name;
     let child = sim.job_named(name).unwrap();
 
@@ -88,17 +82,23 @@ fn one_round(sim: &mut Simulator, parent: &Arc<JobMap>, round: u64) {
         }
         settle(sim);
     }
-    sim.after(ms(0), child.leader(), Input::Exited(0, Ending::Code(0)));
-    (0..2).for_each(|node| sim.after(ms(0), parent.address(node), Input::Finalized(node)));
+    sim.after(ms(0), child.leader(), Input::Exited(child.proc(0), Ending::Code(0)));
+    (0..2).for_each(|node| {
+        sim.after(ms(0), parent.address(node), Input::Finalized(parent.proc(node)))
+    });
     settle(sim);
     assert!(sim.job_named(name).is_none());
 }
 
 #[test]
 fn a_job_does_not_grow_with_the_sessions_lookups_and_spawns_that_are_over() {
+    [false, true].into_iter().for_each(runs_long);
+}
+
+fn runs_long(fault_tolerant: bool) {
     let mut sim = Simulator::new(0, Overlay::flat(2));
     (sim.max_latency, sim.options.stall_warning) = (ms(2), Duration::MAX);
-    let parent = sim.start(job(1, IdSet::below(2), 1));
+    let parent = sim.start(JobMap { fault_tolerant, ..job(1, IdSet::below(2), 1) });
     // The first rounds fill what is remembered up to a limit.
     (0..4500).for_each(|round| one_round(&mut sim, &parent, round));
     let before = allocated();

@@ -6,12 +6,7 @@ mod simulator;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use flux_pmix::job::directory::Persistence;
-use flux_pmix::job::{
-    Answer, Collective, Failure, IdSet, JobMap, Kind, Members, Proc, Refusal, Reply, Request,
-};
-use flux_pmix::protocol::{Effect, Input, Overlay};
-use simulator::{Simulator, arrival, job, look_up, ms, publish};
+use simulator::*;
 
 fn start_jobs(seed: u64, count: u32) -> (Simulator, Vec<Arc<JobMap>>) {
     let mut sim = Simulator::new(seed, Overlay::flat(count));
@@ -40,7 +35,7 @@ fn clients_that_connect_to_one_port_at_once_are_accepted_in_turn() {
             let rounds = if job.name == server { 3 } else { 1 };
             let steps = (0..rounds).flat_map(|_| exchanges(job, job.name == server));
             let mut steps = steps.collect::<Vec<_>>().into_iter();
-            sim.within(ms(100), job.leader(), Input::Request(0, steps.next().unwrap()));
+            sim.within(ms(100), job.leader(), asking(0, steps.next().unwrap()));
             scripts.insert(job.leader(), (steps, Vec::new()));
         }
         while let Some((at, effect)) = sim.next_effect().filter(|_| sim.now < ms(20_000)) {
@@ -49,7 +44,7 @@ fn clients_that_connect_to_one_port_at_once_are_accepted_in_turn() {
             let (steps, heard) = scripts.get_mut(&at).unwrap();
             heard.extend(names.iter().map(|name| name.publisher.job));
             if let Some(step) = steps.next() {
-                sim.within(ms(5), at, Input::Request(ticket + 1, step));
+                sim.within(ms(5), at, asking(ticket + 1, step));
             }
         }
         let mut served = Vec::new();
@@ -70,10 +65,10 @@ fn a_name_for_one_reading_is_not_lost_when_another_job_answers_first() {
         let [reader, first, second] = [0, 1, 2].map(|at| Proc { job: jobs[at].name, rank: 0 });
         for writer in [first, second] {
             let request = publish(writer, "task", Persistence::FirstRead);
-            sim.after(ms(0), writer.job.home, Input::Request(0, request));
+            sim.after(ms(0), writer.job.home, asking(0, request));
         }
         for turn in 1..=3 {
-            let request = Input::Request(turn, look_up(reader, "task", 0));
+            let request = asking(turn, look_up(reader, "task", 0));
             sim.after(ms(turn * 100), reader.job.home, request);
         }
         let mut publishers = Vec::new();
@@ -95,8 +90,8 @@ fn another_jobs_failure_ends_this_one_only_if_their_connect_had_completed() {
         jobs.iter().for_each(|job| members.add(job.name, None));
         let connect = arrival(&Collective { kind: Kind::Connect, members }, "", Some(ms(500)));
         for job in &jobs[..1 + usize::from(completes)] {
-            sim.after(ms(0), job.leader(), Input::Connected(0));
-            sim.after(ms(0), job.leader(), Input::Request(1, connect.clone()));
+            sim.after(ms(0), job.leader(), Input::Connected(job.proc(0)));
+            sim.after(ms(0), job.leader(), asking(1, connect.clone()));
         }
         let ended = Input::JobEnded(jobs[1].id, Failure::of_status(9));
         sim.after(ms(1000), jobs[0].leader(), ended);
@@ -104,7 +99,7 @@ fn another_jobs_failure_ends_this_one_only_if_their_connect_had_completed() {
         while let Some((_, effect)) = sim.next_effect() {
             match effect {
                 Effect::Answer(_, answer) => refusal = answer.err(),
-                Effect::Fail { status: given, .. } => status = Some(given),
+                Effect::Fail(Failure { status: given, .. }) => status = Some(given),
                 _ => {}
             }
         }
@@ -130,7 +125,7 @@ fn a_lookup_waits_for_a_silent_job_and_names_it() {
     let (mut sim, jobs) = start_jobs(0, 2);
     sim.nodes.remove(&jobs[1].leader());
     let lookup = look_up(Proc { job: jobs[0].name, rank: 0 }, "name", 0);
-    sim.after(ms(0), jobs[0].leader(), Input::Request(1, lookup));
+    sim.after(ms(0), jobs[0].leader(), asking(1, lookup));
     let (answers, logs) = answers_and_logs(&mut sim, 70_000);
     assert!(
         answers.is_empty() && logs.contains("60 s for job flux-1-1@0 to say"),
@@ -147,7 +142,7 @@ fn a_request_that_names_a_silent_job_keeps_its_time_limit() {
     sim.nodes.remove(&jobs[1].leader());
     let target = Proc { job: jobs[1].name, rank: 0 };
     let get = Request::Fetch { target, key: None, timeout: Some(ms(2000)) };
-    sim.after(ms(0), jobs[0].leader(), Input::Request(1, get));
+    sim.after(ms(0), jobs[0].leader(), asking(1, get));
     let (answers, logs) = answers_and_logs(&mut sim, 2100);
     assert_eq!(answers, [Err(Refusal::Timeout)]);
     assert!(logs.contains("job flux-1-1@0 does not answer"), "{logs}");
@@ -159,7 +154,7 @@ fn lookups_that_wait_ask_each_job_once_and_still_hear_of_a_late_name() {
     let (mut sim, jobs) = start_jobs(0, 100);
     let [asker, publisher] = [0, 99].map(|at| Proc { job: jobs[at].name, rank: 0 });
     for ticket in 0..10 {
-        let request = Input::Request(ticket, look_up(asker, "name", 1));
+        let request = asking(ticket, look_up(asker, "name", 1));
         sim.after(ms(ticket * 70), jobs[0].leader(), request);
     }
     sim.run_for(ms(5000));
@@ -167,7 +162,7 @@ fn lookups_that_wait_ask_each_job_once_and_still_hear_of_a_late_name() {
     assert!(waiting.iter().all(|(_, effect)| *effect == Effect::ListJobs), "{:?}", &waiting[..2]);
     assert!(waiting.len() <= 31, "{} lists", waiting.len());
     let request = publish(publisher, "name", Persistence::Process);
-    sim.after(ms(0), jobs[99].leader(), Input::Request(0, request));
+    sim.after(ms(0), jobs[99].leader(), asking(0, request));
     assert_eq!(
         answers_and_logs(&mut sim, 1100).0.iter().filter(|answer| answer.is_ok()).count(),
         11
@@ -184,12 +179,16 @@ fn a_large_job_is_described_in_few_bytes_and_mourned_in_one_event() {
     jobs.iter().for_each(|job| members.add(job.name, None));
     let connect = arrival(&Collective { kind: Kind::Connect, members }, "", None);
     for node in sim.nodes.keys().copied().collect::<Vec<_>>() {
-        sim.after(ms(0), node, Input::Request(1, connect.clone()));
+        sim.after(ms(0), node, asking(1, connect.clone()));
     }
     assert_eq!(answers_and_logs(&mut sim, 190).0.len(), 1001);
     assert!(sim.loads.values().all(|load| load.largest_message < 100));
     sim.end(2, Failure::of_status(9));
     let effects = sim.run_for(ms(100)).into_iter().map(|(_, effect)| effect);
-    let events = effects.filter(|effect| matches!(effect, Effect::Died(_) | Effect::JobDied(_)));
-    assert!(events.eq([Effect::JobDied(jobs[1].name)]));
+    let events = effects.filter(|effect| matches!(effect, Effect::Notify(_)));
+    assert!(events.eq([Effect::Notify(Notification::JobDeath {
+        to: jobs[0].name,
+        dead: jobs[1].name,
+        size: None
+    })]));
 }

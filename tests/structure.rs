@@ -38,7 +38,7 @@ impl Source {
 }
 
 impl Visit<'_> for Source {
-    /// A module within a file holds tests, or paths that were released.
+    /// A module within a file holds tests.
     fn visit_item_mod(&mut self, _: &syn::ItemMod) {}
 
     fn visit_attribute(&mut self, _: &syn::Attribute) {}
@@ -80,12 +80,14 @@ fn read(dir: &Path, module: &Module, sources: &mut BTreeMap<Module, Source>) {
     for path in fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {
         let name = path.file_stem().unwrap().to_str().unwrap();
         let inner = [&module[..], &[name.to_owned()]].concat();
-        if path.is_dir() && name != "bin" {
+        if path.is_dir() {
             read(&path, &inner, sources);
-        } else if path.extension().is_some_and(|extension| extension == "rs") && name != "tests" {
+        } else if path.extension().is_some_and(|extension| extension == "rs")
+            && !["tests", "main"].contains(&name)
+        {
             let mut source = Source::default();
             source.visit_file(&syn::parse_file(&fs::read_to_string(&path).unwrap()).unwrap());
-            let is_folders = ["mod", "lib", "main"].contains(&name);
+            let is_folders = ["mod", "lib"].contains(&name);
             sources.insert(if is_folders { module.clone() } else { inner }, source);
         }
     }
@@ -135,7 +137,7 @@ fn circles(mut imports: BTreeSet<(Module, Module)>) -> BTreeSet<(Module, Module)
 
 #[test]
 fn no_folder_has_an_import_circle() {
-    for dir in ["src", "src/bin/flux-pmix", "libpmix/src"] {
+    for dir in ["src", "libpmix/src"] {
         // Within the smallest folder that holds both ends, a subfolder counts as a whole.
         let between_siblings = imports(dir).into_iter().map(|(mut from, mut to)| {
             let shared = from.iter().zip(&to).take_while(|(a, b)| a == b).count();
@@ -149,13 +151,18 @@ fn no_folder_has_an_import_circle() {
 
 #[test]
 fn each_layer_imports_only_what_lies_below_it() {
-    let allowed: [(&str, &[&str]); 6] = [
-        ("job", &[]),
-        ("launch", &["job"]),
-        ("protocol", &["job", "launch/placement"]),
-        ("protocol/engine", &["job"]),
-        ("pmix", &["job", "launch"]),
+    let allowed: [(&str, &[&str]); 11] = [
+        ("model", &[]),
+        ("machine", &["model"]),
+        ("placement", &["model"]),
+        ("process", &["model", "machine", "placement"]),
+        ("protocol", &["model", "placement"]),
+        ("protocol/engine", &["model"]),
+        ("pmix", &["model", "machine", "placement", "process"]),
+        ("node", &["model", "machine", "process", "protocol", "pmix"]),
         ("flux/api", &[]),
+        ("flux/formats", &["model", "placement", "flux/api"]),
+        ("cli", &["model", "machine", "placement", "process", "local", "flux/api", "flux/formats"]),
     ];
     let imports = imports("src");
     assert!(imports.len() > 300);

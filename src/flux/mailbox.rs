@@ -7,18 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Error, Result};
 
-use crate::job::Stream;
-use crate::job::spawn::OutputOwner;
-use crate::protocol::Input;
+use crate::model::{Input, OutputOwner, Stream};
 
 pub type Work = Box<dyn FnOnce() -> Result<()>>;
 
 pub enum Mail {
     Input(Input),
     /// A spawned job's output.
-    Output(OutputOwner, Stream, String),
-    /// A signal that the shell has got, or that `flux job kill` has sent to the whole job.
-    ShellSignal(i32),
+    Output(OutputOwner, Stream, Vec<u8>),
+    /// A signal that `flux job kill` has sent to the whole job.
     JobSignal(i32),
     After(Duration, Work),
     /// The job is ending, so the shell need not wait for the leader's word.

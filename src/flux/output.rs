@@ -5,15 +5,13 @@
 use std::cell::Cell;
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
-use super::api::broker::Broker;
 use super::api::log::{self, LogLevel};
-use super::api::shell::Shell;
-use super::service::{OUTPUT, topic};
-use crate::job::spawn::OutputOwner;
-use crate::job::{Address, Level, Rank, Stream};
+use super::api::{Broker, Shell};
+use super::formats::service::{OUTPUT, topic};
+use crate::model::{Address, Level, OutputOwner, Rank, Stream};
 
 #[derive(Clone, Copy)]
 enum Way {
@@ -30,8 +28,8 @@ thread_local! {
 #[derive(Serialize, Deserialize)]
 enum Entry {
     Log(Level, String),
-    Output(Stream, String),
-    OutputOf(Rank, Stream, String),
+    /// Without a rank, it is written as that of the receiver's first.
+    Output(Option<Rank>, Stream, Vec<u8>),
 }
 
 pub fn divert_to_leader(broker: Broker, leader: Address) {
@@ -62,38 +60,40 @@ pub fn log(level: Level, text: &str) {
     }
 }
 
-pub fn write(shell: Shell, rank: Rank, stream: Stream, text: &str) {
+/// For a local rank.
+pub fn write(shell: Shell, rank: Rank, stream: Stream, bytes: &[u8]) {
     let written = match WAY.get() {
-        Way::Direct => shell
-            .output(rank, if stream == Stream::Stdout { "stdout" } else { "stderr" }, text)
-            .is_ok(),
-        Way::ViaLeader(broker, leader) => {
-            relay(broker, leader, &Entry::Output(stream, text.into())).is_ok()
+        Way::Direct => {
+            shell.output(rank, if stream == Stream::Stdout { c"stdout" } else { c"stderr" }, bytes)
         }
-        Way::Stderr => false,
+        Way::ViaLeader(broker, leader) => {
+            relay(broker, leader, &Entry::Output(None, stream, bytes.into()))
+        }
+        Way::Stderr => Err(anyhow!("the job's output has been closed")),
     };
-    if !written {
-        log(Level::Notice, text.trim_end());
-    }
+    written.unwrap_or_else(|_| log_instead(bytes));
 }
 
 /// For a rank on another node.
-pub fn write_as(broker: Broker, owner: OutputOwner, stream: Stream, text: &str) {
-    if relay(broker, owner.node, &Entry::OutputOf(owner.rank, stream, text.into())).is_err() {
-        log(Level::Notice, text.trim_end());
-    }
+pub fn write_as(broker: Broker, owner: OutputOwner, stream: Stream, bytes: &[u8]) {
+    let entry = Entry::Output(Some(owner.rank), stream, bytes.into());
+    relay(broker, owner.node, &entry).unwrap_or_else(|_| log_instead(bytes));
+}
+
+fn log_instead(bytes: &[u8]) {
+    log(Level::Notice, String::from_utf8_lossy(bytes).trim_end());
 }
 
 fn relay(broker: Broker, to: Address, entry: &Entry) -> Result<()> {
-    broker.post(&topic(to.job, OUTPUT), to.node, &serde_json::to_vec(entry)?)
+    broker.post(&topic(to.job, OUTPUT), to.node, &postcard::to_stdvec(entry)?)
 }
 
-/// Output that belongs to no local rank is written as that of `rank`.
-pub fn take_relayed(shell: Shell, rank: Rank, message: &[u8]) -> Result<()> {
-    match serde_json::from_slice(message)? {
+pub fn take_relayed(shell: Shell, first_rank: Rank, message: &[u8]) -> Result<()> {
+    match postcard::from_bytes(message)? {
         Entry::Log(level, text) => log(level, &text),
-        Entry::Output(stream, text) => write(shell, rank, stream, &text),
-        Entry::OutputOf(rank, stream, text) => write(shell, rank, stream, &text),
+        Entry::Output(rank, stream, bytes) => {
+            write(shell, rank.unwrap_or(first_rank), stream, &bytes)
+        }
     }
     Ok(())
 }

@@ -2,18 +2,22 @@
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::time::Instant;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use bytes::Bytes;
 use nix::unistd::gethostname;
 
 use super::link::{self, ToLauncher};
 use super::process;
-use super::ranks::{RankPlan, Ranks};
-use crate::job::spawn::{Origin, SeparateJob};
-use crate::job::{Address, Failure, Job, JobId, JobMap, Level, Namespace, NodeIndex, Rank, Stream};
-use crate::launch::placement::{self, Candidate, Placement, Program};
-use crate::node::{Host, InsideRank};
+use super::ranks::Ranks;
+use crate::model::report::Report;
+use crate::model::{
+    Address, Child, Failure, JobId, JobMap, JobSpec, Level, Namespace, NodeIndex, OutputOwner,
+    Stream, Ticket, Time,
+};
+use crate::node::{Host, RankLaunch};
+use crate::placement::{self, Candidate, Placement, Program};
 
 pub struct LocalHost {
     pub link: UnixStream,
@@ -21,17 +25,13 @@ pub struct LocalHost {
     /// How many each pretend node has: all of the machine's.
     pub cores: u32,
     pub verbose: bool,
-    pub label_io: bool,
+    pub started: Instant,
     pub released: bool,
     /// Whether the node is owed a list of the user's other jobs.
     pub listing: bool,
 }
 
 impl LocalHost {
-    pub fn label(&self, rank: Rank) -> String {
-        if self.label_io { format!("{rank}: ") } else { String::new() }
-    }
-
     /// If the launcher is gone, the link's reader is about to say so.
     pub fn tell(&self, frame: &ToLauncher) {
         let _ = link::write(&self.link, frame);
@@ -39,6 +39,10 @@ impl LocalHost {
 }
 
 impl Host for LocalHost {
+    fn now(&self) -> Time {
+        self.started.elapsed()
+    }
+
     fn send(&mut self, to: Address, message: &[u8]) -> Result<()> {
         self.tell(&ToLauncher::Message(to, Bytes::copy_from_slice(message)));
         Ok(())
@@ -51,26 +55,25 @@ impl Host for LocalHost {
         }
     }
 
-    fn output(&mut self, rank: Rank, stream: Stream, text: &str) {
-        for line in text.split_inclusive('\n') {
-            let _ = process::write_line(stream, &self.label(rank), line.as_bytes());
+    fn output(&mut self, owner: OutputOwner, stream: Stream, lines: &[u8]) {
+        for line in lines.split_inclusive(|&byte| byte == b'\n') {
+            let _ = process::write_line(stream, &self.ranks.label(owner.rank), line);
         }
     }
 
-    fn fail(&mut self, status: u8, note: &str) {
-        self.tell(&ToLauncher::Fail(Failure { status, note: note.to_owned() }));
-    }
+    /// No user's command reaches a pretend node.
+    fn report(&mut self, _: Ticket, _: &Report) {}
 
-    fn spawn(&mut self, _: &Job, _: Origin, _: &[String]) -> Result<()> {
-        bail!("a node submits its children")
+    fn fail(&mut self, failure: Failure) {
+        self.tell(&ToLauncher::Fail(failure));
     }
 
     /// Nothing is queued here: the child gets pretend nodes of its own, named as the parent's are.
-    fn submit(&mut self, parent: &Job, job: SeparateJob) -> Result<bool> {
-        let SeparateJob { origin, mut mappings, .. } = job;
+    fn submit(&mut self, parent: &JobSpec, mut child: Child) -> Result<bool> {
         let machine = gethostname()?.to_string_lossy().into_owned();
-        let nodes: Vec<NodeIndex> = match mappings.iter().all(|mapping| mapping.is_indifferent()) {
-            true => vec![parent.node()],
+        let nodes: Vec<NodeIndex> = match child.apps.iter().all(|app| app.mapping.is_indifferent())
+        {
+            true => vec![parent.node],
             false => parent.map.node_indexes().collect(),
         };
         let names = |&node| vec![parent.map.host_name(node).to_owned(), machine.clone()];
@@ -78,43 +81,28 @@ impl Host for LocalHost {
             .iter()
             .map(|node| Candidate { names: names(node), free_cores: self.cores })
             .collect();
-        mappings.iter_mut().for_each(|mapping| _ = mapping.oversubscribe.get_or_insert(true));
-        let programs = origin.apps.iter().zip(&mappings);
-        let programs: Vec<_> = programs
-            .map(|(app, mapping)| Program { ranks: Some(app.ranks.len()), mapping })
-            .collect();
+        child.apps.iter_mut().for_each(|app| _ = app.mapping.oversubscribe.get_or_insert(true));
+        let programs: Vec<_> = child.apps.iter().map(Program::from).collect();
         let Placement { nodes: used, layout, .. } = placement::place(&programs, &candidates, 0)?;
         let used = used.iter().map(|&(place, _)| nodes[place]);
         let map = JobMap {
-            id: link::id_of(origin.name),
-            name: origin.name,
+            id: link::id_of(child.origin.name),
+            name: child.origin.name,
             layout,
             nodes: used.clone().filter_map(|node| Some(parent.map.broker_of(node)?.0)).collect(),
             hosts: used.map(|node| parent.map.host_name(node).to_owned()).collect(),
             fault_tolerant: parent.map.fault_tolerant,
         };
-        self.tell(&ToLauncher::Spawn(Box::new((map, origin, mappings))));
+        self.tell(&ToLauncher::Spawn(Box::new((map, child))));
         Ok(true)
     }
 
-    fn start_rank(
-        &mut self,
-        InsideRank { job, rank, changes, cpus, output }: InsideRank,
-    ) -> Result<i32> {
-        let label = self.label(output.rank);
-        self.ranks.start(RankPlan {
-            job,
-            rank,
-            command: None,
-            changes,
-            cpus,
-            label,
-            reads_input: false,
-        })
+    fn start_rank(&mut self, launch: RankLaunch) -> Result<i32> {
+        self.ranks.start(launch, &[], false)
     }
 
-    fn signal(&mut self, job: Namespace, signal: i32) {
-        self.ranks.signal(Some(job), signal);
+    fn withdraw(&mut self, child: Namespace) -> Result<()> {
+        self.cancel(child)
     }
 
     fn cancel(&mut self, child: Namespace) -> Result<()> {
@@ -136,8 +124,9 @@ impl Host for LocalHost {
         Ok(std::env::current_exe()?)
     }
 
-    fn how_to(&self, command: &str) -> Option<String> {
-        (command == "release").then(|| format!("kill -USR1 {}", std::process::id()))
+    /// All nodes are of this launcher's own version, and it says when one is gone.
+    fn probe(&mut self, _: Address) -> Result<()> {
+        Ok(())
     }
 
     fn release(&mut self) {

@@ -14,16 +14,14 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::gethostname;
 
-use super::link::{self, Plan, ToLauncher, ToNode, id_of};
+use super::link::{self, NodeLaunch, ToLauncher, ToNode, id_of};
 use super::signals::{self, Reaction};
 use super::{process, settings};
-use crate::job::{
-    Address, App, BrokerRank, Ending, Failure, IdSet, JobId, JobMap, Layout, Namespace, NodeIndex,
-    Options, Rank, Stream, hostlist,
+use crate::model::{
+    Address, App, BrokerRank, ChildEvent, Ending, Failure, IdSet, JobId, JobMap, Layout, Namespace,
+    NodeIndex, Options, Rank, Rules, Stream, hostlist,
 };
-use crate::launch::plan;
-use crate::launch::scratch::ScratchDir;
-use crate::protocol::ChildEvent;
+use crate::process::scratch::ScratchDir;
 
 /// How long ranks get between the signal that ends a job and SIGKILL.
 const KILL_DELAY: Duration = Duration::from_secs(2);
@@ -36,7 +34,12 @@ pub struct Launch {
     pub ranks: u32,
     pub options: Vec<String>,
     pub label_io: bool,
+    /// The command of all ranks, unless there are `apps`.
     pub command: Vec<OsString>,
+    pub apps: Vec<App>,
+    pub rules: Rules,
+    /// The rank of the first node that reads our input.
+    pub stdin: Option<Rank>,
 }
 
 enum Event {
@@ -50,7 +53,7 @@ struct Launcher {
     /// The signal mask that we were started with.
     mask: SigSet,
     /// That of the user's own job, and the model for those that it spawns.
-    plan: Plan,
+    plan: NodeLaunch,
     jobs: BTreeMap<JobId, Running>,
     /// The jobs that have ended badly.
     failed: BTreeMap<JobId, Failure>,
@@ -73,11 +76,6 @@ struct Running {
 
 /// Runs a job to its end, and returns the exit status that `flux run` would.
 pub fn launch(launch: Launch) -> Result<u8> {
-    launch_planned(launch, plan::Plan::default(), Some(0))
-}
-
-/// The same for the programs of a plan, if it has any. `stdin` is a rank of the first node.
-pub fn launch_planned(launch: Launch, planned: plan::Plan, stdin: Option<Rank>) -> Result<u8> {
     ensure!(launch.nodes <= MAX_NODES, "one machine can pretend to be {MAX_NODES} nodes at most");
     let layout = Layout::even(launch.nodes, launch.ranks)?;
     let options = settings::parse(&launch.options)?;
@@ -100,20 +98,19 @@ pub fn launch_planned(launch: Launch, planned: plan::Plan, stdin: Option<Rank>) 
     let map = JobMap { id, name, layout, nodes: IdSet::below(launch.nodes), hosts, fault_tolerant };
     let argv = launch.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let cwd = env::current_dir().context("the current directory is gone")?.display().to_string();
-    let plan = Plan {
-        apps: match planned.apps {
+    let plan = NodeLaunch {
+        apps: match launch.apps {
             apps if apps.is_empty() => {
                 vec![App { ranks: map.all_ranks(), argv, cwd, ..App::default() }]
             }
             apps => apps,
         },
         map,
-        mappings: planned.mappings,
-        rules: planned.rules,
-        stdin,
+        rules: launch.rules,
+        stdin: launch.stdin,
         node: NodeIndex(0),
         command: launch.command,
-        parent: None,
+        origin: None,
         options: launch.options,
         label_io: launch.label_io,
         tmpdir: tmpdir.path().to_owned(),
@@ -128,8 +125,8 @@ pub fn launch_planned(launch: Launch, planned: plan::Plan, stdin: Option<Rank>) 
 }
 
 impl Launcher {
-    fn start(&mut self, plan: &Plan) {
-        let (id, spawner) = (plan.map.id, plan.parent.map(|(_, node)| node));
+    fn start(&mut self, plan: &NodeLaunch) {
+        let (id, spawner) = (plan.map.id, plan.origin.as_ref().map(|origin| origin.spawner));
         let mut job = Running {
             nodes: BTreeMap::new(),
             leader: plan.map.leader(),
@@ -143,17 +140,18 @@ impl Launcher {
         let started: Result<()> =
             plan.map.node_indexes().zip(plan.map.nodes.iter()).try_for_each(|(node, broker)| {
                 let broker = BrokerRank(broker);
-                job.nodes.insert(broker, self.start_node(broker, Plan { node, ..plan.clone() })?);
+                job.nodes
+                    .insert(broker, self.start_node(broker, NodeLaunch { node, ..plan.clone() })?);
                 Ok(())
             });
         self.jobs.insert(id, job);
         if let Err(error) = started {
-            self.fail(id, Failure { status: 1, note: format!("{error:#}") }, Signal::SIGTERM);
+            self.fail(id, Failure::new(format!("{error:#}")), Signal::SIGTERM);
             self.retire_if_empty(id);
         }
     }
 
-    fn start_node(&self, broker: BrokerRank, plan: Plan) -> Result<(Child, UnixStream)> {
+    fn start_node(&self, broker: BrokerRank, plan: NodeLaunch) -> Result<(Child, UnixStream)> {
         let (ours, theirs) = UnixStream::pair().context("cannot connect to a node")?;
         let mut command = Command::new(env::current_exe()?);
         let has_input = plan.node == NodeIndex(0) && plan.stdin.is_some();
@@ -198,8 +196,11 @@ impl Launcher {
 
     /// Returns whether the signal is one that does not end the job.
     fn pass_on(&self, signal: Signal) -> bool {
-        let forward =
-            |signal| self.jobs.values().for_each(|job| job.tell(&ToNode::Forward(signal as i32)));
+        let forward = |signal| {
+            self.jobs.values().for_each(|job| {
+                job.tell(&ToNode::Signal { signal: signal as i32, terminates: false })
+            })
+        };
         match signals::reaction_to(signal) {
             Reaction::End => return false,
             Reaction::Forward => forward(signal),
@@ -217,22 +218,23 @@ impl Launcher {
             ToLauncher::Exited(rank, ending) => self.rank_ended(from.job, rank, ending),
             ToLauncher::Fail(failure) => self.fail(from.job, failure, Signal::SIGTERM),
             ToLauncher::Spawn(job) => {
-                let (map, origin, mappings) = *job;
-                let (apps, parent) = (origin.apps, Some((origin.parent, origin.spawner)));
-                self.start(&Plan {
+                let (map, child) = *job;
+                self.start(&NodeLaunch {
                     map,
-                    apps,
-                    mappings,
+                    apps: child.apps,
+                    origin: Some(child.origin),
                     command: Vec::new(),
-                    rules: None,
+                    rules: self.plan.rules.for_child(),
                     stdin: None,
-                    parent,
                     ..self.plan.clone()
                 });
             }
             ToLauncher::Cancel(name) => {
-                let note = "no longer wanted by its parent".to_owned();
-                self.fail(id_of(name), Failure { status: 1, note }, Signal::SIGTERM);
+                self.fail(
+                    id_of(name),
+                    Failure::new("no longer wanted by its parent"),
+                    Signal::SIGTERM,
+                );
             }
             ToLauncher::Watch(id) => match self.jobs.get_mut(&id) {
                 Some(Running { watchers, failure: None, .. }) => _ = watchers.insert(from),
@@ -246,9 +248,9 @@ impl Launcher {
     }
 
     fn rank_ended(&mut self, id: JobId, rank: Rank, ending: Ending) {
-        let Plan { map, rules, .. } = &self.plan;
+        let NodeLaunch { map, rules, .. } = &self.plan;
         // The leader names each death in a fault-tolerant job, and under mpirun they do not count.
-        if map.fault_tolerant && rules.is_some() {
+        if map.fault_tolerant && rules.ends_on_any_failure {
             return;
         }
         if let (Ending::Signal(signal), Some(job), false) =
@@ -337,7 +339,7 @@ impl Running {
     }
 
     fn signal(&self, signal: Signal) {
-        self.tell(&ToNode::Signal(signal as i32));
+        self.tell(&ToNode::Signal { signal: signal as i32, terminates: true });
     }
 
     fn tell(&self, frame: &ToNode) {

@@ -12,22 +12,21 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::job::mapping::Mapping;
-use crate::job::spawn::Origin;
-use crate::job::{
-    Address, App, BrokerRank, Ending, Failure, JobId, JobMap, Namespace, NodeIndex, Proc, Rank,
+use crate::model::{
+    Address, App, BrokerRank, Child, ChildEvent, Ending, Failure, JobId, JobMap, Namespace,
+    NodeIndex, Origin, Rank, Rules,
 };
-pub use crate::launch::frames::{read, write};
-use crate::launch::plan::MpirunRules;
-use crate::protocol::ChildEvent;
+pub use crate::process::frames::{read, write};
 
 #[derive(Serialize, Deserialize)]
 pub enum ToNode {
-    Start(Box<Plan>),
+    Start(Box<NodeLaunch>),
     Message(Bytes),
-    /// For all of the node's ranks. The first means that the job is ending.
-    Signal(i32),
-    Forward(i32),
+    /// For all of the node's ranks. It `terminates` a job that is ending.
+    Signal {
+        signal: i32,
+        terminates: bool,
+    },
     /// For a leader: this node has died.
     Lost(BrokerRank),
     Child(Namespace, ChildEvent),
@@ -39,25 +38,23 @@ pub enum ToLauncher {
     Message(Address, Bytes),
     Fail(Failure),
     Exited(Rank, Ending),
-    Spawn(Box<(JobMap, Origin, Vec<Mapping>)>),
+    Spawn(Box<(JobMap, Child)>),
     Cancel(Namespace),
     Watch(JobId),
 }
 
 /// One node's share of a job.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Plan {
+pub struct NodeLaunch {
     pub map: JobMap,
     pub node: NodeIndex,
     pub apps: Vec<App>,
-    /// One for each program, if the job was placed by any.
-    pub mappings: Vec<Mapping>,
-    pub rules: Option<MpirunRules>,
+    pub rules: Rules,
     /// The rank that reads the launcher's input.
     pub stdin: Option<Rank>,
     /// The user's command exactly as given, which need not be UTF-8. Empty if `apps` have it.
     pub command: Vec<OsString>,
-    pub parent: Option<(Proc, Address)>,
+    pub origin: Option<Origin>,
     /// The `-o` options as given.
     pub options: Vec<String>,
     pub label_io: bool,

@@ -10,10 +10,7 @@ mod node_process;
 mod process;
 mod ranks;
 mod settings;
-#[doc(hidden)]
 pub mod signals;
 
-#[doc(hidden)]
-pub use launcher::launch_planned;
 pub use launcher::{Launch, launch};
 pub use node_process::serve;

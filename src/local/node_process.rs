@@ -16,16 +16,16 @@ use nix::unistd::gethostname;
 use serde_json::Value;
 
 use super::host::LocalHost;
-use super::link::{self, Plan, ToLauncher, ToNode};
-use super::ranks::{RankPlan, Ranks};
+use super::link::{self, NodeLaunch, ToLauncher, ToNode};
+use super::ranks::Ranks;
 use super::{process, settings, signals};
-use crate::job::mapping::Object;
-use crate::job::options::Universe;
-use crate::job::{Allocation, Binding, Job, Options, Policies, Rank};
-use crate::launch::binding::{count_on_this_machine, own_cpus};
-use crate::launch::plan;
-use crate::node::{Host, Node, Setup};
-use crate::protocol::{Input, Overlay};
+use crate::machine::binding::{count_on_this_machine, own_cpus};
+use crate::model::options::Universe;
+use crate::model::{
+    Affinity, Allocation, Failure, Input, JobSpec, NodeSpec, Object, Options, Overlay, Proc, Rank,
+    Runner, UserCommands,
+};
+use crate::node::{Host, Node};
 
 enum Event {
     /// `None` once the launcher is gone.
@@ -49,17 +49,17 @@ pub fn serve(descriptor: RawFd) -> Result<()> {
         (signals::forward(&signals, sender.clone(), Event::Signal)?, sender.clone());
     let mut host = LocalHost {
         link,
-        ranks: Ranks::new(mask, move || _ = drained.send(Event::Drained)),
+        ranks: Ranks::new(mask, plan.label_io, move || _ = drained.send(Event::Drained)),
         cores: count_on_this_machine(Object::Core, &own_cpus()?),
         verbose,
-        label_io: plan.label_io,
+        started: Instant::now(),
         released: false,
         listing: false,
     };
     let dirs = [&plan.tmpdir, &plan.shm_dir]
         .map(|root| root.join(format!("{}-{}", plan.map.id, plan.node.0)));
     if let Err(error) = run(&plan, &options, &dirs, &mut host, (sender, events)) {
-        host.fail(1, &format!("cannot start PMIx: {error:#}"));
+        host.fail(Failure::new(format!("cannot start PMIx: {error:#}")));
     }
     // The launcher removes these too, but it may have been killed while ranks still wrote there.
     dirs.iter().for_each(|dir| _ = fs::remove_dir_all(dir));
@@ -67,7 +67,7 @@ pub fn serve(descriptor: RawFd) -> Result<()> {
 }
 
 fn run(
-    plan: &Plan,
+    plan: &NodeLaunch,
     options: &Value,
     dirs: &[PathBuf; 2],
     host: &mut LocalHost,
@@ -76,20 +76,10 @@ fn run(
     process::adopt_orphans()?;
     link::listen(&host.link, sender.clone(), Event::Launcher)?;
 
-    let each_node = (gethostname()?.to_string_lossy().into_owned(), host.cores);
-    let allocation = Allocation { nodes: vec![each_node; plan.map.hosts.len()], cores_per_rank: 1 };
-    let job = describe(plan, options, &allocation, dirs)?;
-    let mut policies = Policies::parse(&options["pmix"])?;
-    policies.hold &= plan.parent.is_none();
-    host.ranks.line_buffered = policies.line_buffered != Some(false);
-    let planned =
-        plan::Plan { mappings: plan.mappings.clone(), rules: plan.rules, ..Default::default() };
-    let setup = Setup { policies, allocation, cores: None, plan: planned };
-    let (local_ranks, overlay) =
-        (job.local_ranks(), Overlay::flat(plan.map.nodes.last().unwrap_or(0) + 1));
-    let wake = Box::new(move || _ = sender.send(Event::Woken));
-    let mut node = Node::start_with(job, setup, overlay, wake, host)?;
-    match local_ranks.iter().try_for_each(|rank| start_rank(plan, &mut node, host, rank)) {
+    let spec = describe(plan, options, host.cores, dirs)?;
+    let mut node = Node::new(&spec, Box::new(move || _ = sender.send(Event::Woken)), host)?;
+    match spec.job.local_ranks().iter().try_for_each(|rank| start_rank(plan, &mut node, host, rank))
+    {
         Ok(()) => supervise(&mut node, host, &events),
         Err(error) => {
             let status = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
@@ -97,7 +87,7 @@ fn run(
                 Some(ErrorKind::PermissionDenied) => 126,
                 _ => 1,
             };
-            host.fail(status, &format!("{error:#}"));
+            host.fail(Failure { status, note: format!("{error:#}") });
         }
     }
     process::kill_descendants(&[]);
@@ -111,11 +101,11 @@ fn run(
 }
 
 fn describe(
-    plan: &Plan,
+    plan: &NodeLaunch,
     options: &Value,
-    allocation: &Allocation,
+    cores: u32,
     [tmpdir, shm_dir]: &[PathBuf; 2],
-) -> Result<Job> {
+) -> Result<NodeSpec> {
     let create = |dir: &Path| {
         DirBuilder::new()
             .mode(0o700)
@@ -123,35 +113,41 @@ fn describe(
             .with_context(|| format!("cannot create {}", dir.display()))
     };
     create(tmpdir).and_then(|()| create(shm_dir))?;
+    let each_node = (gethostname()?.to_string_lossy().into_owned(), cores);
+    let allocation = Allocation { nodes: vec![each_node; plan.map.hosts.len()], cores_per_rank: 1 };
     let (cpus, settings) = (own_cpus()?, Options::parse(&options["pmix"])?);
     let universe = || match settings.universe {
         Universe::Allocation => Ok(plan.map.size() + allocation.idle_cores(&plan.map.layout)),
         _ => Ok(cpus.len()),
     };
-    Ok(Job {
-        map: Arc::new(plan.map.clone()),
-        index: plan.node.0,
-        label: plan.map.id.to_string(),
+    let job = JobSpec {
         apps: plan.apps.clone(),
-        parent: plan.parent,
+        origin: plan.origin.clone(),
         universe_size: settings.universe_size(plan.map.size(), universe)?,
-        options: settings,
+        options: if plan.origin.is_some() { settings.for_child() } else { settings },
+        rules: plan.rules,
         variables: locate::own_variables(),
         tmpdir: tmpdir.clone(),
         shm_dir: shm_dir.clone(),
-        topology: None,
-        host_defaults: against_singletons(plan),
-        host_keys: Vec::new(),
+        affinity: Affinity::parse(options["cpu-affinity"].as_str().unwrap_or_default())?,
         // A spawned job shares the machine with its parent.
-        oversubscribed: plan.parent.is_some() || plan.map.size() > cpus.len(),
-        binding: Binding {
-            cpus,
-            option: options["cpu-affinity"].as_str().unwrap_or_default().into(),
-        },
+        oversubscribed: plan.origin.is_some() || plan.map.size() > cpus.len(),
+        host_defaults: against_singletons(plan),
+        ..JobSpec::new(Arc::new(plan.map.clone()), plan.node)
+    };
+    let release = Some(format!("kill -USR1 {}", std::process::id()));
+    Ok(NodeSpec {
+        job: Arc::new(job),
+        overlay: Overlay::flat(plan.map.nodes.last().unwrap_or(0) + 1),
+        allocation,
+        cpus,
+        cores: None,
+        topology: None,
+        user_commands: UserCommands { release, ..UserCommands::default() },
     })
 }
 
-fn against_singletons(plan: &Plan) -> Vec<(&'static str, String)> {
+fn against_singletons(plan: &NodeLaunch) -> Vec<(&'static str, String)> {
     // Open MPI 4 takes itself for a singleton under a launcher that it does not know.
     let mut variables = vec![("OMPI_MCA_schizo", "^orte".into())];
     // An MPICH without PMIx would too. It fails over a port that has no colon, and prints it.
@@ -162,72 +158,65 @@ fn against_singletons(plan: &Plan) -> Vec<(&'static str, String)> {
     variables
 }
 
-fn start_rank(plan: &Plan, node: &mut Node, host: &mut LocalHost, rank: Rank) -> Result<()> {
-    let job = node.job();
-    let pid = host.ranks.start(RankPlan {
-        job,
-        rank,
-        command: if plan.command.is_empty() { None } else { Some(&plan.command) },
-        changes: node.environment(rank)?,
-        cpus: if job.binding.is_per_rank() { node.cpus(rank) } else { None },
-        label: host.label(rank),
-        reads_input: plan.stdin == Some(rank),
-    })?;
-    node.handle(Input::Forked { rank, pid }, host);
+fn start_rank(plan: &NodeLaunch, node: &mut Node, host: &mut LocalHost, rank: Rank) -> Result<()> {
+    let pid = host.ranks.start(node.launch_of(rank)?, &plan.command, plan.stdin == Some(rank))?;
+    node.handle(Input::Forked(Proc { job: plan.map.name, rank }, pid), host);
     Ok(())
 }
 
 /// Runs until the job needs this node no more, or is ending and has no rank left here.
 fn supervise(node: &mut Node, host: &mut LocalHost, events: &Receiver<Event>) {
     let mut ending = false;
-    node.handle(Input::Launched, host);
+    node.handle(Input::Launched(node.job().map.name), host);
     while !(host.ranks.running.is_empty() && (host.released || ending)) {
         // A launcher knows of no job but its own.
         while std::mem::take(&mut host.listing) {
-            node.handle(Input::JobsListed(Vec::new()), host);
+            node.handle(Input::JobsListed(Ok(Vec::new())), host);
         }
-        let left = |time: Instant| time.saturating_duration_since(Instant::now());
-        match events.recv_timeout(node.deadline().map_or(Duration::MAX, left)) {
-            Ok(Event::Woken) | Err(RecvTimeoutError::Timeout) => node.handle(Input::Tick, host),
-            Ok(Event::Launcher(Some(ToNode::Message(bytes)))) => {
-                node.handle(Input::Received(bytes), host)
-            }
-            Ok(Event::Launcher(Some(ToNode::Lost(lost)))) => {
-                node.handle(Input::NodeLost(lost.0), host)
-            }
-            Ok(Event::Launcher(Some(ToNode::Child(name, event)))) => {
-                node.handle(Input::Child(name, event), host)
-            }
+        let left = node.deadline().map_or(Duration::MAX, |time| time.saturating_sub(host.now()));
+        let input = match events.recv_timeout(left) {
+            Ok(Event::Woken) | Err(RecvTimeoutError::Timeout) => Input::Tick,
+            Ok(Event::Launcher(Some(ToNode::Message(bytes)))) => Input::Received(bytes),
+            Ok(Event::Launcher(Some(ToNode::Lost(lost)))) => Input::NodeLost(lost),
+            Ok(Event::Launcher(Some(ToNode::Child(name, event)))) => Input::Child(name, event),
             Ok(Event::Launcher(Some(ToNode::JobEnded(id, failure)))) => {
-                node.handle(Input::JobEnded(id, failure), host)
+                Input::JobEnded(id, failure)
             }
-            Ok(Event::Launcher(Some(ToNode::Signal(number)))) => {
-                ending = true;
-                host.ranks.signal(None, number);
+            Ok(Event::Launcher(Some(ToNode::Signal { signal, terminates }))) => {
+                ending |= terminates;
+                host.ranks.signal(signal);
+                Input::Signal { signal, terminates }
             }
-            Ok(Event::Launcher(Some(ToNode::Forward(number)))) => host.ranks.signal(None, number),
-            Ok(Event::Signal(Signal::SIGCHLD)) => reap(node, host),
-            Ok(Event::Signal(Signal::SIGUSR1)) => {
-                node.release_held();
-                node.handle(Input::Tick, host);
+            Ok(Event::Signal(Signal::SIGUSR1)) => Input::ReleaseHeld,
+            Ok(Event::Signal(Signal::SIGCHLD)) => {
+                reap(node, host);
+                continue;
             }
             Ok(Event::Signal(signal)) => {
-                host.fail(128 + signal as u8, &format!("a node got {signal}"))
+                host.fail(Failure {
+                    status: 128 + signal as u8,
+                    note: format!("a node got {signal}"),
+                });
+                continue;
             }
-            Ok(Event::Drained) => host.ranks.undrained -= 1,
+            Ok(Event::Drained) => {
+                host.ranks.undrained -= 1;
+                continue;
+            }
             Ok(Event::Launcher(_)) | Err(RecvTimeoutError::Disconnected) => {
                 host.ranks.undrained = 0;
                 return;
             }
-        }
+        };
+        node.handle(input, host);
     }
 }
 
 fn reap(node: &mut Node, host: &mut LocalHost) {
     while let Some((pid, ending)) = process::reap() {
-        let Some(proc) = host.ranks.running.remove(&pid) else { continue };
-        node.handle(Input::Of(proc.job, Box::new(Input::Exited(proc.rank, ending))), host);
-        if proc.job == node.job().map.name {
+        let Some((proc, runner)) = host.ranks.running.remove(&pid) else { continue };
+        node.handle(Input::Exited(proc, ending), host);
+        if runner == Runner::Host {
             host.tell(&ToLauncher::Exited(proc.rank, ending));
         }
     }

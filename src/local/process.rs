@@ -1,12 +1,11 @@
 //! Starting, signalling and reaping processes so that none is left behind.
 
-use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::thread;
+use std::{fs, thread};
 
 use anyhow::{Context, Result};
 use nix::sched::sched_setaffinity;
@@ -15,8 +14,8 @@ use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getpid, getppid};
 
-use crate::job::{Ending, IdSet, Stream};
-use crate::launch::binding::cpu_set;
+use crate::machine::binding::cpu_set;
+use crate::model::{Ending, IdSet, Stream};
 
 /// Output without a newline is passed on in pieces of this size.
 const LONGEST_LINE: u64 = 1 << 16;

@@ -6,10 +6,9 @@ use std::process::Command;
 use std::sync::mpsc::Sender;
 use std::thread;
 
+use Signal::*;
 use anyhow::Result;
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise, signal};
-
-use Signal::*;
 
 pub const HANDLED: [Signal; 8] =
     [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];

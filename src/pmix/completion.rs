@@ -11,7 +11,7 @@ use flux_pmix_libpmix::sys::*;
 use super::guard::catch_panic;
 use super::library::Library;
 use super::values::infos::Infos;
-use crate::job::{Answer, Refusal, Reply};
+use crate::model::{Answer, Refusal, Reply};
 
 const LARGE_EXCHANGE: usize = 256 << 10;
 
@@ -58,7 +58,8 @@ impl Completion {
             let Some(callback) = callback else { return };
             let status = status_of(&answer);
             let bytes = match answer {
-                Ok(Reply::Data(data) | Reply::Gathered { data, .. }) => data,
+                Ok(Reply::Data(data)) => data,
+                Ok(Reply::Gathered { pieces, .. }) => joined(pieces),
                 _ => Bytes::new(),
             };
             if bytes.len() >= LARGE_EXCHANGE {
@@ -93,13 +94,11 @@ impl Completion {
     /// Asks `is_still_owed` just before the answer is given, and drops the answer unless it is.
     pub(super) fn provided(
         mut self,
-        is_still_owed: impl FnOnce() -> bool + Send + 'static,
+        is_still_owed: impl FnOnce(&Answer) -> bool + Send + 'static,
     ) -> Self {
-        Self(Some(Box::new(
-            move |answer| {
-                if is_still_owed() { self.give(answer) } else { self.withhold() }
-            },
-        )))
+        Self(Some(Box::new(move |answer| {
+            if is_still_owed(&answer) { self.give(answer) } else { self.withhold() }
+        })))
     }
 
     /// Answers on libpmix's thread; see `Quirk::CallbacksNeedItsThread`.
@@ -132,6 +131,10 @@ impl Opaque {
     fn pointer(self) -> *mut c_void {
         self.0
     }
+}
+
+pub fn joined(pieces: Vec<Bytes>) -> Bytes {
+    if let [whole] = &pieces[..] { whole.clone() } else { pieces.concat().into() }
 }
 
 pub fn status_of(answer: &Answer) -> pmix_status_t {

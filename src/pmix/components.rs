@@ -1,7 +1,7 @@
 //! The libpmix components that the server is held to, which its ranks must be able to use too.
 
-use crate::job::Variables;
-use crate::launch::environment::selects_component;
+use crate::model::Variables;
+use crate::process::environment::selects_component;
 
 /// For each framework's variable, the components that the server runs, best first.
 #[derive(Clone, Copy)]

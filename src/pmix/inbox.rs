@@ -1,66 +1,27 @@
 //! The queue from libpmix's thread to the host's own.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 
 use super::completion::Completion;
 use super::guard::{self, Waker};
-use crate::job::command::Findings;
-use crate::job::{Collective, Committed, Event, Kind, Level, Proc, Rank, Request, Stream};
+use crate::model::{Client, Input, Level, Proc, Request, Stream};
 
 /// What libpmix has called its host for, or what the hook on its sockets has seen.
 pub enum Upcall {
-    Connected(Proc),
-    Finalized(Proc),
-    /// A connection ended without finalizing, during this collective if any.
-    Dropped(Rank, Option<Kind>),
-    /// Some rank has begun to wait; see [`crate::pmix::Server::waits`].
-    Waiting,
-    Abort {
-        source: Proc,
-        code: i32,
-        message: String,
-        done: Completion,
-    },
-    Request(Request, Completion),
-    /// A collective that libpmix takes for complete here, though a local rank has been lost.
-    Incomplete(Request, Completion),
+    Input(Input),
+    Request(Client, Request, Completion),
     /// Text that a rank wants in its own output.
     Output {
         source: Proc,
         stream: Stream,
         text: String,
     },
-    /// An event for ranks on other nodes.
-    Raised {
-        event: Event,
-        beyond_job: bool,
-    },
-    /// The result of [`crate::pmix::Server::read_committed`].
-    Committed(Rank, Committed),
     Log(Level, String),
-    /// A line about an event that a local rank has raised.
-    Notified(String),
+    /// Another thread waits until the host has come this far and drops this.
+    Rendezvous(mpsc::Sender<()>),
     /// The server cannot go on, for this reason.
     Broken(String),
-    /// One of the above about a rank of the job with this index. A bare one is about the host's own.
-    #[doc(hidden)]
-    OfJob(u16, Box<Upcall>),
-    /// A connect or disconnect of several jobs is over.
-    #[doc(hidden)]
-    Completed(Collective),
-    /// A tool has released the ranks that wait in `PMIx_Init`.
-    #[doc(hidden)]
-    Released,
-    /// From a thread of the node's own, which has carried out the command with this number.
-    #[doc(hidden)]
-    Executed(u64, Box<Findings>),
-}
-
-impl Upcall {
-    pub(super) fn of_job(self, index: u16) -> Self {
-        Self::OfJob(index, Box::new(self))
-    }
 }
 
 /// Upcalls carry no pointer of the host's, so this has to be global.
@@ -91,8 +52,19 @@ pub fn post(upcall: Upcall) {
     }
 }
 
+pub fn report(input: Input) {
+    post(Upcall::Input(input));
+}
+
 pub fn log(level: Level, text: String) {
     post(Upcall::Log(level, text));
+}
+
+/// Returns when the host has collected its upcalls, or never will.
+pub fn await_host() {
+    let (sender, dropped) = mpsc::channel();
+    post(Upcall::Rendezvous(sender));
+    let _ = dropped.recv();
 }
 
 pub fn collect() -> VecDeque<Upcall> {
@@ -103,8 +75,6 @@ pub fn collect() -> VecDeque<Upcall> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::mpsc;
-
     use super::*;
 
     #[test]

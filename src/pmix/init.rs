@@ -14,12 +14,12 @@ use super::library::Library;
 use super::topology::Topology;
 use super::values::infos::Infos;
 use super::{keys, upcalls};
-use crate::job::Job;
+use crate::model::JobSpec;
 
 /// `guarded` tells whether only the job's owner can connect.
 pub fn init(
     library: &Library,
-    job: &Job,
+    job: &JobSpec,
     topology: Option<&Topology>,
     guarded: bool,
 ) -> Result<()> {
@@ -27,7 +27,7 @@ pub fn init(
     let mut infos = Infos::default();
     infos
         .string(PMIX_SERVER_NSPACE, keys::server_namespace(job))
-        .rank(PMIX_SERVER_RANK, job.index)
+        .rank(PMIX_SERVER_RANK, job.node.0)
         .string(PMIX_HOSTNAME, job.host())
         .string(PMIX_SERVER_TMPDIR, tmpdir)
         .string(PMIX_SYSTEM_TMPDIR, tmpdir)
@@ -49,7 +49,7 @@ pub fn init(
 
 /// A tool looks for a file that bears the machine's name, which may not be the name of this node.
 /// Without the alias, a tool has to be given the file.
-fn alias_for_tools(job: &Job) {
+fn alias_for_tools(job: &JobSpec) {
     let prefix = |host: &str| format!("pmix.{}.tool", host.split('.').next().unwrap_or(host));
     let (ours, theirs) =
         (prefix(job.host()), prefix(&gethostname().unwrap_or_default().to_string_lossy()));

@@ -10,32 +10,26 @@ use super::library::Library;
 use super::quirks::Quirk;
 use super::topology::Topology;
 use super::values::infos::Infos;
-use crate::job::hardware::Hardware;
-use crate::job::mapping::Object;
-use crate::job::{IdSet, Job, JobMap, NodeIndex, Proc, Rank};
-use crate::launch::environment;
+use crate::machine::{LocalPlacement, Machine};
+use crate::model::{IdSet, JobMap, JobSpec, NodeIndex, Object, Proc, Rank};
+use crate::process::environment;
 
 /// The most nodes that are described to a libpmix that resolves by itself. Its time for that is quadratic.
 const MAX_DESCRIBED_NODES: u32 = 1024;
 
-/// How a job fits in with the others on its node.
-pub struct Tenancy {
-    /// The server's own namespace and rank.
-    pub server: (String, Rank),
-    /// How many `PMIX_NODE_RANK`s other jobs may be using.
-    pub first_node_rank: u16,
-}
-
+/// `first_job` is the one that the host has started, after which the server is named.
 pub fn of_job(
     library: &Library,
-    job: &Job,
-    tenancy: &Tenancy,
+    job: &JobSpec,
+    first_job: &JobSpec,
     topology: Option<&Topology>,
-    cpus: &BTreeMap<Rank, IdSet>,
+    placement: &LocalPlacement,
 ) -> Infos {
     let mut infos = Infos::default();
     add_job(&mut infos, job);
-    infos.string(PMIX_SERVER_NSPACE, &tenancy.server.0).rank(PMIX_SERVER_RANK, tenancy.server.1);
+    infos
+        .string(PMIX_SERVER_NSPACE, server_namespace(first_job))
+        .rank(PMIX_SERVER_RANK, first_job.node.0);
     if let Some(topology) = topology {
         infos.string(PMIX_HWLOC_XML_V2, &topology.xml);
     }
@@ -43,8 +37,8 @@ pub fn of_job(
         infos.string(key, value);
     }
     add_apps(&mut infos, job);
-    add_this_node(&mut infos, job);
-    add_local_ranks(&mut infos, job, tenancy, topology.map(|it| &it.hardware), cpus);
+    add_this_node(&mut infos, job, placement);
+    add_local_ranks(&mut infos, job, topology.map(|it| &*it.machine), placement);
     if job.has_remote_keys() {
         add_other_nodes(&mut infos, job);
         add_remote_ranks(&mut infos, job);
@@ -60,7 +54,7 @@ pub fn of_job(
 }
 
 /// For a job whose ranks another server serves. libpmix sends all of these along with each get.
-pub fn of_remote_job(library: &Library, map: &JobMap, own: &Job) -> Infos {
+pub fn of_remote_job(library: &Library, map: &JobMap, own: &JobSpec) -> Infos {
     let mut infos = Infos::default();
     infos.u32(PMIX_JOB_SIZE, map.size()).u32(PMIX_NUM_NODES, map.nodes.len());
     if map.nodes.len() <= MAX_DESCRIBED_NODES {
@@ -73,7 +67,7 @@ pub fn of_remote_job(library: &Library, map: &JobMap, own: &Job) -> Infos {
         infos.nested(PMIX_NODE_INFO_ARRAY, |infos| {
             infos
                 .string(PMIX_HOSTNAME, own.host())
-                .u32(PMIX_NODEID, own.index)
+                .u32(PMIX_NODEID, own.node.0)
                 .string(PMIX_LOCAL_PEERS, listed(&neighbours))
                 .u32(PMIX_LOCAL_SIZE, neighbours.len())
                 .rank(PMIX_LOCALLDR, first);
@@ -87,7 +81,7 @@ fn listed(ranks: &IdSet) -> String {
     ranks.iter().map(|rank| rank.to_string()).collect::<Vec<_>>().join(",")
 }
 
-fn add_job(infos: &mut Infos, job: &Job) {
+fn add_job(infos: &mut Infos, job: &JobSpec) {
     let (app_sizes, first_ranks) = environment::app_lists(job);
     // Open MPI's file I/O places its aggregators by this.
     let round_robin = job.map.node_of(1).is_some_and(|node| node != NodeIndex(0))
@@ -102,7 +96,7 @@ fn add_job(infos: &mut Infos, job: &Job) {
         .rank(PMIX_NPROC_OFFSET, 0)
         .string(PMIX_MAPBY, if round_robin { "BYNODE" } else { "BYSLOT" })
         .string(PMIX_RANKBY, if round_robin { "NODE" } else { "SLOT" })
-        .string(PMIX_BINDTO, if job.binding.is_per_rank() { "CORE" } else { "NONE" })
+        .string(PMIX_BINDTO, if job.is_bound() { "CORE" } else { "NONE" })
         .flag(PMIX_HOSTNAME_KEEP_FQDN, false)
         .string(PMIX_TMPDIR, job.tmpdir.as_os_str().as_bytes())
         .string(PMIX_NSDIR, job.namespace_dir().as_os_str().as_bytes())
@@ -117,18 +111,18 @@ fn add_job(infos: &mut Infos, job: &Job) {
 }
 
 /// Open MPI asks for these as keys of the job, and MPICH as keys of its own rank.
-fn add_parent(infos: &mut Infos, job: &Job) {
-    if let Some((parent, _)) = job.parent {
-        infos.flag(PMIX_SPAWNED, true).proc(PMIX_PARENT_ID, parent);
+fn add_parent(infos: &mut Infos, job: &JobSpec) {
+    if let Some(origin) = &job.origin {
+        infos.flag(PMIX_SPAWNED, true).proc(PMIX_PARENT_ID, origin.parent);
     }
 }
 
 /// The server's namespace must differ from the job's.
-pub fn server_namespace(job: &Job) -> String {
+pub fn server_namespace(job: &JobSpec) -> String {
     format!("{}.servers", job.map.name)
 }
 
-fn add_apps(infos: &mut Infos, job: &Job) {
+fn add_apps(infos: &mut Infos, job: &JobSpec) {
     for (number, app) in (0..).zip(&job.apps) {
         infos.nested(PMIX_APP_INFO_ARRAY, |infos| {
             infos
@@ -137,7 +131,7 @@ fn add_apps(infos: &mut Infos, job: &Job) {
                 .rank(PMIX_APPLDR, app.ranks.first().unwrap_or(0))
                 .string(PMIX_APP_ARGV, app.argv.join(" "))
                 .string(PMIX_WDIR, &app.cwd);
-            if let Some(name) = app.pset() {
+            if let Some(name) = &app.pset {
                 infos.string(PMIX_PSET_NAME, name);
             }
         });
@@ -148,17 +142,17 @@ fn add_apps(infos: &mut Infos, job: &Job) {
     }
 }
 
-fn add_this_node(infos: &mut Infos, job: &Job) {
+fn add_this_node(infos: &mut Infos, job: &JobSpec, placement: &LocalPlacement) {
     let ranks = job.local_ranks();
     let procs = ranks.iter().map(|rank| Proc { job: job.map.name, rank }.into());
     infos.nested(PMIX_NODE_INFO_ARRAY, |infos| {
-        add_node(infos, job, job.node());
+        add_node(infos, job, job.node);
         infos.procs(PMIX_LOCAL_PROCS, procs.collect());
         if let Some(bytes) = physical_memory() {
             infos.u64(PMIX_AVAIL_PHYS_MEMORY, bytes);
         }
         // Open MPI tests only for the key's presence.
-        if job.oversubscribed {
+        if placement.oversubscribed {
             infos.flag(PMIX_NODE_OVERSUBSCRIBED, true);
         }
     });
@@ -169,13 +163,13 @@ fn physical_memory() -> Option<u64> {
     number(SysconfVar::_PHYS_PAGES)?.checked_mul(number(SysconfVar::PAGE_SIZE)?)
 }
 
-fn add_other_nodes(infos: &mut Infos, job: &Job) {
-    for node in job.map.node_indexes().filter(|&node| node != job.node()) {
+fn add_other_nodes(infos: &mut Infos, job: &JobSpec) {
+    for node in job.map.node_indexes().filter(|&node| node != job.node) {
         infos.nested(PMIX_NODE_INFO_ARRAY, |infos| add_node(infos, job, node));
     }
 }
 
-fn add_node(infos: &mut Infos, job: &Job, node: NodeIndex) {
+fn add_node(infos: &mut Infos, job: &JobSpec, node: NodeIndex) {
     let ranks = job.map.ranks_of(node);
     infos
         .string(PMIX_HOSTNAME, job.map.host_name(node))
@@ -189,20 +183,19 @@ fn add_node(infos: &mut Infos, job: &Job, node: NodeIndex) {
 
 fn add_local_ranks(
     infos: &mut Infos,
-    job: &Job,
-    tenancy: &Tenancy,
-    hardware: Option<&Hardware>,
-    cpus: &BTreeMap<Rank, IdSet>,
+    job: &JobSpec,
+    machine: Option<&Machine>,
+    placement: &LocalPlacement,
 ) {
     let mut places = BTreeMap::new();
     let mut ranks_in_package = BTreeMap::new();
-    for (local_rank, (&rank, cpus)) in (0..=u16::MAX).zip(cpus) {
+    for (local_rank, (&rank, cpus)) in (0..=u16::MAX).zip(&placement.cpus) {
         let place = places.entry(cpus).or_insert_with(|| {
-            hardware.map(|node| (node.touched(Object::Package, cpus), node.locality(cpus)))
+            machine.map(|node| (node.touched(Object::Package, cpus), node.locality(cpus)))
         });
         infos.nested(PMIX_PROC_DATA, |infos| {
-            let node_rank = local_rank.saturating_add(tenancy.first_node_rank);
-            add_place(infos, job, rank, job.node(), [local_rank, node_rank]);
+            let node_rank = local_rank.saturating_add(placement.first_node_rank);
+            add_place(infos, job, rank, job.node, [local_rank, node_rank]);
             infos
                 .string(PMIX_PROCDIR, job.rank_dir(rank).as_os_str().as_bytes())
                 .string(PMIX_CPUSET, cpus.to_string());
@@ -218,12 +211,12 @@ fn add_local_ranks(
     }
 }
 
-fn add_remote_ranks(infos: &mut Infos, job: &Job) {
+fn add_remote_ranks(infos: &mut Infos, job: &JobSpec) {
     let mut lists = Vec::new();
     for node in job.map.node_indexes() {
         let ranks = job.map.ranks_of(node);
         lists.push(listed(&ranks));
-        if node == job.node() {
+        if node == job.node {
             continue;
         }
         for (local_rank, rank) in (0..=u16::MAX).zip(ranks.iter()) {
@@ -235,12 +228,12 @@ fn add_remote_ranks(infos: &mut Infos, job: &Job) {
 }
 
 /// What stands in for the other nodes in a large job.
-fn add_outline(infos: &mut Infos, job: &Job) {
+fn add_outline(infos: &mut Infos, job: &JobSpec) {
     infos.string(PMIX_NODE_LIST, job.map.hosts.join(","));
     // See `Quirk::CrashesOnRankWithoutHost` and `Quirk::NeedsKeysOfLastRank`.
     for rank in [0, job.map.size() - 1] {
         if let Some(node) = job.map.node_of(rank)
-            && node != job.node()
+            && node != job.node
         {
             let local_rank = job.map.ranks_of(node).position(rank).unwrap_or(0) as u16;
             infos
@@ -252,7 +245,7 @@ fn add_outline(infos: &mut Infos, job: &Job) {
 /// libpmix wants the rank first.
 fn add_place(
     infos: &mut Infos,
-    job: &Job,
+    job: &JobSpec,
     rank: Rank,
     node: NodeIndex,
     [local_rank, node_rank]: [u16; 2],
@@ -268,7 +261,7 @@ fn add_place(
     add_parent(infos, job);
     if let Some((number, app)) = job.app_of(rank) {
         infos.u32(PMIX_APPNUM, number).rank(PMIX_APP_RANK, app.ranks.position(rank).unwrap_or(0));
-        if let Some(name) = app.pset() {
+        if let Some(name) = &app.pset {
             infos.string(PMIX_PSET_NAME, name);
         }
     }

@@ -8,7 +8,7 @@ mod inbox;
 mod init;
 mod keys;
 mod library;
-pub(crate) mod notify;
+mod notify;
 mod quirks;
 mod server;
 mod sockets;
@@ -18,7 +18,6 @@ mod values;
 
 pub use completion::Completion;
 pub use guard::Waker;
-pub use inbox::Upcall;
-pub(crate) use inbox::post;
+pub use inbox::{Upcall, post};
 pub use library::Library;
 pub use server::Server;

@@ -11,21 +11,23 @@ use super::library::Library;
 use super::upcalls::RELAYED;
 use super::values::infos::Infos;
 use super::values::view::Unpacked;
-use crate::job::{Ending, Event, Failure, Namespace, Proc};
+use crate::model::{Ending, Failure, Namespace, Notification, Proc};
 
-/// Gives an event from another node to the ranks in its range.
-pub fn deliver(library: &'static Library, event: &Event) -> Result<()> {
-    let attributes = Unpacked::new(library, &event.attributes)?;
-    notify(library, event.code, event.source, event.range, attributes.into())
+pub fn give(library: &'static Library, notification: Notification) -> Result<()> {
+    match notification {
+        Notification::Raised(event) => {
+            let attributes = Unpacked::new(library, &event.attributes)?;
+            notify(library, event.code, event.source, event.range, attributes.into())
+        }
+        Notification::Death { to, dead, ending } => death(library, dead, ending, to),
+        Notification::JobDeath { to, dead, size } => job_death(library, dead, size, to),
+        Notification::JobEnd(job, failure) => job_end(library, job, failure),
+        Notification::DebuggerRelease(held) => debugger_release(library, held),
+    }
 }
 
-/// Tells the ranks of one job, or of all, of a death, with the event that mpirun has for its kind.
-pub fn death(
-    library: &Library,
-    dead: Proc,
-    ending: Option<Ending>,
-    to: Option<Namespace>,
-) -> Result<()> {
+/// With the event that mpirun has for that kind of death.
+fn death(library: &Library, dead: Proc, ending: Option<Ending>, to: Namespace) -> Result<()> {
     let announce = |code, for_default_handlers: bool| {
         let mut infos = Infos::default();
         infos.proc(PMIX_EVENT_AFFECTED_PROC, dead);
@@ -35,7 +37,7 @@ pub fn death(
         if !for_default_handlers {
             infos.flag(PMIX_EVENT_NON_DEFAULT, true);
         }
-        let range = address(&mut infos, to.map(|job| Proc { job, rank: RANK_WILDCARD }));
+        let range = address(&mut infos, to);
         notify(library, code, dead, range, infos)
     };
     match ending {
@@ -49,29 +51,19 @@ pub fn death(
 
 /// The same for all ranks of a job, under the wildcard. Open MPI's fault tolerance knows no wildcard,
 /// and takes each process in the event for dead, so the job's `size` has them listed instead.
-pub fn job_death(
-    library: &Library,
-    job: Namespace,
-    size: Option<u32>,
-    to: Option<Namespace>,
-) -> Result<()> {
+fn job_death(library: &Library, job: Namespace, size: Option<u32>, to: Namespace) -> Result<()> {
     let (mut infos, all) = (Infos::default(), Proc { job, rank: RANK_WILDCARD });
     for rank in size.map_or(RANK_WILDCARD..RANK_WILDCARD + 1, |size| 0..size) {
         infos.proc(PMIX_EVENT_AFFECTED_PROC, Proc { job, rank });
     }
-    let range = address(&mut infos, to.map(|job| Proc { job, rank: RANK_WILDCARD }));
+    let range = address(&mut infos, to);
     notify(library, PMIX_ERR_PROC_TERM_WO_SYNC, all, range, infos)
 }
 
-/// `PMIX_EVENT_JOB_END`, for the rank that has spawned the job.
-pub fn job_end(
-    library: &Library,
-    parent: Proc,
-    child: Namespace,
-    failure: Option<&Failure>,
-) -> Result<()> {
+/// As under mpirun, every rank that has a handler for it gets it.
+fn job_end(library: &Library, child: Namespace, failure: Option<Failure>) -> Result<()> {
     let (mut infos, child) = (Infos::default(), Proc { job: child, rank: RANK_WILDCARD });
-    let status = failure.map_or(SUCCESS, |failure| failure.status.into());
+    let status = failure.as_ref().map_or(SUCCESS, |failure| failure.status.into());
     infos
         .flag(PMIX_EVENT_NON_DEFAULT, true)
         .proc(PMIX_EVENT_AFFECTED_PROC, child)
@@ -80,23 +72,21 @@ pub fn job_end(
     if let Some(failure) = failure {
         infos.string(PMIX_EVENT_TEXT_MESSAGE, &failure.note);
     }
-    let range = address(&mut infos, Some(parent));
-    notify(library, PMIX_EVENT_JOB_END, child, range, infos)
+    notify(library, PMIX_EVENT_JOB_END, child, PMIX_RANGE_LOCAL as u8, infos)
 }
 
-/// Lets ranks go on that wait in `PMIx_Init`. It comes from no rank, as libpmix skips the source.
-pub fn debugger_release(library: &Library, held: impl Iterator<Item = Proc>) -> Result<()> {
+/// It comes from no rank, as libpmix skips the source.
+fn debugger_release(library: &Library, held: Vec<Proc>) -> Result<()> {
     let mut infos = Infos::default();
     infos.flag(PMIX_EVENT_NON_DEFAULT, true);
-    infos.procs(PMIX_EVENT_CUSTOM_RANGE, held.map(Into::into).collect());
+    infos.procs(PMIX_EVENT_CUSTOM_RANGE, held.into_iter().map(Into::into).collect());
     let source = pmix_proc_t { nspace: fixed(b"flux-pmix"), rank: 0 };
     notify(library, PMIX_DEBUGGER_RELEASE, source, PMIX_RANGE_CUSTOM as u8, infos)
 }
 
 /// Returns the range. The target goes in an array, as Open MPI takes any lone process for dead.
-fn address(infos: &mut Infos, target: Option<Proc>) -> pmix_data_range_t {
-    let Some(target) = target else { return PMIX_RANGE_LOCAL as u8 };
-    infos.procs(PMIX_EVENT_CUSTOM_RANGE, vec![target.into()]);
+fn address(infos: &mut Infos, job: Namespace) -> pmix_data_range_t {
+    infos.procs(PMIX_EVENT_CUSTOM_RANGE, vec![Proc { job, rank: RANK_WILDCARD }.into()]);
     PMIX_RANGE_CUSTOM as u8
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{CString, c_char, c_void};
-use std::sync::mpsc;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -18,53 +18,44 @@ use super::descriptors::check_descriptors;
 use super::guard::{Waker, catch_panic};
 use super::inbox::{self, Upcall};
 use super::init::init;
-use super::keys::Tenancy;
 use super::library::Library;
 use super::topology::Topology;
+use super::upcalls::{forget_gets_from, has_gets_from};
 use super::values::infos::Infos;
 use super::values::view;
 use super::{keys, notify, quirks, sockets, upcalls};
-use crate::job::{
-    Address, Committed, Event, IdSet, Job, JobMap, Level, Namespace, Proc, Rank, Wait,
+use crate::machine::{LocalPlacement, Machine};
+use crate::model::{
+    Address, Committed, IdSet, Input, JobMap, JobSpec, Level, Namespace, NodeSpec, Notification,
+    Proc, Rank, Wait,
 };
 
 /// See `Quirk::FinalizeHangs`.
 const STOP_DEADLINE: Duration = Duration::from_millis(1500);
 
+/// libpmix holds 70 kB for a job's keys, so only this many of the jobs that have ended keep theirs.
+const RECENTLY_ENDED: usize = 8;
+
 /// The running server. It owns its event handler and namespaces, so only [`Server::stop`] can end
 /// them, in the one safe order.
 pub struct Server {
     library: &'static Library,
-    job: Namespace,
-    /// The server's own namespace and rank.
-    identity: (String, Rank),
+    /// The job that the host has started.
+    first_job: Arc<JobSpec>,
     topology: Option<Topology>,
     handler: Option<usize>,
     /// The indexes registered under each home, which stay small however many jobs are spawned.
     namespaces: BTreeMap<Address, IdSet>,
-    cpus: BTreeMap<Rank, IdSet>,
+    /// The jobs that have ended and still have their keys, the oldest first.
+    recently_ended: VecDeque<Namespace>,
     /// Variables that replace the user's.
     corrections: Vec<(&'static str, &'static str)>,
-    /// Whether the ranks of the host's own job wait in `PMIx_Init` for a debugger's release.
-    pub(crate) holds_ranks: bool,
 }
 
 impl Server {
-    /// Starts the server and registers the job. No other thread may be using the environment.
-    pub fn start(library: &'static Library, job: &Job, wake: Waker) -> Result<Self> {
-        Self::start_empty(library, job, wake)?.or_stop(|server| server.register(job, 0))
-    }
-
-    /// For a step of starting. The first error is the one that explains.
-    pub(crate) fn or_stop(mut self, step: impl FnOnce(&mut Self) -> Result<()>) -> Result<Self> {
-        match step(&mut self) {
-            Ok(()) => Ok(self),
-            Err(error) => self.stop().or(Ok(())).and(Err(error)),
-        }
-    }
-
-    /// Leaves it to the caller to register the job.
-    pub(crate) fn start_empty(library: &'static Library, job: &Job, wake: Waker) -> Result<Self> {
+    /// No other thread may be using the environment.
+    pub fn start(library: &'static Library, node: &NodeSpec, wake: Waker) -> Result<Self> {
+        let job = &node.job;
         check_descriptors()?;
         inbox::open(wake);
         for line in quirks::workarounds_for(library.version) {
@@ -75,7 +66,7 @@ impl Server {
             let text = format!("discovering the topology, as the host's is unfit: {error:#}");
             inbox::log(Level::Debug, text);
         };
-        let topology = Topology::load(&library.handle, job.topology.as_deref(), on_unfit)
+        let topology = Topology::load(&library.handle, node.topology.as_deref(), on_unfit)
             .inspect_err(|error| {
                 inbox::log(Level::Warning, format!("ranks get no topology: {error:#}"))
             })
@@ -90,18 +81,20 @@ impl Server {
                 inbox::log(Level::Warning, text);
             }
         }
-        let server = Self {
+        let mut server = Self {
             library,
-            job: job.map.name,
-            identity: (keys::server_namespace(job), job.index),
+            first_job: job.clone(),
             topology,
             handler: None,
             namespaces: BTreeMap::new(),
-            cpus: BTreeMap::new(),
+            recently_ended: VecDeque::new(),
             corrections,
-            holds_ranks: false,
         };
-        server.or_stop(Self::register_event_handler)
+        match server.register_event_handler() {
+            Ok(()) => Ok(server),
+            // The first error is the one that explains.
+            Err(error) => server.stop().or(Ok(())).and(Err(error)),
+        }
     }
 
     fn register_event_handler(&mut self) -> Result<()> {
@@ -114,28 +107,21 @@ impl Server {
         self.library.check("PMIx_Register_event_handler", id.min(SUCCESS))
     }
 
-    /// The machine as hwloc XML.
-    pub(crate) fn topology(&self) -> Option<&str> {
-        self.topology.as_ref().map(|topology| topology.xml.as_str())
+    /// It has no parts if libpmix's hwloc cannot be used.
+    pub fn machine(&self) -> Arc<Machine> {
+        self.topology.as_ref().map(|topology| topology.machine.clone()).unwrap_or_default()
     }
 
-    /// Registers a job that has ranks here: the host's own, or one spawned inside it.
-    pub(crate) fn register(&mut self, job: &Job, first_node_rank: u16) -> Result<()> {
+    /// Registers a job that has ranks here.
+    pub fn add_job(&mut self, job: &JobSpec, placement: &LocalPlacement) -> Result<()> {
         let (name, ranks) = (job.map.name, job.local_ranks());
         ensure!(ranks.len() <= 1 << 16, "PMIx cannot number {} ranks on one node", ranks.len());
-        let cpus = ranks
-            .iter()
-            .zip(job.binding.per_rank(self.topology(), ranks.len() as usize)?)
-            .collect();
-        let tenancy = Tenancy { server: self.identity.clone(), first_node_rank };
-        let mut keys = keys::of_job(self.library, job, &tenancy, self.topology.as_ref(), &cpus);
-        if self.holds_ranks && name == self.job {
+        let mut keys =
+            keys::of_job(self.library, job, &self.first_job, self.topology.as_ref(), placement);
+        if job.options.hold {
             keys.flag(PMIX_DEBUG_STOP_IN_INIT, true);
         }
         self.register_namespace(name, ranks.len(), keys)?;
-        if name == self.job {
-            self.cpus = cpus;
-        }
         let (uid, gid, none) = (geteuid().as_raw(), getegid().as_raw(), ptr::null_mut());
         for proc in ranks.iter().map(|rank| Proc { job: name, rank }.into()) {
             let register = self.library.api.PMIx_server_register_client;
@@ -146,42 +132,58 @@ impl Server {
         Ok(())
     }
 
-    /// Frees all that libpmix holds of a job spawned inside, and leaves it known as a remote one.
+    /// Frees all that libpmix holds of a job that has ended, and leaves it known as a remote one.
     /// The caller answers the gets from that job first.
-    pub(crate) fn retire(&mut self, map: &JobMap) -> Result<()> {
+    pub fn remove_job(&mut self, map: &JobMap) -> Result<()> {
         sockets::job_ended(map.name);
-        let name = CString::new(map.name.to_string())?;
+        self.deregister_namespace(map.name)?;
+        self.register_remote_job(map.name, Some(map))?;
+        self.retire(map.name)
+    }
+
+    /// Of a job that has ended, only the name remains once some more have.
+    pub fn retire(&mut self, name: Namespace) -> Result<()> {
+        let indexes = self.namespaces.get(&name.home);
+        if indexes.is_some_and(|indexes| indexes.contains(name.index.into()))
+            && !self.recently_ended.contains(&name)
+        {
+            self.recently_ended.push_back(name);
+        }
+        while self.recently_ended.len() > RECENTLY_ENDED
+            && let Some(at) = self.recently_ended.iter().position(|&job| !has_gets_from(job))
+            && let Some(oldest) = self.recently_ended.remove(at)
+        {
+            let mut no_keys = Infos::default();
+            no_keys.flag(PMIX_REGISTER_NODATA, true);
+            self.deregister_namespace(oldest)?;
+            self.register_namespace(oldest, 0, no_keys)?;
+        }
+        Ok(())
+    }
+
+    fn deregister_namespace(&mut self, job: Namespace) -> Result<()> {
+        let name = CString::new(job.to_string())?;
         // SAFETY: without a callback the call blocks, so the name outlives its use.
         unsafe {
             (self.library.api.PMIx_server_deregister_nspace)(name.as_ptr(), None, ptr::null_mut())
         };
-        if upcalls::forget_gets_from(map.name) {
-            let text =
-                format!("a get from job {} came just as that ended, and has no answer", map.name);
+        if forget_gets_from(job) {
+            let text = format!("a get from job {job} came just as that ended, and has no answer");
             inbox::log(Level::Warning, text);
         }
-        self.namespaces.entry(map.name.home).or_default().remove(map.name.index.into());
-        self.introduce(map.name, map.size())
+        self.namespaces.entry(job.home).or_default().remove(job.index.into());
+        Ok(())
     }
 
-    /// Like [`Self::introduce`], with more keys. `own` is the host's job.
-    pub(crate) fn introduce_mapped(&mut self, map: &JobMap, own: &Job) -> Result<()> {
-        self.register_namespace(map.name, 0, keys::of_remote_job(self.library, map, own))
-    }
-
-    /// Has libpmix know that another job exists and has no rank here. Collectives that name a job
-    /// would otherwise wait for it to register.
-    pub fn introduce(&mut self, name: Namespace, size: u32) -> Result<()> {
-        let mut keys = Infos::default();
-        // A job that does not exist has no size to give.
-        if size > 0 {
-            keys.u32(PMIX_JOB_SIZE, size);
-        }
-        self.register_namespace(name, 0, keys)
+    /// Has libpmix know that another job has no rank here. Collectives that name a job would otherwise
+    /// wait for it to register. A job that does not exist has no map.
+    pub fn register_remote_job(&mut self, name: Namespace, map: Option<&JobMap>) -> Result<()> {
+        let keys = map.map(|map| keys::of_remote_job(self.library, map, &self.first_job));
+        self.register_namespace(name, 0, keys.unwrap_or_default())
     }
 
     /// Gives a rank that has been started its `PMIX_PROC_PID`.
-    pub(crate) fn rank_forked(&self, proc: Proc, pid: i32) -> Result<()> {
+    pub fn rank_forked(&self, proc: Proc, pid: i32) -> Result<()> {
         let data = pmix_value__bindgen_ty_1 { pid };
         let mut value = pmix_value_t { type_: PMIX_PID as u16, data };
         let store = self.library.api.PMIx_Store_internal;
@@ -212,16 +214,10 @@ impl Server {
         self.library.check("PMIx_server_register_nspace", status)
     }
 
-    fn own(&self, rank: Rank) -> Proc {
-        Proc { job: self.job, rank }
-    }
-
-    /// The variables by which a rank finds this server.
-    pub fn contact_variables(&self, rank: Rank) -> Result<Vec<(String, String)>> {
-        self.contact_variables_of(self.own(rank))
-    }
-
-    pub(crate) fn contact_variables_of(&self, proc: Proc) -> Result<Vec<(String, String)>> {
+    /// The variables by which a rank finds this server. It is not served before the next call of
+    /// [`Server::upcalls`], by when it has its process id.
+    pub fn contact_variables(&self, proc: Proc) -> Result<Vec<(String, String)>> {
+        sockets::set_forking(true);
         let mut list: *mut *mut c_char = ptr::null_mut();
         // SAFETY: libpmix builds a null-terminated array with malloc, all of which is ours to free.
         let (status, entries) = unsafe {
@@ -241,43 +237,25 @@ impl Server {
         Ok(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
     }
 
-    /// The CPUs that the job's keys promise to a local rank.
-    pub fn cpus(&self, rank: Rank) -> Option<&IdSet> {
-        self.cpus.get(&rank)
-    }
-
     pub fn upcalls(&self) -> VecDeque<Upcall> {
-        let in_released_form = |upcall| match upcall {
-            Upcall::OfJob(index, upcall) if index == self.job.index => *upcall,
-            upcall => upcall,
-        };
-        inbox::collect().into_iter().map(in_released_form).collect()
+        sockets::set_forking(false);
+        inbox::collect()
     }
 
-    /// What the local ranks wait for. After this has found nothing, the next wait is announced.
-    pub fn waits(&self) -> Vec<Wait> {
-        self.waits_in(self.job)
-    }
-
-    pub(crate) fn waits_in(&self, job: Namespace) -> Vec<Wait> {
+    /// What a job's local ranks wait for. After this has found nothing, the next wait is announced.
+    pub fn waits(&self, job: Namespace) -> Vec<Wait> {
         sockets::waits(job)
     }
 
     /// Call this before collecting upcalls, so that they tell how far the rank had come.
-    pub fn rank_ended(&self, rank: Rank) {
-        self.process_ended(self.own(rank));
-    }
-
-    pub(crate) fn process_ended(&self, proc: Proc) {
+    pub fn rank_exited(&self, proc: Proc) {
         sockets::rank_ended(proc);
     }
 
-    /// Leads to an [`Upcall::Committed`]: once the rank has committed, or at once if it has `ended`.
-    pub fn read_committed(&self, rank: Rank, ended: bool) -> Result<()> {
-        self.read_committed_by(self.own(rank), ended)
-    }
-
-    pub(crate) fn read_committed_by(&self, proc: Proc, ended: bool) -> Result<()> {
+    /// Leads to an `Input::Committed`: once the rank has committed, or at once if it has `ended`.
+    pub fn read_committed(&self, proc: Proc, ended: bool) -> Result<()> {
+        // A read may never be answered, so its tag must not own memory, and has no room for a home.
+        static HOME: OnceLock<Address> = OnceLock::new();
         unsafe extern "C" fn on_read(
             status: i32,
             bytes: *mut c_char,
@@ -290,10 +268,12 @@ impl Server {
                 let data = (status == SUCCESS && length > 0).then(|| Bytes::copy_from_slice(bytes));
                 let tag = tag.addr() as u64;
                 let (index, rank, last) = ((tag >> 33) as u16, (tag >> 1) as Rank, tag & 1 == 1);
-                inbox::post(Upcall::Committed(rank, Committed { data, last }).of_job(index));
+                let Some(&home) = HOME.get() else { return };
+                let proc = Proc { job: Namespace { home, index }, rank };
+                inbox::report(Input::Committed(proc, Committed { data, last }));
             })
         }
-        // A read may never be answered, so its tag must not own memory.
+        HOME.get_or_init(|| proc.job.home);
         let (index, rank) = (proc.job.index, proc.rank);
         let tag = u64::from(index) << 33 | u64::from(rank) << 1 | u64::from(ended);
         let tag = ptr::without_provenance_mut(usize::try_from(tag)?);
@@ -304,19 +284,13 @@ impl Server {
         if ended {
             // This comes second, so it counts only if the rank never committed.
             let nothing = Committed { data: None, last: true };
-            on_progress_thread(move || inbox::post(Upcall::Committed(rank, nothing).of_job(index)));
+            on_progress_thread(move || inbox::report(Input::Committed(proc, nothing)));
         }
         self.library.check("PMIx_server_dmodex_request", status)
     }
 
-    /// Gives an event from another node to the local ranks in its range.
-    pub fn deliver(&self, event: &Event) -> Result<()> {
-        notify::deliver(self.library, event)
-    }
-
-    /// Tells the local ranks of a death, in the form that Open MPI's fault tolerance expects.
-    pub fn announce_death(&self, dead: Proc) -> Result<()> {
-        notify::death(self.library, dead, None, None)
+    pub fn notify(&self, notification: Notification) -> Result<()> {
+        notify::give(self.library, notification)
     }
 
     /// Refuses what is pending and ends the server, or gives up on it at the deadline.

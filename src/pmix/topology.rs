@@ -2,12 +2,13 @@
 
 use std::ffi::{CString, c_char, c_int, c_ulong, c_void};
 use std::ptr;
+use std::sync::Arc;
 
 use anyhow::{Error, Result, ensure};
 use flux_pmix_libpmix::{Handle, functions};
 
 use super::values::view;
-use crate::job::hardware::Hardware;
+use crate::machine::Machine;
 
 functions!(Hwloc {
     fn hwloc_get_api_version() -> u32;
@@ -29,7 +30,7 @@ pub struct Topology {
     /// Never destroyed: the server borrows it, and may outlive a teardown that ran out of time.
     pub handle: *mut c_void,
     pub xml: String,
-    pub hardware: Hardware,
+    pub machine: Arc<Machine>,
 }
 
 // SAFETY: hwloc's topology belongs to no thread, and is only read once it has been loaded.
@@ -37,7 +38,7 @@ unsafe impl Send for Topology {}
 
 enum Source<'a> {
     /// A machine of one CPU. The server discovers the real one if it is given none, but has no use
-    /// for it: ranks load the XML, and their localities come from [`Hardware`].
+    /// for it: ranks load the XML, and their localities come from [`Machine`].
     Placeholder,
     Xml(&'a str),
     Discovery,
@@ -60,11 +61,15 @@ impl Topology {
 
     /// Loading a real node's XML into hwloc takes longer than all the rest of a start.
     fn of_host(hwloc: &Hwloc, xml: &str) -> Result<Self> {
-        let hardware = Hardware::parse(xml)?;
-        if hardware.format.as_deref() != Some(COMMON_FORMAT) || hardware.objects.is_empty() {
+        let machine = Machine::parse(xml)?;
+        if machine.format.as_deref() != Some(COMMON_FORMAT) || machine.objects.is_empty() {
             return Self::exported(hwloc, Source::Xml(xml));
         }
-        Ok(Self { handle: hwloc.load(Source::Placeholder)?, xml: xml.to_owned(), hardware })
+        Ok(Self {
+            handle: hwloc.load(Source::Placeholder)?,
+            xml: xml.to_owned(),
+            machine: machine.into(),
+        })
     }
 
     fn exported(hwloc: &Hwloc, source: Source) -> Result<Self> {
@@ -78,7 +83,7 @@ impl Topology {
             (hwloc.hwloc_free_xmlbuffer)(handle, text);
             xml
         };
-        Ok(Self { handle, hardware: Hardware::parse(&xml)?, xml })
+        Ok(Self { handle, machine: Machine::parse(&xml)?.into(), xml })
     }
 }
 
@@ -112,8 +117,8 @@ impl Hwloc {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::job::IdSet;
-    use crate::job::mapping::Object;
+    use crate::model::IdSet;
+    use crate::model::mapping::Object;
 
     /// The CPU of no real machine.
     const CPU: u32 = 8191;
@@ -137,7 +142,7 @@ mod tests {
         let hwloc =
             unsafe { Handle::open(Some("libhwloc.so.15"), libc::RTLD_NOW | libc::RTLD_NODELETE) };
         let topology = Topology::load(&hwloc.unwrap(), Some(xml), drop).unwrap();
-        let is_the_hosts = topology.hardware.objects[&Object::HwThread] == [IdSet::one(CPU)];
+        let is_the_hosts = topology.machine.objects[&Object::HwThread] == [IdSet::one(CPU)];
         (topology, is_the_hosts)
     }
 
@@ -153,7 +158,7 @@ mod tests {
     fn another_format_is_converted_if_hwloc_reads_it() {
         let (topology, is_the_hosts) = load(&machine(r#"<topology version="2.1">"#));
         assert!(is_the_hosts);
-        assert_eq!(topology.hardware.format.as_deref(), Some(COMMON_FORMAT));
+        assert_eq!(topology.machine.format.as_deref(), Some(COMMON_FORMAT));
     }
 
     #[test]
@@ -164,7 +169,7 @@ mod tests {
         for xml in [&machine(r#"<topology version="9.0">"#), cut_short, empty, "", "no XML"] {
             let (topology, is_the_hosts) = load(xml);
             assert!(!is_the_hosts, "{xml}");
-            assert_eq!(topology.hardware.format.as_deref(), Some(COMMON_FORMAT));
+            assert_eq!(topology.machine.format.as_deref(), Some(COMMON_FORMAT));
         }
     }
 }

@@ -6,26 +6,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::collective::{Ahead, CollectiveMessage};
-use super::commands::CommandMessage;
-use super::engine::context::JobState;
-use super::engine::gather::{Ask, Partial, Round};
+use super::allocation::inspect::InspectMessage;
+use super::allocation::names::{NameAnswer, NamesMessage, sample_stored};
 use super::engine::wire::{Envelope, Header, Message};
-use super::events::EventMessage;
-use super::health::samples as health_samples;
-use super::jobs::{Hope, JobsMessage, StartReport};
-use super::modex::ModexMessage;
-use super::publish::{PublishMessage, sample_stored};
-use super::query::QueryMessage;
-use crate::job::command::{Command, Finding, Findings, Frame, RankGroup, StackOptions};
-use crate::job::mapping::Mapping;
-use crate::job::publish::{Lookup, NameRequest, Scope};
-use crate::job::query::ProcInfo;
-use crate::job::spawn::{InsideJob, Origin, OutputOwner};
-use crate::job::{
-    Address, App, BrokerRank, Ending, Endpoint, Event, Failure, IdSet, JobKey, JobMap, Layout,
-    Namespace, Proc, Refusal,
-};
+use super::engine::{Ask, JobState, Partial, Round};
+use super::job::collective::{Ahead, CollectiveMessage};
+use super::job::events::EventMessage;
+use super::job::health::samples as health_samples;
+use super::job::modex::ModexMessage;
+use super::job::query::QueryMessage;
+use super::job::signals::{SignalMessage, Signalled};
+use super::messages::*;
+use crate::model::*;
 
 const NODE: Endpoint = Endpoint { job: JobKey { id: 7, index: 2 }, node: 3 };
 const JOB: Namespace = Namespace { home: Address { job: 7, node: 3 }, index: 1 };
@@ -49,13 +41,15 @@ fn collective_and_modex() -> String {
     let (key, data) = (300, Bytes::from("data"));
     let ahead = Ahead { source: Endpoint::home(PROC.job.home), length: 4 };
     lines([
-        Up { key, round: 1, view: 2, ahead: None, data: data.clone() },
-        Down { key, round: 1, next_round: 2, context: 3, ahead: Some(ahead), data: data.clone() },
+        Up { key, stamp: 1, after: 0, view: 2, ahead: None, data: data.clone() },
+        Down { key, stamp: 1, context: 3, ahead: Some(ahead), data: data.clone() },
+        Completed { key, stamp: 1 },
+        Forget { key, stamp: 1 },
         Retract { key },
         Retracted { key, view: 2 },
-        WasItCompleted { key, round: 1 },
-        PieceOfUp { key, round: 1, offset: 2, data: data.clone() },
-        PieceOfDown { key, round: 1, offset: 2, data: data.clone() },
+        WasItCompleted { key, stamp: 1 },
+        PieceOfUp { key, stamp: 1, offset: 2, data: data.clone() },
+        PieceOfDown { key, stamp: 1, offset: 2, data: data.clone() },
     ]) + &lines([
         ModexMessage::Get {
             ticket: 1,
@@ -69,7 +63,7 @@ fn collective_and_modex() -> String {
 }
 
 fn publish() -> String {
-    use PublishMessage::*;
+    use NamesMessage::*;
     let lookup = Lookup {
         asker: PROC,
         keys: vec!["k".into()],
@@ -84,17 +78,15 @@ fn publish() -> String {
             ticket: 1,
             request: NameRequest::Unpublish { publisher: PROC, keys: Vec::new() },
         },
-        Answer { ticket: 1, found: Err(Refusal::Unreachable) },
         RankExited { proc: PROC },
         RemoteLookup { search: 1, lookup, broker: BrokerRank(2), publisher: Some(PROC) },
         RemoteNames { search: 1, found: vec![stored] },
         Unread { names: Vec::new() },
         NamesChanged {},
-    ])
+    ]) + &lines([NameAnswer::Answer { ticket: 1, found: Err(Refusal::Unreachable) }])
 }
 
 fn jobs(ask: Ask) -> String {
-    use JobsMessage::*;
     let (layout, hosts) = (Layout::even(1, 2).unwrap(), vec!["h".into()]);
     let map = Arc::new(JobMap {
         id: 8,
@@ -105,7 +97,7 @@ fn jobs(ask: Ask) -> String {
         fault_tolerant: true,
     });
     let mut mapping = Mapping {
-        hosts: crate::job::hostfile::read_list("h:2", None).unwrap(),
+        hosts: crate::placement::hostfile::read_list("h:2", None).unwrap(),
         ..Mapping::default()
     };
     mapping
@@ -114,14 +106,12 @@ fn jobs(ask: Ask) -> String {
         .and(mapping.read_bind_to("core"))
         .unwrap();
     let (failure, spawner) = (Failure { status: 2, note: "n".into() }, NODE.address());
+    let (ranks, argv, pset) = (IdSet::below(2), vec!["a".into()], Some("s".into()));
     let app =
-        App { ranks: IdSet::below(2), argv: vec!["a".into()], cwd: "/".into(), ..App::default() };
-    let job = Box::new(InsideJob {
-        map: map.clone(),
-        origin: Origin { name: JOB, parent: PROC, spawner, apps: vec![app] },
-        mappings: vec![mapping.clone()],
-        output: OutputOwner { node: spawner, rank: 1 },
-    });
+        App { ranks, argv, cwd: "/".into(), mapping: mapping.clone(), pset, ..App::default() };
+    let output = OutputOwner { node: spawner, rank: 1 };
+    let origin = Origin { name: JOB, parent: PROC, spawner, output, library: Some("l".into()) };
+    let child = Box::new(Child { origin, apps: vec![app] });
     let (answered, answer) = (IdSet::one(1), StartReport { failed: true });
     let partial = Partial { round: ask.round, answered, silent: IdSet::default(), answer };
     let state = JobState {
@@ -133,26 +123,34 @@ fn jobs(ask: Ask) -> String {
         failure: Some(failure.clone()),
     };
     lines([
-        Subscribe { job: JOB },
-        Locate { job: JOB },
-        State { job: JOB, state: None },
-        ReserveName { ticket: 1, port: Some("p".into()) },
-        NameReserved { ticket: 1, name: Some(JOB) },
-        ChildLaunched { state },
-        ChildStarted { map: map.clone() },
-        ChildEnded { name: JOB },
-        Gone { job: JOB },
-        Unsubscribe {},
-        FindCores { name: JOB, programs: vec![(2, mapping)] },
-        CoresReserved { map },
-        NoCores { name: JOB, cause: "c".into(), hope: Hope::Ranks },
-        ReturnCores { name: JOB, ranks: Some(IdSet::one(1)) },
-        StartInside { job },
-        AskStarted { ask },
-        Started { partial },
-        Kill { failure, abandoned: true },
-        NodeLost { broker: BrokerRank(2) },
-        InsideEnded { name: JOB, failure: None },
+        AllocationMessage::ReserveName { ticket: 1, port: Some("p".into()) },
+        AllocationMessage::ChildLaunched { state },
+        AllocationMessage::ChildEnded { name: JOB, has_run: true, failure: None },
+        AllocationMessage::JobEnd { name: JOB, failure: None },
+        AllocationMessage::Locate { job: JOB },
+        AllocationMessage::AskFamily { ticket: 1 },
+        AllocationMessage::FindCores { name: JOB, programs: vec![(2, mapping)] },
+        AllocationMessage::ReturnCores { name: JOB, ranks: Some(IdSet::one(1)) },
+        AllocationMessage::StartChild { child, map: map.clone() },
+        AllocationMessage::Release {},
+    ]) + &lines([
+        ChildrenMessage::NameReserved { ticket: 1, name: Some(JOB) },
+        ChildrenMessage::CoresReserved { map: map.clone() },
+        ChildrenMessage::NoCores { name: JOB, cause: "c".into(), blocker: Blocker::Ranks },
+        ChildrenMessage::Started { map: map.clone() },
+        ChildrenMessage::Ended { name: JOB, failure: None },
+    ]) + &lines([
+        LifecycleMessage::AskStarted { ask },
+        LifecycleMessage::Started { partial },
+        LifecycleMessage::Kill { failure, abandoned: true },
+        LifecycleMessage::NodeLost { broker: BrokerRank(2) },
+        LifecycleMessage::Ended { failure: None },
+    ]) + &lines([
+        RemoteJobsMessage::Subscribe { job: JOB },
+        RemoteJobsMessage::State { job: JOB, state: None },
+        RemoteJobsMessage::Gone { job: JOB },
+        RemoteJobsMessage::Unsubscribe {},
+        RemoteJobsMessage::Family { ticket: 1, maps: vec![map] },
     ])
 }
 
@@ -182,7 +180,12 @@ fn commands(ask: Ask) -> String {
     let partial =
         Partial { round: ask.round, answered: IdSet::one(1), silent: IdSet::one(2), answer };
     let command = Command::Stacks(StackOptions::default());
-    lines([CommandMessage::AskCommand { ask, command }, CommandMessage::Findings { partial }])
+    let (answered, silent) = (IdSet::one(1), IdSet::default());
+    let signalled = Partial { round: ask.round, answered, silent, answer: Signalled };
+    lines([
+        SignalMessage::Signal { ask: ask.clone(), ranks: IdSet::one(1), signal: 9 },
+        SignalMessage::Signalled { partial: signalled },
+    ]) + &lines([InspectMessage::AskCommand { ask, command }, InspectMessage::Findings { partial }])
 }
 
 #[test]

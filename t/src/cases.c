@@ -2,13 +2,13 @@
 
 #include <time.h>
 
-static struct { const char *name; void (*run) (char **); } cases[64];
+static struct { const char *name; void (*run) (char **); } cases[128];
 static int case_count;
 char *program;
 
 void add_case (const char *name, void (*run) (char **))
 {
-    REQUIRE (case_count < 64);
+    REQUIRE (case_count < 128);
     cases[case_count].name = name;
     cases[case_count++].run = run;
 }

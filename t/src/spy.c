@@ -2,6 +2,7 @@
  *
  *   SPY_LOG         a file to which each call of the teardown appends its name
  *   SPY_HANG        finalize makes the file "finalizing", and never returns
+ *   SPY_SLOW_STORE  it takes its time over each key that the host stores, as a busy node would
  *   SPY_VERSION     the version that it claims on one node
  *   SPY_UNHOOKABLE  it passes for the library that holds the sockets, so the host finds none
  *   SPY_UNSEEN      it reports a connection that no socket has had
@@ -53,6 +54,14 @@ pmix_status_t PMIx_server_finalize (void)
     for (int i = 0; i < 120; i++)
         sleep (1);
     return PMIX_ERROR;
+}
+#endif
+
+#ifdef SPY_SLOW_STORE
+pmix_status_t PMIx_Store_internal (const pmix_proc_t *proc, const char key[], pmix_value_t *value)
+{
+    usleep (500000);
+    return REAL (PMIx_Store_internal) (proc, key, value);
 }
 #endif
 

@@ -4,11 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flux_pmix::job::spawn::Origin;
-use flux_pmix::job::{Address, Failure, IdSet, JobId, JobMap, Namespace};
-use flux_pmix::protocol::{ChildEvent, Effect, Input};
-
-use super::{Simulator, job};
+use super::*;
 
 pub struct Running {
     pub map: Arc<JobMap>,
@@ -47,19 +43,23 @@ impl Simulator {
     pub(super) fn serve_as_host(&mut self, node: Address, effect: &Effect) {
         let child = self.jobs.get_mut(&node.job).filter(|job| job.spawner.is_some());
         match (effect, child) {
-            (Effect::Spawn(origin, _), _) => self.start_child(origin),
-            (Effect::Submit(job), _) => self.start_child(&job.origin),
-            (Effect::StartInside(job), _) => {
-                self.after(Duration::ZERO, node, Input::Of(job.map.name, Box::new(Input::Launched)))
+            (Effect::Submit(child), _) => self.start_child(child),
+            (Effect::AddJob(job), _) => {
+                for rank in job.local_ranks().iter() {
+                    self.after(
+                        Duration::ZERO,
+                        node,
+                        Input::Forked(job.map.proc(rank), pid_of(job.map.proc(rank))),
+                    );
+                }
+                self.after(Duration::ZERO, node, Input::Launched(job.map.name))
             }
             (Effect::Cancel(name) | Effect::Withdraw(name), _) => {
                 if let Some(child) = self.job_named(*name) {
                     self.end(child.id, Failure::of_status(1));
                 }
             }
-            (Effect::Fail { status, note }, Some(_)) => {
-                self.end(node.job, Some(Failure { status: *status, note: note.clone() }))
-            }
+            (Effect::Fail(failure), Some(_)) => self.end(node.job, Some(failure.clone())),
             (Effect::Release, Some(child)) => {
                 child.released.insert(node.node);
                 if child.released == child.map.nodes {
@@ -73,18 +73,27 @@ impl Simulator {
             (Effect::ListJobs, _) => {
                 let started = self.jobs.values().filter(|job| job.spawner.is_none());
                 let others = started.map(|job| job.map.leader()).filter(|&leader| leader != node);
-                self.within(self.max_latency, node, Input::JobsListed(others.collect()));
+                self.within(self.max_latency, node, Input::JobsListed(Ok(others.collect())));
             }
             _ => {}
         }
     }
 
     /// On the node that spawns it.
-    fn start_child(&mut self, origin: &Origin) {
+    fn start_child(&mut self, Child { origin, apps }: &Child) {
         self.last_child += 1;
-        let map = job(self.last_child, IdSet::one(origin.spawner.node), origin.size());
-        let child = self.start_nodes(JobMap { name: origin.name, ..map }, Some(origin.spawner));
-        self.within(self.max_latency, origin.spawner, Input::Child(child.name, ChildEvent::Placed));
-        self.within(self.max_latency, child.leader(), Input::Launched);
+        let size = apps.iter().map(|app| app.ranks.len()).sum();
+        let map = job(self.last_child, IdSet::one(origin.spawner.node), size);
+        self.start_nodes(JobMap { name: origin.name, ..map }, Some(origin.clone()));
+        self.within(
+            self.max_latency,
+            origin.spawner,
+            Input::Child(origin.name, ChildEvent::Placed),
+        );
     }
+}
+
+/// A pretend process id, from which tests can tell the rank.
+pub fn pid_of(proc: Proc) -> i32 {
+    1_000_000 * (i32::from(proc.job.index) + 1) + proc.rank as i32
 }

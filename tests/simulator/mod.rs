@@ -2,23 +2,25 @@
 //!
 //! Messages take seeded, random times, and keep their order only between each pair of nodes. One seed
 //! always gives one run. `host` stands in for Flux, `network` for its brokers, and `ranks` for libpmix.
-#![allow(dead_code, clippy::unwrap_used)]
+#![allow(dead_code, unused_imports, clippy::unwrap_used)]
 
 mod host;
 mod network;
 mod ranks;
+
+pub use host::pid_of;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use flux_pmix::job::directory::{Lookup, NameRequest, Persistence, Published, Scope};
-use flux_pmix::job::{
-    Address, Collective, IdSet, JobId, JobMap, Kind, Layout, Members, Namespace, Options, Proc,
-    Rank, Request,
-};
-use flux_pmix::protocol::{Config, Effect, Input, Overlay, Protocol, Time};
+pub use flux_pmix::model::command::*;
+pub use flux_pmix::model::publish::*;
+pub use flux_pmix::model::query::*;
+pub use flux_pmix::model::spawn::*;
+pub use flux_pmix::model::*;
+pub use flux_pmix::protocol::{Effect, Protocol, wire};
 
 /// No test's job takes this many steps unless it is looping.
 const MAX_STEPS: u64 = 50_000_000;
@@ -32,12 +34,14 @@ pub struct Simulator {
     pub latency_per_link: Option<Duration>,
     /// If set too, each broker sends this many bytes a second at most, and receives as many.
     pub bandwidth: Option<f64>,
-    /// Whether a collective's data is left in the pieces that all nodes share, to save memory.
-    pub leaves_pieces: bool,
     pub loads: HashMap<Address, Load>,
     /// Tells how much memory the process has allocated.
     pub meter: fn() -> isize,
+    /// These three are for the jobs that are started from now on.
     pub options: Options,
+    pub rules: Rules,
+    /// Of each node.
+    pub cores: u32,
     overlay: Overlay,
     jobs: BTreeMap<JobId, host::Running>,
     last_child: JobId,
@@ -79,6 +83,49 @@ pub fn job(id: JobId, nodes: IdSet, per_node: u32) -> JobMap {
     }
 }
 
+/// A job's ranks and nodes by their bare numbers.
+pub trait Numbered {
+    fn proc(&self, rank: Rank) -> Proc;
+    fn address(&self, broker: u32) -> Address;
+    fn ranks_on(&self, broker: u32) -> IdSet;
+}
+
+impl Numbered for JobMap {
+    fn proc(&self, rank: Rank) -> Proc {
+        Proc { job: self.name, rank }
+    }
+
+    fn address(&self, broker: u32) -> Address {
+        self.address_at(BrokerRank(broker))
+    }
+
+    fn ranks_on(&self, broker: u32) -> IdSet {
+        self.ranks_at(BrokerRank(broker))
+    }
+}
+
+/// A request by the client that would make it.
+pub fn asking(ticket: Ticket, request: Request) -> Input {
+    let client = match &request {
+        Request::Spawn(spawn) => Client::Rank(spawn.parent),
+        Request::Command { .. } => Client::User,
+        _ => Client::Server,
+    };
+    Input::Request(ticket, client, request)
+}
+
+pub fn abort(proc: Proc, code: i32) -> Input {
+    Input::Request(
+        1000 + u64::from(proc.rank),
+        Client::Rank(proc),
+        Request::Abort { code, message: String::new() },
+    )
+}
+
+pub fn spawn(parent: Proc, apps: Vec<App>) -> Request {
+    Request::Spawn(Spawn { parent, apps, host_files: Vec::new(), ignored: Vec::new() })
+}
+
 /// A fence of some ranks of a job, or of all.
 pub fn fence(job: &JobMap, ranks: Option<&IdSet>) -> Collective {
     let mut members = Members::default();
@@ -90,7 +137,7 @@ pub fn fence(job: &JobMap, ranks: Option<&IdSet>) -> Collective {
 }
 
 pub fn arrival(what: &Collective, data: impl Into<Bytes>, timeout: Option<Duration>) -> Request {
-    Request::Collective { what: what.clone(), data: data.into(), timeout }
+    Request::Collective { what: what.clone(), data: data.into(), timeout, lacks_member: false }
 }
 
 pub fn publish(publisher: Proc, key: &str, persistence: Persistence) -> Request {
@@ -117,11 +164,12 @@ impl Simulator {
             max_latency: ms(10),
             latency_per_link: None,
             bandwidth: None,
-            leaves_pieces: false,
             links: HashMap::new(),
             loads: HashMap::new(),
             meter: || 0,
-            options: Options::default(),
+            options: Options { spawn: SpawnMode::Job, ..Options::default() },
+            rules: Rules::default(),
+            cores: 1,
             overlay,
             jobs: BTreeMap::new(),
             last_child: 1 << 32,
@@ -148,21 +196,38 @@ impl Simulator {
         self.agenda.retain(|_, (node, _)| node.job != job);
     }
 
-    fn start_nodes(&mut self, job: JobMap, spawner: Option<Address>) -> Arc<JobMap> {
+    fn start_nodes(&mut self, job: JobMap, origin: Option<Origin>) -> Arc<JobMap> {
         let job = Arc::new(job);
-        for me in job.nodes.iter().map(|node| job.address(node)) {
-            let config = Config {
-                job: job.clone(),
-                me,
+        for (node, me) in job.node_indexes().zip(job.nodes.iter().map(|node| job.address(node))) {
+            let (options, rules, origin) = (self.options.clone(), self.rules, origin.clone());
+            let is_spawned = origin.is_some();
+            // Only the leader needs the allocation, and ten thousand copies would be slow.
+            let hosts = job.hosts.iter().take_while(|_| me == job.leader());
+            let nodes = hosts.map(|host| (host.clone(), self.cores)).collect();
+            let spec = NodeSpec {
+                job: Arc::new(JobSpec {
+                    options,
+                    rules,
+                    origin,
+                    ..JobSpec::new(job.clone(), node)
+                }),
                 overlay: self.overlay,
-                options: self.options.clone(),
-                series: 5,
-                apps: Vec::new(),
-                spawner,
+                allocation: Allocation { nodes, cores_per_rank: 1 },
+                cpus: IdSet::default(),
+                cores: None,
+                topology: None,
+                user_commands: UserCommands::default(),
             };
-            self.nodes.insert(me, Protocol::new(config));
+            self.nodes.insert(me, Protocol::new(&spec, 5));
+            match is_spawned {
+                true => self.within(self.max_latency, me, Input::Launched(job.name)),
+                false => {
+                    self.nodes.get_mut(&me).unwrap().handle(self.now, Input::Launched(job.name))
+                }
+            }
         }
-        self.jobs.insert(job.id, host::Running::new(job.clone(), spawner));
+        self.jobs
+            .insert(job.id, host::Running::new(job.clone(), origin.map(|origin| origin.spawner)));
         job
     }
 
@@ -185,7 +250,7 @@ impl Simulator {
     pub fn lose(&mut self, delay: Duration, job: &JobMap, node: u32) {
         self.lost_at.insert(job.address(node), self.now + delay);
         let lag = self.max_latency.mul_f64(self.rng.f64());
-        self.after(delay + lag, job.leader(), Input::NodeLost(node));
+        self.after(delay + lag, job.leader(), Input::NodeLost(BrokerRank(node)));
     }
 
     /// Runs until a node has an effect. Messages are delivered as well as returned.
@@ -227,12 +292,7 @@ impl Simulator {
             if let Input::Received(bytes) = &input { bytes.clone() } else { Bytes::new() };
         let before = (self.meter)();
         protocol.handle(self.now, input);
-        let poll = if self.leaves_pieces {
-            Protocol::poll_effect_in_pieces
-        } else {
-            Protocol::poll_effect
-        };
-        let effects: Vec<_> = std::iter::from_fn(|| poll(protocol)).collect();
+        let effects: Vec<_> = std::iter::from_fn(|| protocol.poll_effect()).collect();
         let grown = (self.meter)() - before;
         let load = self.loads.entry(node).or_default();
         load.peak_memory = load.peak_memory.max(load.memory + grown + received.len() as isize);
@@ -254,7 +314,7 @@ impl Simulator {
                 Effect::Send { to, message } => {
                     to.iter().for_each(|&to| self.carry(node, to, message.clone()))
                 }
-                Effect::Inspect => self.inspect(node),
+                Effect::ReadWaits(job) => self.read_waits(node, *job),
                 Effect::Answer(ticket, _) => self.on_answer(node, *ticket),
                 effect => self.serve_as_host(node, effect),
             }

@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use flux_pmix::job::Address;
-use flux_pmix::protocol::{Input, Time};
 
-use super::Simulator;
+use super::*;
 
 /// Until when a broker's link is taken, in each direction.
 #[derive(Default)]

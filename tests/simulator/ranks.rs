@@ -5,10 +5,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use flux_pmix::job::{Address, Awaited, Collective, JobMap, Rank, Wait};
-use flux_pmix::protocol::{Input, Ticket, Time};
 
-use super::{Simulator, Step, arrival};
+use super::*;
 
 /// Tests choose their own tickets below this.
 const FIRST_TICKET: Ticket = 1 << 48;
@@ -40,7 +38,7 @@ impl Simulator {
         what: Collective,
         data: Bytes,
     ) {
-        let job = &self.jobs[&node.job].map;
+        let job = self.jobs[&node.job].map.clone();
         let local =
             what.members.ranks_of(job.name, job.size()).intersection(&job.ranks_on(node.node));
         let fences = self.fences.entry(node).or_default();
@@ -56,10 +54,10 @@ impl Simulator {
         if fence.entered.len() == local.len() as usize {
             let ticket = *fence.ticket.insert(FIRST_TICKET + self.steps);
             let request = arrival(&what, std::mem::take(&mut fence.data), None);
-            self.after(Duration::ZERO, node, Input::Request(ticket, request));
+            self.after(Duration::ZERO, node, asking(ticket, request));
         }
         if was_idle {
-            self.after(Duration::ZERO, node, Input::Waiting);
+            self.after(Duration::ZERO, node, Input::Waiting(job.name));
         }
     }
 
@@ -69,7 +67,7 @@ impl Simulator {
         }
     }
 
-    pub(super) fn inspect(&mut self, node: Address) {
+    pub(super) fn read_waits(&mut self, node: Address, job: Namespace) {
         let mut waits = Vec::new();
         for LocalFence { what, entered, .. } in self.fences.get(&node).into_iter().flatten() {
             waits.extend(entered.iter().map(|(&rank, &since)| Wait {
@@ -78,6 +76,6 @@ impl Simulator {
                 what: Awaited::Collective(what.clone()),
             }));
         }
-        self.after(Duration::ZERO, node, Input::Inspected(waits));
+        self.after(Duration::ZERO, node, Input::Waits(job, waits));
     }
 }

@@ -1,13 +1,15 @@
-//! The shell's connection to its broker: requests, their answers, and jobs.
+//! A connection to a broker, the shell's or the command's own: requests, their answers, and jobs.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::io;
+use std::ptr::{self, NonNull};
 use std::time::Duration;
-use std::{io, ptr};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::call::{c_text, check, non_null};
+use super::call::{c_text, checked};
+use super::library::{self, flux};
 use super::log::catch_panic;
 use super::sys::*;
 
@@ -35,6 +37,26 @@ impl Broker {
         Self(handle)
     }
 
+    /// For the command: connects to the instance that `FLUX_URI` names, for as long as the process lives.
+    pub fn open() -> Result<Self> {
+        library::load()?;
+        // SAFETY: a null URI stands for FLUX_URI.
+        let handle = NonNull::new(unsafe { (flux().flux_open)(ptr::null(), 0) });
+        let handle = handle.ok_or_else(io::Error::last_os_error);
+        Ok(Self(handle.context("cannot connect to Flux (see FLUX_URI)")?.as_ptr()))
+    }
+
+    pub fn rank(self) -> Result<u32> {
+        let mut rank = 0;
+        // SAFETY: the handle is valid, and the call only writes the rank.
+        unsafe { checked!(flux().flux_get_rank(self.0, &mut rank)) }.map(|_| rank)
+    }
+
+    /// [`Self::call`], and then waits for the answer.
+    pub fn ask(self, topic: &str, broker: u32, request: &Value) -> Result<Value> {
+        self.call(topic, broker, request)?.get().with_context(|| topic.to_owned())
+    }
+
     pub(super) fn reactor(self) -> *mut flux_reactor_t {
         // SAFETY: the handle is valid.
         unsafe { flux_get_reactor(self.0) }
@@ -44,7 +66,7 @@ impl Broker {
     pub fn attribute(self, name: &CStr) -> Option<String> {
         // SAFETY: the handle is valid, and lends a C string or returns null.
         unsafe {
-            let value = flux_attr_get(self.0, name.as_ptr());
+            let value = (flux().flux_attr_get)(self.0, name.as_ptr());
             (!value.is_null()).then(|| CStr::from_ptr(value).to_string_lossy().into_owned())
         }
     }
@@ -53,18 +75,26 @@ impl Broker {
     pub fn post(self, topic: &str, broker: u32, bytes: &[u8]) -> Result<()> {
         let (start, flags) = (bytes.as_ptr().cast(), ABI_RPC_NORESPONSE as c_int);
         // SAFETY: the handle is valid, and the topic and bytes are copied.
-        let future = unsafe {
-            flux_rpc_raw(self.0, c_text(topic).as_ptr(), start, bytes.len(), broker, flags)
-        };
-        non_null("flux_rpc_raw", future).map(Future).map(drop)
+        unsafe {
+            checked!(flux().flux_rpc_raw(
+                self.0,
+                c_text(topic).as_ptr(),
+                start,
+                bytes.len(),
+                broker,
+                flags
+            ))
+        }
+        .map(Future)
+        .map(drop)
     }
 
     pub fn call(self, topic: &str, broker: u32, request: &Value) -> Result<Future> {
         let request = c_text(&request.to_string());
         // SAFETY: the handle is valid, and the C strings are copied.
-        non_null("flux_rpc", unsafe {
-            flux_rpc(self.0, c_text(topic).as_ptr(), request.as_ptr(), broker, 0)
-        })
+        unsafe {
+            checked!(flux().flux_rpc(self.0, c_text(topic).as_ptr(), request.as_ptr(), broker, 0))
+        }
         .map(Future)
     }
 
@@ -72,25 +102,23 @@ impl Broker {
     pub fn submit(self, jobspec: &Value, urgency: u32) -> Result<Future> {
         let (jobspec, urgency) = (c_text(&jobspec.to_string()), urgency as c_int);
         // SAFETY: the handle is valid, and the jobspec is copied.
-        non_null("flux_job_submit", unsafe {
-            flux_job_submit(self.0, jobspec.as_ptr(), urgency, 0)
-        })
-        .map(Future)
+        unsafe { checked!(flux().flux_job_submit(self.0, jobspec.as_ptr(), urgency, 0)) }
+            .map(Future)
     }
 
     /// Stores a value in the job's KVS namespace. This and the next block.
     pub fn put(self, key: &CStr, value: &str) -> Result<()> {
         // SAFETY: the transaction lives from here to its destruction, and copies the C strings.
         let committed = unsafe {
-            let transaction = non_null("flux_kvs_txn_create", flux_kvs_txn_create())?;
-            let committed = check(
-                "flux_kvs_txn_put",
-                flux_kvs_txn_put(transaction, 0, key.as_ptr(), c_text(value).as_ptr()),
-            )
-            .and_then(|_| {
-                non_null("flux_kvs_commit", flux_kvs_commit(self.0, ptr::null(), 0, transaction))
-            });
-            flux_kvs_txn_destroy(transaction);
+            let transaction = checked!(flux().flux_kvs_txn_create())?;
+            let committed = checked!(flux().flux_kvs_txn_put(
+                transaction,
+                0,
+                key.as_ptr(),
+                c_text(value).as_ptr()
+            ))
+            .and_then(|_| checked!(flux().flux_kvs_commit(self.0, ptr::null(), 0, transaction)));
+            (flux().flux_kvs_txn_destroy)(transaction);
             committed
         };
         Future(committed?).get().map(drop)
@@ -100,10 +128,14 @@ impl Broker {
         let mut value = ptr::null();
         // SAFETY: the handle is valid, and the future lends a C string or null for as long as it lives.
         unsafe {
-            let future =
-                flux_kvs_lookup(self.0, ptr::null(), ABI_KVS_WAITCREATE as c_int, key.as_ptr());
-            let future = Future(non_null("flux_kvs_lookup", future)?);
-            check("flux_kvs_lookup_get", flux_kvs_lookup_get(future.0, &mut value))?;
+            let future = checked!(flux().flux_kvs_lookup(
+                self.0,
+                ptr::null(),
+                ABI_KVS_WAITCREATE as c_int,
+                key.as_ptr(),
+            ))?;
+            let future = Future(future);
+            checked!(flux().flux_kvs_lookup_get(future.0, &mut value))?;
             Ok(if value.is_null() {
                 String::new()
             } else {
@@ -130,8 +162,8 @@ impl Broker {
     ) -> Result<Future> {
         let flags = if yet_to_be_made { ABI_JOB_EVENT_WATCH_WAITCREATE as c_int } else { 0 };
         // SAFETY: the handle is valid, and the path is copied.
-        let future = unsafe { flux_job_event_watch(self.0, job, eventlog.as_ptr(), flags) };
-        non_null("flux_job_event_watch", future).map(Future)
+        unsafe { checked!(flux().flux_job_event_watch(self.0, job, eventlog.as_ptr(), flags)) }
+            .map(Future)
     }
 }
 
@@ -141,7 +173,7 @@ impl Future {
         let mut text = ptr::null();
         // SAFETY: the future is valid, and lends C strings or null until it is reset.
         unsafe {
-            if flux_rpc_get(self.0, &mut text) < 0 {
+            if (flux().flux_rpc_get)(self.0, &mut text) < 0 {
                 return Err(self.error());
             }
             Ok(if text.is_null() {
@@ -152,11 +184,17 @@ impl Future {
         }
     }
 
+    /// Blocks. A wait that times out loses the answers to other requests.
+    pub fn is_answered_within(&self, limit: Duration) -> bool {
+        // SAFETY: the future is valid.
+        unsafe { (flux().flux_future_wait_for)(self.0, limit.as_secs_f64()) == 0 }
+    }
+
     /// For the answer to [`Broker::submit`].
     pub fn job_id(&self) -> Result<JobId> {
         let mut id = 0;
         // SAFETY: the future is valid, and the call only writes the id.
-        if unsafe { flux_job_submit_get_id(self.0, &mut id) } < 0 {
+        if unsafe { (flux().flux_job_submit_get_id)(self.0, &mut id) } < 0 {
             Err(self.error())
         } else {
             Ok(id)
@@ -168,7 +206,7 @@ impl Future {
         let cause = anyhow::Error::from(io::Error::last_os_error());
         // SAFETY: the future is valid, and lends a C string or null.
         let text = unsafe {
-            Some(flux_future_error_string(self.0))
+            Some((flux().flux_future_error_string)(self.0))
                 .filter(|text| !text.is_null())
                 .map(|text| CStr::from_ptr(text))
         };
@@ -208,24 +246,21 @@ impl Future {
                 let mut state = unsafe { Box::from_raw(state.cast::<(Future, F)>()) };
                 if (state.1)(&state.0) {
                     // SAFETY: the future is valid. Flux calls back with the same pointer.
-                    unsafe { flux_future_reset(Box::leak(state).0.0) };
+                    unsafe { (flux().flux_future_reset)(Box::leak(state).0.0) };
                 }
             })
         }
         let (future, seconds) = (self.0, timeout.map_or(-1.0, |timeout| timeout.as_secs_f64()));
         let state = Box::into_raw(Box::new((self, on_answer))).cast();
         // SAFETY: the future is valid, and the state lives until `resume` drops it.
-        check("flux_future_then", unsafe {
-            flux_future_then(future, seconds, Some(resume::<F>), state)
-        })
-        .map(drop)
+        unsafe { checked!(flux_future_then(future, seconds, Some(resume::<F>), state)) }.map(drop)
     }
 }
 
 impl Drop for Future {
     fn drop(&mut self) {
         // SAFETY: we own the future, and Flux allows this inside its own continuation.
-        unsafe { flux_future_destroy(self.0) }
+        unsafe { (flux().flux_future_destroy)(self.0) }
     }
 }
 
@@ -234,12 +269,26 @@ pub fn errno_of(error: &anyhow::Error) -> Option<c_int> {
     error.downcast_ref::<io::Error>()?.raw_os_error()
 }
 
+/// From any of the forms that Flux has.
+pub fn parse_job_id(text: &str) -> Result<JobId> {
+    let mut id = 0;
+    // SAFETY: the call reads the C string and writes the id.
+    let status = unsafe { (flux().flux_job_id_parse)(c_text(text).as_ptr(), &mut id) };
+    ensure!(status == 0, "{text:?} is not a job id");
+    Ok(id)
+}
+
 /// A job id as Flux shows it, in ASCII.
 pub fn job_name(job: JobId) -> String {
     let mut buffer = [0u8; 32];
     // SAFETY: Flux writes a C string of at most the given size.
     unsafe {
-        flux_job_id_encode(job, c"f58plain".as_ptr(), buffer.as_mut_ptr().cast(), buffer.len())
+        (flux().flux_job_id_encode)(
+            job,
+            c"f58plain".as_ptr(),
+            buffer.as_mut_ptr().cast(),
+            buffer.len(),
+        )
     };
     CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned()
 }
@@ -255,7 +304,7 @@ impl<'a> Request<'a> {
         let (mut start, mut length) = (ptr::null(), 0);
         // SAFETY: the message is valid, and lends its payload for as long as it is.
         unsafe {
-            check("flux_msg_get_payload", flux_msg_get_payload(self.1, &mut start, &mut length))?;
+            checked!(flux().flux_msg_get_payload(self.1, &mut start, &mut length))?;
             Ok(if start.is_null() { &[] } else { std::slice::from_raw_parts(start.cast(), length) })
         }
     }
@@ -267,7 +316,7 @@ impl<'a> Request<'a> {
     pub fn respond(&self, answer: &Value) -> Result<()> {
         let answer = c_text(&answer.to_string());
         // SAFETY: the handle and the message are valid, and the answer is copied.
-        check("flux_respond", unsafe { flux_respond(self.0.0, self.1, answer.as_ptr()) }).map(drop)
+        unsafe { checked!(flux().flux_respond(self.0.0, self.1, answer.as_ptr())) }.map(drop)
     }
 }
 
@@ -277,7 +326,7 @@ pub struct KeptRequest(Broker, *const flux_msg_t);
 impl KeptRequest {
     pub fn new(request: &Request) -> Self {
         // SAFETY: the message is valid, and our reference keeps it so.
-        Self(request.0, unsafe { flux_msg_incref(request.1) })
+        Self(request.0, unsafe { (flux().flux_msg_incref)(request.1) })
     }
 
     pub fn respond(self, answer: &Value) -> Result<()> {
@@ -289,6 +338,6 @@ impl KeptRequest {
 impl Drop for KeptRequest {
     fn drop(&mut self) {
         // SAFETY: the reference is ours, and is given up once.
-        unsafe { flux_msg_decref(self.1) }
+        unsafe { (flux().flux_msg_decref)(self.1) }
     }
 }

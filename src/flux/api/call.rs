@@ -9,14 +9,37 @@ use serde_json::Value;
 /// The plugin's name, in the shell and in its log.
 pub const NAME: &CStr = c"pmix";
 
-/// Turns the -1 and errno of a failed `call` into an error.
-pub fn check(call: &'static str, status: c_int) -> Result<c_int> {
-    if status < 0 { Err(io::Error::last_os_error()).context(call) } else { Ok(status) }
+/// What a function of Flux's returns: -1 or null if it has failed, with errno set.
+pub trait Outcome: Copy {
+    fn has_failed(self) -> bool;
+
+    fn or_errno(self, call: &'static str) -> Result<Self> {
+        if self.has_failed() { Err(io::Error::last_os_error()).context(call) } else { Ok(self) }
+    }
 }
 
-pub fn non_null<T>(call: &'static str, pointer: *mut T) -> Result<*mut T> {
-    check(call, if pointer.is_null() { -1 } else { 0 }).map(|_| pointer)
+impl Outcome for c_int {
+    fn has_failed(self) -> bool {
+        self < 0
+    }
 }
+
+impl<T> Outcome for *mut T {
+    fn has_failed(self) -> bool {
+        self.is_null()
+    }
+}
+
+/// Calls a function of the shell's or of `flux()`, and makes its failure an error that names it.
+macro_rules! checked {
+    ($library:ident().$name:ident $arguments:tt) => {
+        super::call::Outcome::or_errno(($library().$name) $arguments, stringify!($name))
+    };
+    ($name:ident $arguments:tt) => {
+        super::call::Outcome::or_errno($name $arguments, stringify!($name))
+    };
+}
+pub(super) use checked;
 
 /// A NUL would cut the text short, so it is replaced.
 pub fn c_text(text: &str) -> CString {
@@ -30,7 +53,7 @@ pub unsafe fn take_json(
     get: impl FnOnce(*mut *mut c_char) -> c_int,
 ) -> Result<Value> {
     let mut text = ptr::null_mut();
-    check(call, get(&mut text))?;
+    get(&mut text).or_errno(call)?;
     if text.is_null() {
         return Ok(Value::Null);
     }

@@ -2,6 +2,7 @@
 
 pub mod broker;
 mod call;
+mod library;
 pub mod log;
 pub mod reactor;
 pub mod shell;
@@ -9,4 +10,8 @@ pub mod subprocess;
 mod sys;
 pub mod task;
 
+pub use broker::{ANY_BROKER, Broker, KeptRequest, Request};
+pub use reactor::{Timer, Watcher};
+pub use shell::{Arguments, Shell};
 pub use sys::flux_plugin_t as Plugin;
+pub use task::Task;

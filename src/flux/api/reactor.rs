@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::broker::Broker;
-use super::call::non_null;
+use super::call::checked;
 use super::log::catch_panic;
 use super::sys::*;
 
@@ -32,14 +32,14 @@ impl Watcher {
         let (descriptor, events) = (descriptor.as_fd().as_raw_fd(), ABI_POLLIN as c_int);
         // SAFETY: the broker's reactor is valid, and only hands the argument back.
         unsafe {
-            let watcher = flux_fd_watcher_create(
+            let watcher = checked!(flux_fd_watcher_create(
                 broker.reactor(),
                 descriptor,
                 events,
                 Some(on_ready),
                 callback as _,
-            );
-            flux_watcher_start(non_null("flux_fd_watcher_create", watcher)?);
+            ))?;
+            flux_watcher_start(watcher);
             Ok(Self(watcher))
         }
     }
@@ -48,9 +48,13 @@ impl Watcher {
     pub fn on_signal(broker: Broker, signal: c_int, callback: fn()) -> Result<Self> {
         // SAFETY: the broker's reactor is valid, and only hands the argument back.
         unsafe {
-            let watcher =
-                flux_signal_watcher_create(broker.reactor(), signal, Some(on_ready), callback as _);
-            flux_watcher_start(non_null("flux_signal_watcher_create", watcher)?);
+            let watcher = checked!(flux_signal_watcher_create(
+                broker.reactor(),
+                signal,
+                Some(on_ready),
+                callback as _
+            ))?;
+            flux_watcher_start(watcher);
             Ok(Self(watcher))
         }
     }
@@ -59,10 +63,17 @@ impl Watcher {
 impl Timer {
     pub fn new(broker: Broker, callback: fn()) -> Result<Self> {
         // SAFETY: the broker's reactor is valid, and only hands the argument back.
-        let watcher = unsafe {
-            flux_timer_watcher_create(broker.reactor(), 0.0, 0.0, Some(on_ready), callback as _)
-        };
-        non_null("flux_timer_watcher_create", watcher).map(Watcher).map(Self)
+        unsafe {
+            checked!(flux_timer_watcher_create(
+                broker.reactor(),
+                0.0,
+                0.0,
+                Some(on_ready),
+                callback as _
+            ))
+        }
+        .map(Watcher)
+        .map(Self)
     }
 
     /// Flux counts from the start of the reactor's turn, so the call may come early.

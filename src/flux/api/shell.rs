@@ -1,13 +1,16 @@
 //! flux-shell's plugin API.
 
+use std::borrow::Cow;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::Value;
 
 use super::broker::{Broker, Request};
-use super::call::{NAME, c_text, check, non_null, take_json};
+use super::call::{NAME, c_text, checked, take_json};
+use super::library;
 use super::log::catch_panic;
 use super::sys::*;
 use super::task::Task;
@@ -35,8 +38,7 @@ impl Arguments {
     pub fn answer(&self, results: &Value) -> Result<()> {
         let (flags, results) = (ABI_PLUGIN_ARG_OUT as c_int, c_text(&results.to_string()));
         // SAFETY: the shell lends the arguments for the callback, and the text is copied.
-        let status = unsafe { flux_plugin_arg_set(self.0, flags, results.as_ptr()) };
-        check("flux_plugin_arg_set", status).map(drop)
+        unsafe { checked!(flux_plugin_arg_set(self.0, flags, results.as_ptr())) }.map(drop)
     }
 }
 
@@ -72,6 +74,18 @@ unsafe extern "C" fn on_message(
     })
 }
 
+/// Flux 0.70 stores an entry of the output as it is given, and so needs other bytes than UTF-8 encoded.
+/// Later ones ignore the encoding, and take the string's bytes as they do a task's.
+fn output_data(bytes: &[u8]) -> (Cow<'_, [u8]>, &'static CStr) {
+    let none = ptr::null_mut();
+    // SAFETY: the call writes no number through a null pointer.
+    let version = unsafe { flux_core_version(none, none, none) };
+    match version < 71 << 8 && str::from_utf8(bytes).is_err() {
+        true => (BASE64_STANDARD.encode(bytes).into_bytes().into(), c"base64"),
+        false => (bytes.into(), c"UTF-8"),
+    }
+}
+
 impl Shell {
     /// Names the plugin, and has the shell call `handler` for each of the topics.
     ///
@@ -82,22 +96,25 @@ impl Shell {
         topics: &[&'static CStr],
         handler: Handler,
     ) -> Result<Self> {
+        library::find_in_process()?;
         // SAFETY: the caller's promise. The strings are static, and the argument is only handed back.
         unsafe {
-            check("flux_plugin_set_name", flux_plugin_set_name(plugin, NAME.as_ptr()))?;
+            checked!(flux_plugin_set_name(plugin, NAME.as_ptr()))?;
             for topic in topics {
-                check(
-                    "flux_plugin_add_handler",
-                    flux_plugin_add_handler(plugin, topic.as_ptr(), Some(on_topic), handler as _),
-                )?;
+                checked!(flux_plugin_add_handler(
+                    plugin,
+                    topic.as_ptr(),
+                    Some(on_topic),
+                    handler as _
+                ))?;
             }
-            non_null("flux_plugin_get_shell", flux_plugin_get_shell(plugin)).map(Self)
+            checked!(flux_plugin_get_shell(plugin)).map(Self)
         }
     }
 
     pub fn broker(self) -> Result<Broker> {
         // SAFETY: the shell is valid, and keeps its handle open for as long as it lives.
-        unsafe { Ok(Broker::new(non_null("flux_shell_get_flux", flux_shell_get_flux(self.0))?)) }
+        unsafe { Ok(Broker::new(checked!(flux_shell_get_flux(self.0))?)) }
     }
 
     /// Null if the option is not set.
@@ -111,10 +128,7 @@ impl Shell {
     pub fn set_option(self, name: &CStr, value: &Value) -> Result<()> {
         let value = c_text(&value.to_string());
         // SAFETY: the shell is valid, and copies both C strings.
-        check("flux_shell_setopt", unsafe {
-            flux_shell_setopt(self.0, name.as_ptr(), value.as_ptr())
-        })
-        .map(drop)
+        unsafe { checked!(flux_shell_setopt(self.0, name.as_ptr(), value.as_ptr())) }.map(drop)
     }
 
     pub fn info(self) -> Result<Value> {
@@ -157,14 +171,12 @@ impl Shell {
     /// Keeps the shell running after its tasks have ended, until a [`Self::let_go`] for each hold.
     pub fn hold(self) -> Result<()> {
         // SAFETY: the shell is valid, and the name holds no conversion.
-        check("completion_ref", unsafe { flux_shell_add_completion_ref(self.0, NAME.as_ptr()) })
-            .map(drop)
+        unsafe { checked!(flux_shell_add_completion_ref(self.0, NAME.as_ptr())) }.map(drop)
     }
 
     pub fn let_go(self) -> Result<()> {
         // SAFETY: the shell is valid, and the name holds no conversion.
-        check("completion_ref", unsafe { flux_shell_remove_completion_ref(self.0, NAME.as_ptr()) })
-            .map(drop)
+        unsafe { checked!(flux_shell_remove_completion_ref(self.0, NAME.as_ptr())) }.map(drop)
     }
 
     pub fn signal_tasks(self, signal: i32) {
@@ -175,41 +187,62 @@ impl Shell {
     /// Only the job's user and the instance's owner can reach the method.
     pub fn serve(self, method: &CStr, handler: fn(Request)) -> Result<()> {
         // SAFETY: the shell is valid and copies the name. It only hands the argument back.
-        let status = unsafe {
-            flux_shell_service_register(self.0, method.as_ptr(), Some(on_message), handler as _)
-        };
-        check("flux_shell_service_register", status).map(drop)
+        unsafe {
+            checked!(flux_shell_service_register(
+                self.0,
+                method.as_ptr(),
+                Some(on_message),
+                handler as _
+            ))
+        }
+        .map(drop)
     }
 
     /// For the events that Flux sends to all of the job's shells.
     pub fn listen(self, event: &CStr, handler: fn(Request)) -> Result<()> {
         // SAFETY: the shell is valid and copies the name. It only hands the argument back.
-        let status = unsafe {
-            flux_shell_add_event_handler(self.0, event.as_ptr(), Some(on_message), handler as _)
-        };
-        check("flux_shell_add_event_handler", status).map(drop)
+        unsafe {
+            checked!(flux_shell_add_event_handler(
+                self.0,
+                event.as_ptr(),
+                Some(on_message),
+                handler as _
+            ))
+        }
+        .map(drop)
     }
 
-    /// Adds text to a local task's `stdout` or `stderr`, wherever the job sends that.
-    pub fn output(self, rank: u32, stream: &str, text: &str) -> Result<()> {
-        let data = text.replace('\0', "\u{fffd}");
-        let entry = c_text(
-            &json!({ "stream": stream, "rank": rank.to_string(), "data": data }).to_string(),
-        );
-        // SAFETY: the shell is valid, and the arguments live from here to their destruction.
+    /// Adds bytes to a local task's `stdout` or `stderr`, wherever the job sends that.
+    pub fn output(self, rank: u32, stream: &CStr, bytes: &[u8]) -> Result<()> {
+        let rank = c_text(&rank.to_string());
+        let (data, encoding) = output_data(bytes);
+        // SAFETY: the shell is valid, and the arguments live from here to their destruction. The values
+        // are those that the format names, and the arguments take the new JSON string over.
         unsafe {
-            let arguments = non_null("flux_plugin_arg_create", flux_plugin_arg_create())?;
-            let written =
-                flux_plugin_arg_set(arguments, ABI_PLUGIN_ARG_IN as c_int, entry.as_ptr()) >= 0
-                    && flux_shell_plugstack_call(self.0, c"shell.output".as_ptr(), arguments) >= 0;
+            let arguments = checked!(flux_plugin_arg_create())?;
+            let packed = flux_plugin_arg_pack(
+                arguments,
+                ABI_PLUGIN_ARG_IN as c_int,
+                c"{s:s s:s s:s s:o}".as_ptr(),
+                c"stream".as_ptr(),
+                stream.as_ptr(),
+                c"rank".as_ptr(),
+                rank.as_ptr(),
+                c"encoding".as_ptr(),
+                encoding.as_ptr(),
+                c"data".as_ptr(),
+                json_stringn_nocheck(data.as_ptr().cast(), data.len()),
+            );
+            let written = packed >= 0
+                && flux_shell_plugstack_call(self.0, c"shell.output".as_ptr(), arguments) >= 0;
             flux_plugin_arg_destroy(arguments);
-            ensure!(written, "the shell takes no output for task {rank}");
+            ensure!(written, "the shell takes no output for task {rank:?}");
         }
         Ok(())
     }
 
     pub fn current_task(self) -> Result<Task> {
         // SAFETY: the shell is valid.
-        non_null("flux_shell_current_task", unsafe { flux_shell_current_task(self.0) }).map(Task)
+        unsafe { checked!(flux_shell_current_task(self.0)) }.map(Task)
     }
 }

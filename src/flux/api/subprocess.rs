@@ -7,7 +7,7 @@ use std::ptr;
 use anyhow::{Context, Result};
 
 use super::broker::Broker;
-use super::call::{NAME, c_text, check, non_null};
+use super::call::{NAME, c_text, checked};
 use super::log::catch_panic;
 use super::sys::*;
 
@@ -55,37 +55,28 @@ impl Subprocess<'_> {
         // SAFETY: the lists end in null, and Flux copies them and the callbacks. The hook runs within
         // the call. The handler belongs to the subprocess, which frees it.
         unsafe {
-            let command = flux_cmd_create(
-                argv.len().try_into()?,
-                argv_list.as_mut_ptr(),
-                environment_list.as_mut_ptr(),
-            );
-            let command = non_null("flux_cmd_create", command)?;
+            let (count, words) = (argv.len().try_into()?, argv_list.as_mut_ptr());
+            let command = checked!(flux_cmd_create(count, words, environment_list.as_mut_ptr()))?;
             let started =
-                check("flux_cmd_setcwd", flux_cmd_setcwd(command, c_text(self.cwd).as_ptr()))
-                    .and_then(|_| {
-                        let started = flux_local_exec_ex(
-                            broker.reactor(),
-                            0,
-                            command,
-                            &ops,
-                            &hooks,
-                            None,
-                            ptr::null_mut(),
-                        );
-                        ptr::NonNull::new(started)
-                            .ok_or_else(|| std::io::Error::last_os_error().into())
-                    });
+                checked!(flux_cmd_setcwd(command, c_text(self.cwd).as_ptr())).and_then(|_| {
+                    let started = flux_local_exec_ex(
+                        broker.reactor(),
+                        0,
+                        command,
+                        &ops,
+                        &hooks,
+                        None,
+                        ptr::null_mut(),
+                    );
+                    ptr::NonNull::new(started).ok_or_else(|| std::io::Error::last_os_error().into())
+                });
             flux_cmd_destroy(command);
             let started = started?.as_ptr();
             let handler: *mut Handler = Box::into_raw(Box::new(Box::new(on_event)));
-            let kept =
-                flux_subprocess_aux_set(started, NAME.as_ptr(), handler.cast(), Some(free_handler));
-            check(
-                "flux_subprocess_aux_set",
-                kept.min(flux_subprocess_close(started, c"stdin".as_ptr())),
-            )
-            .context("cannot follow it")?;
+            let (key, free) = (NAME.as_ptr(), Some(free_handler as _));
+            checked!(flux_subprocess_aux_set(started, key, handler.cast(), free))
+                .and(checked!(flux_subprocess_close(started, c"stdin".as_ptr())))
+                .context("cannot follow it")?;
             Ok(flux_subprocess_pid(started))
         }
     }

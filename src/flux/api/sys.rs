@@ -2,3 +2,4 @@
 #![allow(warnings, clippy::all, clippy::restriction)]
 
 include!(concat!(env!("OUT_DIR"), "/flux.rs"));
+include!(concat!(env!("OUT_DIR"), "/flux_core.rs"));

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::call::{c_text, check, non_null, take_json};
+use super::call::{c_text, checked, take_json};
 use super::sys::*;
 
 /// It is valid during its callback, and is used only then.
@@ -19,7 +19,7 @@ impl Task {
 
     fn command(&self) -> Result<*mut flux_cmd_t> {
         // SAFETY: the task is valid, and owns its command.
-        non_null("flux_shell_task_cmd", unsafe { flux_shell_task_cmd(self.0) })
+        unsafe { checked!(flux_shell_task_cmd(self.0)) }
     }
 
     /// Has the task run this program, whatever the jobspec says.
@@ -28,15 +28,12 @@ impl Task {
         // SAFETY: the command is valid, and the strings are copied.
         unsafe {
             for index in (0..flux_cmd_argc(command)).rev() {
-                check("flux_cmd_argv_delete", flux_cmd_argv_delete(command, index))?;
+                checked!(flux_cmd_argv_delete(command, index))?;
             }
             for argument in argv {
-                check(
-                    "flux_cmd_argv_append",
-                    flux_cmd_argv_append(command, c_text(argument).as_ptr()),
-                )?;
+                checked!(flux_cmd_argv_append(command, c_text(argument).as_ptr()))?;
             }
-            check("flux_cmd_setcwd", flux_cmd_setcwd(command, c_text(cwd).as_ptr())).map(drop)
+            checked!(flux_cmd_setcwd(command, c_text(cwd).as_ptr())).map(drop)
         }
     }
 
@@ -49,8 +46,9 @@ impl Task {
     pub fn set_variable(&self, name: &str, value: &str) -> Result<()> {
         let (command, name, value) = (self.command()?, c_text(name), c_text(value));
         // SAFETY: the command is valid, the C strings are copied, and the format takes exactly one.
-        let status =
-            unsafe { flux_cmd_setenvf(command, 1, name.as_ptr(), c"%s".as_ptr(), value.as_ptr()) };
-        check("flux_cmd_setenvf", status).map(drop)
+        unsafe {
+            checked!(flux_cmd_setenvf(command, 1, name.as_ptr(), c"%s".as_ptr(), value.as_ptr()))
+        }
+        .map(drop)
     }
 }

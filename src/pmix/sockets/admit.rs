@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 
@@ -17,9 +18,9 @@ use nix::unistd::geteuid;
 
 use super::owner::Owners;
 use super::requests::{self, HEADER_BYTES};
-use crate::job::Level;
+use crate::model::Level;
 use crate::pmix::guard::catch_panic;
-use crate::pmix::inbox::{Upcall, post};
+use crate::pmix::inbox::{Upcall, await_host, post};
 
 /// Most greetings follow their connection within this many milliseconds, and need no thread.
 const PROMPT_MILLISECONDS: u8 = 1;
@@ -35,6 +36,13 @@ struct Admission {
 }
 
 static ADMISSION: Mutex<Option<Admission>> = Mutex::new(None);
+
+/// Whether a rank may be running whose `PMIX_PROC_PID` libpmix does not have yet.
+static FORKING: AtomicBool = AtomicBool::new(false);
+
+pub fn set_forking(forking: bool) {
+    FORKING.store(forking, Ordering::SeqCst);
+}
 
 fn admission() -> MutexGuard<'static, Option<Admission>> {
     ADMISSION.lock().unwrap_or_else(PoisonError::into_inner)
@@ -58,7 +66,7 @@ impl Admission {
             let _ = client.set_nodelay(true);
             let _ =
                 poll(&mut [PollFd::new(client.as_fd(), PollFlags::POLLIN)], PROMPT_MILLISECONDS);
-            if has_greeted(&client, MsgFlags::MSG_DONTWAIT) {
+            if has_greeted(&client, MsgFlags::MSG_DONTWAIT) && !FORKING.load(Ordering::SeqCst) {
                 return Some(client);
             }
             let waiter = thread::Builder::new().stack_size(128 << 10);
@@ -92,6 +100,9 @@ fn await_greeting(client: TcpStream) {
     else {
         return;
     };
+    if FORKING.load(Ordering::SeqCst) {
+        await_host();
+    }
     if let Some(admission) = admission().as_mut() {
         admission.greeted.push_back(client);
     }

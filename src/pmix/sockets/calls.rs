@@ -125,19 +125,22 @@ unsafe extern "C" fn send(
 
 unsafe extern "C" fn writev(descriptor: c_int, parts: *const iovec, count: c_int) -> isize {
     catch_panic(-1, || {
-        // SAFETY: libpmix lends the parts and their bytes for this call.
-        let bytes: Vec<_> = unsafe {
-            let parts = view::slice(parts, count as usize).iter();
-            parts.map(|part| view::slice(part.iov_base.cast::<u8>(), part.iov_len)).collect()
-        };
+        // SAFETY: libpmix lends the parts for this call.
+        let all = unsafe { view::slice(parts, count as usize) };
         // A reply starts with its header as a part of its own.
-        if let [header, body @ ..] = &bytes[..]
-            && header.len() == HEADER_BYTES
+        if let [header, rest @ ..] = all
+            && header.iov_len == HEADER_BYTES
         {
-            let body = body.first().copied().unwrap_or_default();
+            // SAFETY: the parts are two buffers on libpmix's heap, which only this thread uses.
+            let (header, body) = unsafe {
+                let body = rest.first().filter(|body| !body.iov_base.is_null());
+                let body = body
+                    .map(|body| std::slice::from_raw_parts_mut(body.iov_base.cast(), body.iov_len));
+                (view::slice(header.iov_base.cast(), HEADER_BYTES), body.unwrap_or_default())
+            };
             with_observer(|observer| observer.answered(descriptor, header, body));
         }
-        let size = bytes.iter().map(|part| part.len()).sum();
+        let size = all.iter().map(|part| part.iov_len).sum();
         // SAFETY: these are the arguments that libpmix meant for writev.
         let written = unsafe { libc::writev(descriptor, parts, count) };
         ignore_departure(descriptor, Errno::result(written), size)

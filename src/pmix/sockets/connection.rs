@@ -8,7 +8,7 @@ use flux_pmix_libpmix::Version;
 use nix::unistd::{getegid, geteuid};
 
 use super::requests::{self, Blocking, Command, Fence, Format, HEADER_BYTES};
-use crate::job::{Awaited, Kind, Members, Proc, Stage};
+use crate::model::{Awaited, Kind, Members, Proc, Stage};
 
 /// Open MPI 5 makes up to this many fences in `MPI_Init`.
 const START_UP_FENCES: u32 = 4;
@@ -48,8 +48,10 @@ pub struct Unanswered {
     pub since: Instant,
     /// `None` if it names what we do not know.
     pub awaited: Option<Awaited>,
-    /// Whether it is a fence that no upcall has reported yet.
-    pub is_unreported_fence: bool,
+    is_fence: bool,
+    /// For a fence: whether libpmix has called its host for it, and the error that it is to end with.
+    pub is_reported: bool,
+    pub failure: Option<i32>,
 }
 
 /// What some bytes from a client have completed.
@@ -63,7 +65,9 @@ pub struct Received {
 /// The requests that are followed through libpmix.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Traced {
-    Collective,
+    /// By this rank, with the tag of its request.
+    Collective(Option<Proc>, u32),
+    Group,
     /// By this rank, or else by a tool.
     Query(Option<Proc>),
 }
@@ -104,7 +108,8 @@ impl Connection {
             Some(Command::RegisterEvents) => self.handles_events = true,
             Some(Command::Query) => traced = Some(Traced::Query(self.proc)),
             Some(Command::Finalize | Command::Get) | None => {}
-            Some(_) => traced = Some(Traced::Collective),
+            Some(Command::GroupConstruct | Command::GroupDestruct) => traced = Some(Traced::Group),
+            Some(_) => traced = Some(Traced::Collective(self.proc, tag)),
         }
         let Some(Blocking { mut awaited, fence }) = format.blocking(&request[HEADER_BYTES..])
         else {
@@ -116,8 +121,11 @@ impl Connection {
             awaited = Some(Awaited::Stage(stage, what));
         }
         if self.state == State::Open {
-            let (since, is_unreported_fence) = (Instant::now(), fence.is_some());
-            self.waits.insert(tag, Unanswered { since, awaited, is_unreported_fence });
+            let (since, is_fence) = (Instant::now(), fence.is_some());
+            self.waits.insert(
+                tag,
+                Unanswered { since, awaited, is_fence, is_reported: false, failure: None },
+            );
         }
         Some(Received { begins_wait: true, may_get_no_reply: false, traced })
     }
@@ -148,12 +156,12 @@ impl Connection {
         self.waits.values().any(|wait| wait.awaited.as_ref().is_none_or(|known| known.needs(proc)))
     }
 
-    /// Marks this client's oldest request for such a fence as reported. Returns whether it had one.
-    pub fn report_fence(&mut self, members: &Members) -> bool {
-        let matches = |wait: &&mut Unanswered| {
+    /// This client's oldest request for such a fence.
+    pub fn fence(&mut self, members: &Members, is_reported: bool) -> Option<&mut Unanswered> {
+        self.waits.values_mut().find(|wait| {
             let what = wait.awaited.as_ref().and_then(Awaited::collective);
-            wait.is_unreported_fence && what.is_none_or(|what| what.members == *members)
-        };
-        self.waits.values_mut().find(matches).map(|wait| wait.is_unreported_fence = false).is_some()
+            (wait.is_fence && wait.is_reported == is_reported && wait.failure.is_none())
+                && what.is_none_or(|what| what.members == *members)
+        })
     }
 }

@@ -7,9 +7,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::libevent::Event;
 use super::observe::{Action, Observer};
-use crate::job::{Level, Proc};
+use crate::model::{Input, Level, Proc};
 use crate::pmix::completion::ignore;
-use crate::pmix::inbox::{self, Upcall, post};
+use crate::pmix::inbox::{self, report};
 use crate::pmix::library::Library;
 
 /// What a job goes without when the hook does not observe.
@@ -78,11 +78,9 @@ pub fn note_close(descriptor: RawFd) {
 impl Hook {
     fn carry_out(&self, action: Action) {
         match action {
-            Action::ReportWaiting => post(Upcall::Waiting),
-            Action::ReportDropped(Proc { job, rank }, during) => {
-                post(Upcall::Dropped(rank, during).of_job(job.index))
-            }
-            Action::ReportCompleted(what) => post(Upcall::Completed(what)),
+            Action::ReportWaiting(job) => report(Input::Waiting(job)),
+            Action::ReportDropped(proc, during) => report(Input::Dropped(proc, during)),
+            Action::ReportCompleted(what) => report(Input::Completed(what)),
             Action::Park(descriptor) => {
                 if let Some(event) = self.read_events.get(&descriptor) {
                     event.suspend();

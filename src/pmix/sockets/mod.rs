@@ -26,7 +26,8 @@ use anyhow::Result;
 use flux_pmix_libpmix::Version;
 
 use super::library::Library;
-use crate::job::{Namespace, Proc, Wait};
+use crate::model::{Members, Namespace, Proc, Wait};
+pub use admit::set_forking;
 use hook::with_observer;
 use observe::Observer;
 pub use observe::Reported;
@@ -50,7 +51,7 @@ pub fn is_observing() -> bool {
     with_observer(|observer| observer.is_observing())
 }
 
-/// Once there are any, an `Upcall::Waiting` has been posted since this last found none.
+/// Once there are any, an `Input::Waiting` has been reported since this last found none.
 pub fn waits(job: Namespace) -> Vec<Wait> {
     with_observer(|observer| observer.waits(job))
 }
@@ -60,13 +61,18 @@ pub fn client_versions() -> Option<Vec<Version>> {
     with_observer(|observer| Some(observer.client_versions()))
 }
 
-/// Posts the `Upcall::Dropped` that may be due, without waiting for libpmix to read the socket.
+/// Reports the `Input::Dropped` that may be due, without waiting for libpmix to read the socket.
 pub fn rank_ended(proc: Proc) {
     with_observer(|observer| observer.rank_ended(proc));
 }
 
 pub fn job_ended(job: Namespace) {
     with_observer(|observer| observer.job_ended(job));
+}
+
+/// The host is about to fail a fence that it has been called for.
+pub fn fence_failed(members: &Members, status: i32) {
+    with_observer(|observer| observer.fence_failed(members, true, status));
 }
 
 /// The hook's check of itself.

@@ -14,15 +14,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::RawFd;
 
 use flux_pmix_libpmix::Version;
+use flux_pmix_libpmix::sys::PMIX_ERR_TIMEOUT;
 
 use super::connection::{Connection, Received, State, Unanswered};
 use super::requests;
-use crate::job::{Awaited, Collective, Kind, Members, Namespace, Proc, Wait};
+use crate::model::{Awaited, Collective, Kind, Members, Namespace, Proc, Wait};
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    /// Some rank has begun to wait.
-    ReportWaiting,
+    /// Some rank of this job has begun to wait.
+    ReportWaiting(Namespace),
     /// A connection has ended without finalizing, during this collective if any.
     ReportDropped(Proc, Option<Kind>),
     /// A connect or disconnect of several jobs has succeeded. It had no upcall if all were local ranks.
@@ -99,17 +100,40 @@ impl Observer {
         };
         let received = connection.received(bytes).unwrap_or_default();
         let waiter = connection.proc.filter(|_| received.begins_wait);
-        if waiter.is_some_and(|proc| self.announced.insert(proc.job)) {
-            self.actions.push(Action::ReportWaiting);
-        }
+        let job = waiter.map(|proc| proc.job).filter(|&job| self.announced.insert(job));
+        self.actions.extend(job.map(Action::ReportWaiting));
         received
     }
 
-    pub fn answered(&mut self, descriptor: RawFd, header: &[u8], body: &[u8]) {
+    /// libpmix's own timer has expired, which this request of a rank's had started.
+    pub fn timed_out(&mut self, proc: Proc, tag: u32) {
+        let of_rank = self.connections.values().filter(|own| own.proc == Some(proc));
+        let awaited = { of_rank }.find_map(|own| own.waits.get(&tag)?.awaited.clone());
+        if let Some(Collective { kind: Kind::Fence, members }) =
+            awaited.as_ref().and_then(Awaited::collective)
+        {
+            self.fence_failed(members, false, PMIX_ERR_TIMEOUT);
+        }
+    }
+
+    /// Has all who wait in a fence get its error; see `Quirk::TellsOneRankOfFailedFence`.
+    pub fn fence_failed(&mut self, members: &Members, was_reported: bool, status: i32) {
+        for connection in self.connections.values_mut() {
+            connection
+                .fence(members, was_reported)
+                .into_iter()
+                .for_each(|wait| wait.failure = Some(status));
+        }
+    }
+
+    pub fn answered(&mut self, descriptor: RawFd, header: &[u8], body: &mut [u8]) {
         if let (Some(connection), Some((tag, _))) =
             (self.observed(descriptor), requests::header(header))
             && let Some(wait) = connection.waits.remove(&tag)
         {
+            if let Some(status) = wait.failure {
+                connection.format.replace_success(body, status);
+            }
             if let Some(Awaited::Collective(what)) = wait.awaited
                 && matches!(what.kind, Kind::Connect | Kind::Disconnect)
                 && what.members.jobs().count() > 1
@@ -231,7 +255,11 @@ impl Observer {
                 let (mut connected, mut requests) = (BTreeSet::new(), 0);
                 for own in connections.filter(|own| own.state == State::Open) {
                     connected.extend(own.proc.filter(|&proc| members.contains(proc)));
-                    requests += usize::from(own.report_fence(members));
+                    requests += own
+                        .fence(members, false)
+                        .map(|wait| wait.is_reported = true)
+                        .iter()
+                        .count();
                 }
                 requests >= connected.len()
             }

@@ -5,9 +5,10 @@
 
 use std::ops::Range;
 
-use crate::job::{Awaited, Collective, Kind, Members, Proc};
 use flux_pmix_libpmix::sys::RANK_WILDCARD;
 use flux_pmix_libpmix::{Version, parse_version};
+
+use crate::model::{Awaited, Collective, Kind, Members, Proc};
 
 /// Three 32-bit numbers, padded to a multiple of the word size.
 pub const HEADER_BYTES: usize = 12usize.next_multiple_of(size_of::<usize>());
@@ -113,6 +114,14 @@ impl Format {
     /// A reply starts with its status.
     pub fn is_success(self, reply: &[u8]) -> bool {
         Reader(reply, self).one().and_then(Reader::number) == Some(0)
+    }
+
+    /// Success takes one byte, and so does each error down to -64, as all of a fence's are.
+    pub fn replace_success(self, reply: &mut [u8], error: i32) {
+        let rest = Reader(reply, self).one().map(|reader| reader.0.len());
+        if let (Some(rest), true, -64..0) = (rest, self.is_success(reply), error) {
+            reply[reply.len() - rest] = (-2 * error - 1) as u8;
+        }
     }
 
     pub fn blocking(self, body: &[u8]) -> Option<Blocking> {

@@ -13,10 +13,13 @@ use std::ffi::{c_int, c_short, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::connection::Traced;
+use super::hook::with_observer;
 use super::libevent::{Callback, Event};
-use crate::job::Proc;
+use crate::model::Proc;
 use crate::pmix::completion::on_progress_thread;
 use crate::pmix::guard::catch_panic;
+use crate::pmix::library::Library;
+use crate::pmix::quirks::Quirk;
 
 thread_local! {
     /// The request whose last byte has just been read. The next callback to be queued serves it.
@@ -29,7 +32,7 @@ thread_local! {
 
 /// Both are by the address of libpmix's tracker, which is the callback data of its upcall.
 struct Timers {
-    armed: BTreeMap<usize, (Event, Callback)>,
+    armed: BTreeMap<usize, (Event, Callback, Traced)>,
     /// libpmix has queued the answer to these collectives, and has yet to give it.
     expired: BTreeSet<usize>,
 }
@@ -49,7 +52,7 @@ pub fn note_read(request: Option<Traced>) {
 pub fn querying_rank() -> Option<Proc> {
     match SERVING.get()? {
         Traced::Query(rank) => rank,
-        Traced::Collective => None,
+        Traced::Collective(..) | Traced::Group => None,
     }
 }
 
@@ -81,26 +84,35 @@ pub fn wrap_timer(event: Event, callback: Callback) -> Callback {
     unsafe extern "C" fn expire(descriptor: c_int, kinds: c_short, tracker: *mut c_void) {
         catch_panic((), || {
             let address = tracker.addr();
-            let Some((_, callback)) = timers().armed.remove(&address) else { return };
+            let Some((_, callback, request)) = timers().armed.remove(&address) else { return };
+            let crashes_on_groups = Library::loaded()
+                .is_some_and(|library| Quirk::CrashesAtTimeOutOfGroup.affects(library.version));
+            match request {
+                Traced::Collective(Some(rank), tag) => {
+                    with_observer(|observer| observer.timed_out(rank, tag))
+                }
+                Traced::Group if crashes_on_groups => return,
+                _ => {}
+            }
             timers().expired.insert(address);
             // SAFETY: this is the call that libpmix has asked libevent for.
             unsafe { (callback.function)(descriptor, kinds, tracker) };
             on_progress_thread(move || _ = timers().expired.remove(&address));
         })
     }
-    if SERVING.get() != Some(Traced::Collective) {
+    let Some(request @ (Traced::Collective(..) | Traced::Group)) = SERVING.get() else {
         return callback;
-    }
+    };
     disarm(callback.argument);
     if !UPCALLED.get() {
-        timers().armed.insert(callback.argument.addr(), (event, callback));
+        timers().armed.insert(callback.argument.addr(), (event, callback, request));
     }
     Callback { function: expire, ..callback }
 }
 
 /// libpmix is deleting an event, and may free it next.
 pub fn note_deleted(event: &Event) {
-    timers().armed.retain(|_, (armed, _)| armed != event);
+    timers().armed.retain(|_, (armed, ..)| armed != event);
 }
 
 /// Makes the time-out of a collective the host's alone. Returns false if libpmix's own has just
@@ -113,7 +125,7 @@ pub fn take_over_time_out(tracker: *mut c_void) -> bool {
 
 fn disarm(tracker: *mut c_void) {
     let armed = timers().armed.remove(&tracker.addr());
-    if let Some((event, _)) = armed {
+    if let Some((event, ..)) = armed {
         event.suspend();
     }
 }

@@ -9,8 +9,8 @@ use flux_pmix_libpmix::{serves_groups, version_text};
 use super::directives::check_required;
 use super::group_info;
 use super::request::submit;
-use crate::job::{Collective, Kind, Level, Refusal, Reply, Request};
-use crate::pmix::completion::Completion;
+use crate::model::{Client, Collective, Kind, Level, Refusal, Reply, Request};
+use crate::pmix::completion::{Completion, joined, status_of};
 use crate::pmix::guard::catch_panic;
 use crate::pmix::inbox::{Upcall, post};
 use crate::pmix::library::Library;
@@ -42,12 +42,19 @@ pub unsafe extern "C" fn fence(
         };
         let members = view::members(procs);
         members.iter().for_each(|members| sockets::check(Reported::Fence(members)));
+        let waiting = members.clone();
+        let done = done.provided(move |answer| {
+            if let (Ok(members), Err(_)) = (waiting, answer) {
+                sockets::fence_failed(&members, status_of(answer));
+            }
+            true
+        });
         submit_collective(done, callback_data, infos, || {
             check_required("PMIx_Fence", infos, &COLLECTIVE_DIRECTIVES)?;
             let what = Collective { kind: Kind::Fence, members: members? };
             // Direct modex brings the data of several jobs instead; see `Quirk::MisfilesDataOfSeveralJobs`.
             let data = if what.members.jobs().count() == 1 { data } else { Bytes::new() };
-            Ok(Request::Collective { what, data, timeout: infos.timeout() })
+            Ok((what, data))
         })
     })
 }
@@ -57,21 +64,18 @@ fn submit_collective(
     done: Completion,
     tracker: *mut c_void,
     infos: View,
-    read: impl FnOnce() -> Result<Request, Refusal>,
+    read: impl FnOnce() -> Result<(Collective, Bytes), Refusal>,
 ) -> pmix_status_t {
     if !sockets::take_over_time_out(tracker) {
         done.withhold();
         return SUCCESS;
     }
     let partial = infos.number(PMIX_LOCAL_COLLECTIVE_STATUS).is_some_and(|status| status != 0);
-    if sockets::is_observing() || !(partial || sockets::some_rank_is_lost()) {
-        return submit(done, read);
-    }
-    match read() {
-        Ok(request) => post(Upcall::Incomplete(request, done)),
-        Err(refusal) => done.answer(Err(refusal)),
-    };
-    SUCCESS
+    let lacks_member = !sockets::is_observing() && (partial || sockets::some_rank_is_lost());
+    submit(Client::Server, done, || {
+        let (what, data) = read()?;
+        Ok(Request::Collective { what, data, timeout: infos.timeout(), lacks_member })
+    })
 }
 
 /// Connects, or else disconnects. Both are barriers here, and direct modex brings the addresses.
@@ -98,7 +102,7 @@ pub unsafe extern "C" fn connect<const CONNECT: bool>(
     })
 }
 
-fn barrier(kind: Kind, procs: &[pmix_proc_t], infos: View) -> Result<Request, Refusal> {
+fn barrier(kind: Kind, procs: &[pmix_proc_t], infos: View) -> Result<(Collective, Bytes), Refusal> {
     check_required(&kind.to_string(), infos, &COLLECTIVE_DIRECTIVES)?;
     if infos.timeout().is_some() && kind != Kind::Disconnect && !sockets::is_observing() {
         let text = format!("refused {kind}: its PMIX_TIMEOUT needs the hook on libpmix's sockets");
@@ -106,7 +110,7 @@ fn barrier(kind: Kind, procs: &[pmix_proc_t], infos: View) -> Result<Request, Re
         return Err(Refusal::NotSupported);
     }
     let what = Collective { kind, members: view::members(procs)? };
-    Ok(Request::Collective { what, data: Bytes::new(), timeout: infos.timeout() })
+    Ok((what, Bytes::new()))
 }
 
 pub unsafe extern "C" fn group(
@@ -131,11 +135,11 @@ pub unsafe extern "C" fn group(
         let mut members = procs.to_vec();
         members.sort_by_key(|member| (member.nspace, member.rank));
         let describe = move |reply, results: &mut Infos| {
-            if let Reply::Gathered { context, data } = reply {
+            if let Reply::Gathered { context, pieces } = reply {
                 results
                     .size(PMIX_GROUP_CONTEXT_ID, context as usize)
                     .procs(PMIX_GROUP_MEMBERSHIP, members);
-                group_info::unpack(&data, results).unwrap_or_else(log_lost_group_info);
+                group_info::unpack(&joined(pieces), results).unwrap_or_else(log_lost_group_info);
             }
         };
         // SAFETY: the callback is this upcall's, and we return success.
@@ -154,7 +158,7 @@ pub unsafe extern "C" fn group(
                 let data = group_info::pack(infos).map_err(log_lost_group_info);
                 let data = data.map_err(|()| Refusal::BadParameter)?;
                 let what = Collective { kind, members: view::members(procs)? };
-                Ok(Request::Collective { what, data, timeout: infos.timeout() })
+                Ok((what, data))
             },
         )
     })

@@ -5,9 +5,8 @@ use std::ffi::{CStr, c_void};
 use flux_pmix_libpmix::sys::*;
 
 use super::directives::check_required;
-use super::request::{Process, submit};
-use crate::job::command::Command;
-use crate::job::{IdSet, Refusal, Request};
+use super::request::submit;
+use crate::model::{Client, Refusal, Request};
 use crate::pmix::completion::Completion;
 use crate::pmix::guard::catch_panic;
 use crate::pmix::values::view::{self, View};
@@ -34,25 +33,20 @@ pub unsafe extern "C" fn job_control<const GUARDED: bool>(
         // SAFETY: these are libpmix's arguments, valid for this call.
         let (asker, targets, directives) = unsafe {
             let directives = View::new(directives, directive_count);
-            (Process::of(asker), view::slice(targets, target_count), directives)
+            (Client::of(asker), view::slice(targets, target_count), directives)
         };
         let Some(signal) = signal_in(directives).filter(|_| GUARDED) else {
             return PMIX_ERR_NOT_SUPPORTED;
         };
         // SAFETY: the callback is this upcall's, and we return success.
-        submit(unsafe { Completion::infos(callback, data, |_, _| ()) }, || {
+        submit(asker, unsafe { Completion::infos(callback, data, |_, _| ()) }, || {
             let named = NAMED_SIGNALS.map(|(key, _)| key);
             let met = [&named[..], &[PMIX_JOB_CTRL_SIGNAL, PMIX_JOB_CTRL_ID]].concat();
             check_required("PMIx_Job_control", directives, &met)?;
             let signal =
                 i32::try_from(signal).ok().filter(|signal| (0..=libc::SIGRTMAX()).contains(signal));
-            let mut members = view::members(targets)?;
-            if let (Process::Rank(asker), []) = (asker, targets) {
-                members.add(asker.job, None);
-            }
-            let command =
-                Command::Signal { targets: members, signal: signal.ok_or(Refusal::BadParameter)? };
-            Ok(Request::Command { command, silent: IdSet::default() })
+            let signal = signal.ok_or(Refusal::BadParameter)?;
+            Ok(Request::Signal { targets: view::members(targets)?, signal })
         })
     })
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use crate::job::{Level, Refusal};
+use crate::model::{Level, Refusal};
 use crate::pmix::inbox::{Upcall, post};
 use crate::pmix::values::view::View;
 

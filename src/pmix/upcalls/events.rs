@@ -4,24 +4,14 @@ use std::ffi::c_void;
 
 use flux_pmix_libpmix::sys::*;
 
-use super::request::Process;
-use crate::job::{Event, Level, Route};
+use crate::model::{Client, Event, Input, Level};
 use crate::pmix::guard::catch_panic;
-use crate::pmix::inbox::{Upcall, post};
+use crate::pmix::inbox::{Upcall, post, report};
 use crate::pmix::sockets;
 use crate::pmix::values::view::{self, View};
 
-/// A tool's event stays on the node, as no other node knows the tool.
-fn route_of(source: Process, range: pmix_data_range_t) -> Route {
-    match (source, range.into()) {
-        (_, PMIX_RANGE_RM) => Route::Host,
-        (Process::Tool, _) | (_, PMIX_RANGE_LOCAL | PMIX_RANGE_PROC_LOCAL) => Route::Node,
-        (_, PMIX_RANGE_NAMESPACE) => Route::Job,
-        _ => Route::ConnectedJobs,
-    }
-}
-
-/// libpmix has given the event to this node's ranks already.
+/// libpmix has given the event to this node's ranks already, and applies its exact range on each node
+/// that it reaches. A tool's event stays on the node, as no other node knows the tool.
 pub unsafe extern "C" fn notify_event(
     code: pmix_status_t,
     source: *const pmix_proc_t,
@@ -33,19 +23,19 @@ pub unsafe extern "C" fn notify_event(
 ) -> pmix_status_t {
     catch_panic(SUCCESS, || {
         // SAFETY: these are libpmix's arguments, valid for this call.
-        let (source, infos) = unsafe { (Process::of(source), View::new(infos, info_count)) };
-        if let (PMIX_DEBUGGER_RELEASE, Process::Tool) = (code, source) {
+        let (source, infos) = unsafe { (Client::of(source), View::new(infos, info_count)) };
+        if let (PMIX_DEBUGGER_RELEASE, Client::Tool) = (code, source) {
             if !infos.has(RELAYED) {
-                post(Upcall::Released);
+                report(Input::ReleaseHeld);
             }
-        } else if let (Process::Rank(rank), route @ (Route::Job | Route::ConnectedJobs)) =
-            (source, route_of(source, range))
+        } else if let Client::Rank(source) = source
+            && ![PMIX_RANGE_RM, PMIX_RANGE_LOCAL, PMIX_RANGE_PROC_LOCAL].contains(&range.into())
         {
             post(match infos.pack() {
-                Ok(attributes) => Upcall::Raised {
-                    event: Event { code, source: rank, range, attributes },
-                    beyond_job: route == Route::ConnectedJobs,
-                },
+                Ok(attributes) => Upcall::Input(Input::Raised {
+                    event: Event { code, source, range, attributes },
+                    beyond_job: u32::from(range) != PMIX_RANGE_NAMESPACE,
+                }),
                 Err(error) => Upcall::Log(Level::Error, format!("event {code} is lost: {error}")),
             });
         }
@@ -89,7 +79,7 @@ fn note_event(code: pmix_status_t, source: &pmix_proc_t, infos: View) {
         && !sockets::is_observing()
         && let Ok(lost) = view::proc(source)
     {
-        post(Upcall::Dropped(lost.rank, None).of_job(lost.job.index));
+        report(Input::Dropped(lost, None));
     }
     let name = format!("{}.{}", view::text_in(&source.nspace), source.rank);
     let message = infos.string(PMIX_EVENT_TEXT_MESSAGE).unwrap_or_default();
@@ -100,6 +90,6 @@ fn note_event(code: pmix_status_t, source: &pmix_proc_t, infos: View) {
     post(if is_death.contains(&code) || is_hold.contains(&code) {
         Upcall::Log(Level::Debug, line)
     } else {
-        Upcall::Notified(line)
+        Upcall::Input(Input::Notified(line))
     });
 }

@@ -4,11 +4,11 @@ use std::ffi::{c_char, c_int, c_void};
 
 use flux_pmix_libpmix::sys::*;
 
-use super::request::Process;
-use crate::job::Refusal;
+use super::request::submit;
+use crate::model::{Client, Input, Request};
 use crate::pmix::completion::Completion;
 use crate::pmix::guard::catch_panic;
-use crate::pmix::inbox::{Upcall, post};
+use crate::pmix::inbox::report;
 use crate::pmix::sockets::{self, Reported};
 use crate::pmix::values::view;
 
@@ -22,9 +22,9 @@ pub unsafe extern "C" fn connected(
 ) -> pmix_status_t {
     catch_panic(SUCCESS, || {
         // SAFETY: libpmix passes a valid process.
-        if let Process::Rank(proc) = unsafe { Process::of(proc) } {
+        if let Client::Rank(proc) = unsafe { Client::of(proc) } {
             sockets::check(Reported::Connect(proc));
-            post(Upcall::Connected(proc));
+            report(Input::Connected(proc));
         }
         PMIX_OPERATION_SUCCEEDED
     })
@@ -38,9 +38,9 @@ pub unsafe extern "C" fn finalized(
 ) -> pmix_status_t {
     catch_panic(SUCCESS, || {
         // SAFETY: libpmix passes a valid process.
-        if let Process::Rank(proc) = unsafe { Process::of(proc) } {
+        if let Client::Rank(proc) = unsafe { Client::of(proc) } {
             sockets::check(Reported::Finalize(proc));
-            post(Upcall::Finalized(proc));
+            report(Input::Finalized(proc));
         }
         PMIX_OPERATION_SUCCEEDED
     })
@@ -60,14 +60,8 @@ pub unsafe extern "C" fn abort(
     catch_panic(SUCCESS, || {
         // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
         let (source, message, done) = unsafe {
-            (Process::of(proc), view::string(message), Completion::status(callback, data))
+            (Client::of(proc), view::string(message), Completion::status(callback, data))
         };
-        match source {
-            Process::Rank(source) => {
-                post(Upcall::Abort { source, code, message: message.unwrap_or_default(), done })
-            }
-            Process::Tool => done.answer(Err(Refusal::NotSupported)),
-        }
-        SUCCESS
+        submit(source, done, || Ok(Request::Abort { code, message: message.unwrap_or_default() }))
     })
 }

@@ -10,17 +10,17 @@ mod directives;
 mod events;
 mod group_info;
 mod health;
-mod jobs;
 mod modex;
 mod output;
 mod publish;
 mod query;
 mod request;
+mod spawn;
 
 use flux_pmix_libpmix::sys::pmix_server_module_t;
 
 pub use events::{RELAYED, on_event};
-pub use modex::forget_gets_from;
+pub use modex::{forget_gets_from, has_gets_from};
 
 /// libpmix copies as many slots as its own version has, which may be more than our headers show.
 #[repr(C)]
@@ -52,7 +52,7 @@ pub fn module(guarded: bool) -> Module {
         publish: Some(publish::publish),
         lookup: Some(publish::lookup),
         unpublish: Some(publish::unpublish),
-        spawn: guarded.then_some(jobs::spawn),
+        spawn: guarded.then_some(spawn::spawn),
         query: Some(if guarded { query::query::<true> } else { query::query::<false> }),
         tool_connected: guarded.then_some(query::tool_connected),
         ..Default::default()

@@ -7,8 +7,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use flux_pmix_libpmix::sys::*;
 
 use super::directives::check_required;
-use super::request::{Process, submit};
-use crate::job::{Namespace, Request};
+use super::request::submit;
+use crate::model::{Client, Namespace, Request};
 use crate::pmix::completion::Completion;
 use crate::pmix::guard::catch_panic;
 use crate::pmix::values::view::View;
@@ -37,6 +37,10 @@ fn fetching() -> MutexGuard<'static, BTreeMap<usize, Namespace>> {
     FETCHING.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+pub fn has_gets_from(job: Namespace) -> bool {
+    fetching().values().any(|target| *target == job)
+}
+
 /// libpmix has dropped its gets from a job along with the job, so they must not be answered.
 /// Returns whether there were any.
 pub fn forget_gets_from(job: Namespace) -> bool {
@@ -52,17 +56,17 @@ pub unsafe extern "C" fn direct_modex(
 ) -> pmix_status_t {
     catch_panic(SUCCESS, || {
         // SAFETY: these are libpmix's arguments, valid for this call.
-        let (target, infos) = unsafe { (Process::of(proc), View::new(infos, info_count)) };
+        let (target, infos) = unsafe { (Client::of(proc), View::new(infos, info_count)) };
         // Refusing through the callback would make libpmix record a namespace that never registers.
-        let Process::Rank(target) = target else { return PMIX_ERR_NOT_FOUND };
+        let Client::Rank(target) = target else { return PMIX_ERR_NOT_FOUND };
         let tracker = data.addr();
         if fetching().insert(tracker, target.job).is_some() {
             return SUCCESS;
         }
         // SAFETY: the callback is this upcall's, and we return success.
         let done = unsafe { Completion::modex(callback, data) }
-            .provided(move || fetching().remove(&tracker).is_some());
-        submit(done, || {
+            .provided(move |_| fetching().remove(&tracker).is_some());
+        submit(Client::Server, done, || {
             check_required("PMIx_Get", infos, &GET_DIRECTIVES)?;
             let timeout = infos.timeout();
             Ok(match target.rank {

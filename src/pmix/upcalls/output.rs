@@ -5,8 +5,7 @@ use std::ffi::c_void;
 use flux_pmix_libpmix::sys::*;
 
 use super::directives::check_required;
-use super::request::Process;
-use crate::job::{Level, Refusal, Reply, Stream};
+use crate::model::{Client, Level, Refusal, Reply, Stream};
 use crate::pmix::completion::Completion;
 use crate::pmix::guard::catch_panic;
 use crate::pmix::inbox::{Upcall, post};
@@ -24,7 +23,7 @@ pub unsafe extern "C" fn log(
     catch_panic((), || {
         // SAFETY: these are libpmix's arguments, valid for this call, which owes one callback.
         let (source, entries, done) = unsafe {
-            (Process::of(proc), View::new(entries, entry_count), Completion::status(callback, data))
+            (Client::of(proc), View::new(entries, entry_count), Completion::status(callback, data))
         };
         // SAFETY: as above.
         let directives = unsafe { View::new(directives, directive_count) };
@@ -43,8 +42,8 @@ pub unsafe extern "C" fn log(
             };
             let Some(text) = text else { continue };
             post(match source {
-                Process::Rank(source) => Upcall::Output { source, stream, text },
-                Process::Tool => Upcall::Log(Level::Warning, text),
+                Client::Rank(source) => Upcall::Output { source, stream, text },
+                _ => Upcall::Log(Level::Warning, text),
             });
             answer = Ok(Reply::Done);
         }

@@ -5,9 +5,11 @@ use std::ffi::{CStr, c_char, c_void};
 use flux_pmix_libpmix::sys::*;
 
 use super::directives::check_required;
-use super::request::{Process, submit};
-use crate::job::publish::{Lookup, NameRequest, Persistence, Published, Scope};
-use crate::job::{Answer, Level, Refusal, Reply, Request};
+use super::request::submit;
+use crate::model::{
+    Answer, Client, Level, Lookup, NameRequest, Persistence, Published, Refusal, Reply, Request,
+    Scope,
+};
 use crate::pmix::completion::{Completion, status_of};
 use crate::pmix::guard::catch_panic;
 use crate::pmix::inbox::{Upcall, post};
@@ -37,9 +39,9 @@ pub unsafe extern "C" fn publish(
     catch_panic(SUCCESS, || {
         // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
         let (publisher, infos, done) = unsafe {
-            (Process::of(proc), View::new(infos, info_count), Completion::status(callback, data))
+            (Client::of(proc), View::new(infos, info_count), Completion::status(callback, data))
         };
-        submit(done, || {
+        submit(publisher, done, || {
             let (publisher, scope) = (publisher.rank()?, scope(infos)?);
             let persistence =
                 match infos.number(PMIX_PERSISTENCE).map(|persistence| persistence as u32) {
@@ -79,7 +81,7 @@ pub unsafe extern "C" fn lookup(
     catch_panic(SUCCESS, || {
         // SAFETY: these are libpmix's arguments, valid for this call.
         let (asker, mut keys, infos) =
-            unsafe { (Process::of(proc), view::strings(keys), View::new(infos, info_count)) };
+            unsafe { (Client::of(proc), view::strings(keys), View::new(infos, info_count)) };
         let done = Completion::shifted(callback, data, |callback, data, answer| {
             let (status, values) = match unpack(&answer) {
                 Ok(values) => (status_of(&answer), values),
@@ -102,7 +104,7 @@ pub unsafe extern "C" fn lookup(
             // SAFETY: the callback is this upcall's, which returns success. It copies the rows.
             unsafe { callback(status, rows.as_mut_ptr(), rows.len(), data) }
         });
-        submit(done, || {
+        submit(asker, done, || {
             check_required("PMIx_Lookup", infos, &DIRECTIVES)?;
             keys.sort();
             keys.dedup();
@@ -146,13 +148,13 @@ pub unsafe extern "C" fn unpublish(
         // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
         let (publisher, keys, infos, done) = unsafe {
             (
-                Process::of(proc),
+                Client::of(proc),
                 view::strings(keys),
                 View::new(infos, info_count),
                 Completion::status(callback, data),
             )
         };
-        submit(done, || {
+        submit(publisher, done, || {
             check_required("PMIx_Unpublish", infos, &DIRECTIVES)?;
             Ok(Request::Names(NameRequest::Unpublish { publisher: publisher.rank()?, keys }))
         })

@@ -1,7 +1,6 @@
 //! `PMIx_Query_info`, from ranks and tools, and the admission of tools. `PMIx_Resolve_nodes` and
 //! `PMIx_Resolve_peers` arrive as queries too.
 
-use std::collections::HashSet;
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -10,11 +9,13 @@ use flux_pmix_libpmix::sys::*;
 
 use super::directives::check_required;
 use super::request::submit;
-use crate::job::command::Command;
-use crate::job::query::{ProcInfo, ProcTableQuery, Query, QueryResults};
-use crate::job::{Ending, IdSet, JobMap, Namespace, Proc, Refusal, Reply, Request};
+use crate::model::{
+    Client, Command, Ending, IdSet, Namespace, Proc, ProcInfo, Query, QueryResults, Refusal, Reply,
+    Request,
+};
 use crate::pmix::completion::Completion;
 use crate::pmix::guard::catch_panic;
+use crate::pmix::sockets;
 use crate::pmix::values::infos::Infos;
 use crate::pmix::values::view::{self, View};
 
@@ -70,13 +71,11 @@ impl Key {
             | Self::NumPsets
             | Self::PsetNames
             | Self::PsetMembers(_) => Query::Namespaces,
-            Self::ProcTable => {
-                Query::ProcTable(ProcTableQuery { job: job?, this_node_only: false })
-            }
-            Self::LocalProcTable => {
-                Query::ProcTable(ProcTableQuery { job: job?, this_node_only: true })
-            }
-            Self::JobSize | Self::Nodes | Self::PeersOn(_) => Query::JobMaps(job?),
+            Self::ProcTable => Query::ProcTable { job: job?, this_node_only: false },
+            Self::LocalProcTable => Query::ProcTable { job: job?, this_node_only: true },
+            Self::JobSize => Query::JobSize(job?),
+            Self::Nodes => Query::Nodes(job?),
+            Self::PeersOn(host) => Query::Peers { job: job?, host: host.clone() },
             Self::ServerUri(host) => {
                 let command = Command::ServerUri { host: host.clone() };
                 return Ok(Request::Command { command, silent: IdSet::default() });
@@ -85,7 +84,8 @@ impl Key {
     }
 
     fn describe(&self, results: &QueryResults, infos: &mut Infos) {
-        let QueryResults { namespaces, psets, command_line, proc_table, job_maps } = results;
+        let QueryResults { namespaces, psets, command_line, proc_table, job_size, nodes, peers } =
+            results;
         match self {
             Self::NamespaceInfo => infos.nested(PMIX_QUERY_NAMESPACE_INFO, |jobs| {
                 for (place, name) in namespaces.iter().enumerate() {
@@ -97,10 +97,7 @@ impl Key {
                     });
                 }
             }),
-            Self::JobSize => {
-                let Some(job) = job_maps.first() else { return };
-                infos.u32(PMIX_JOB_SIZE, job.size())
-            }
+            Self::JobSize => infos.u32(PMIX_JOB_SIZE, *job_size),
             Self::ServerUri(_) => return,
             Self::Namespaces => {
                 let names: Vec<_> = namespaces.iter().map(Namespace::to_string).collect();
@@ -120,17 +117,10 @@ impl Key {
                     ranks.iter().map(|rank| Proc { job, rank }.into()).collect(),
                 )
             }
-            Self::Nodes => {
-                let (hosts, mut seen) =
-                    (job_maps.iter().flat_map(|job| &job.hosts), HashSet::new());
-                let hosts: Vec<_> =
-                    hosts.map(String::as_str).filter(|&host| seen.insert(host)).collect();
-                infos.string(RESOLVE_NODES, hosts.join(","))
+            Self::Nodes => infos.string(RESOLVE_NODES, nodes.join(",")),
+            Self::PeersOn(_) => {
+                infos.procs(RESOLVE_PEERS, peers.iter().map(|&peer| peer.into()).collect())
             }
-            Self::PeersOn(host) => infos.procs(
-                RESOLVE_PEERS,
-                job_maps.iter().flat_map(|job| peers_on(job, host)).collect(),
-            ),
         };
     }
 }
@@ -148,7 +138,11 @@ pub unsafe extern "C" fn query<const GUARDED: bool>(
         // SAFETY: these are libpmix's arguments, valid for this call.
         let (request, keys) = match unsafe { read(view::slice(queries, count)) } {
             Ok((request, keys))
-                if GUARDED || matches!(request, Request::Query(Query::JobMaps(_))) =>
+                if GUARDED
+                    || matches!(
+                        request,
+                        Request::Query(Query::JobSize(_) | Query::Nodes(_) | Query::Peers { .. })
+                    ) =>
             {
                 (Ok(request), keys)
             }
@@ -157,13 +151,13 @@ pub unsafe extern "C" fn query<const GUARDED: bool>(
         };
         let describe = move |reply, infos: &mut Infos| match reply {
             Reply::Query(results) => keys.iter().for_each(|key| key.describe(&results, infos)),
-            Reply::Findings(findings, _) => {
-                infos.string(PMIX_SERVER_URI, findings.server_uri.unwrap_or_default());
-            }
+            Reply::ServerUri(uri) => _ = infos.string(PMIX_SERVER_URI, uri),
             _ => {}
         };
+        // libpmix names its own server as the one that asks.
+        let client = sockets::querying_rank().map_or(Client::Tool, Client::Rank);
         // SAFETY: the callback is this upcall's, and we return success.
-        submit(unsafe { Completion::infos(callback, data, describe) }, || request)
+        submit(client, unsafe { Completion::infos(callback, data, describe) }, || request)
     })
 }
 
@@ -209,17 +203,6 @@ fn add_proc_table<'a>(infos: &'a mut Infos, key: &CStr, table: &[ProcInfo]) -> &
     });
     let rows = rows.collect();
     infos.array(key, PMIX_PROC_INFO, rows)
-}
-
-/// libpmix drops a host's domain, so its ranks may ask with it or without.
-fn peers_on(job: &JobMap, host: &str) -> Vec<pmix_proc_t> {
-    let is_short_for =
-        |long: &str, short: &str| long.split_once('.').is_some_and(|(label, _)| label == short);
-    let node = job.node_named(|known| {
-        known == host || is_short_for(known, host) || is_short_for(host, known)
-    });
-    let ranks = node.map(|node| job.ranks_of(node)).unwrap_or_default();
-    ranks.iter().map(|rank| Proc { job: job.name, rank }.into()).collect()
 }
 
 /// The hook on the sockets has checked that the tool is the owner's.

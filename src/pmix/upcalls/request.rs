@@ -2,22 +2,15 @@
 
 use flux_pmix_libpmix::sys::*;
 
-use crate::job::{Proc, Refusal, Request};
+use crate::model::{Client, Proc, Refusal, Request};
 use crate::pmix::completion::Completion;
 use crate::pmix::inbox::{Upcall, post};
 use crate::pmix::values::view;
 
-#[derive(Clone, Copy)]
-pub enum Process {
-    Rank(Proc),
-    /// A debugger or the like, which belongs to no job.
-    Tool,
-}
-
-impl Process {
+impl Client {
     /// # Safety
     /// `proc` is null or valid.
-    pub unsafe fn of(proc: *const pmix_proc_t) -> Self {
+    pub(super) unsafe fn of(proc: *const pmix_proc_t) -> Self {
         // SAFETY: the caller's promise.
         unsafe { proc.as_ref() }
             .and_then(|proc| view::proc(proc).ok())
@@ -25,19 +18,20 @@ impl Process {
     }
 
     /// For the calls that a tool may not make.
-    pub fn rank(self) -> Result<Proc, Refusal> {
-        match self {
-            Self::Rank(proc) => Ok(proc),
-            Self::Tool => Err(Refusal::NotSupported),
-        }
+    pub(super) fn rank(self) -> Result<Proc, Refusal> {
+        if let Self::Rank(proc) = self { Ok(proc) } else { Err(Refusal::NotSupported) }
     }
 }
 
 /// Queues a request. Even a refusal goes through the callback: an error returned from the upcall
 /// of a collective would reach only one of the ranks that wait.
-pub fn submit(done: Completion, read: impl FnOnce() -> Result<Request, Refusal>) -> pmix_status_t {
+pub fn submit(
+    client: Client,
+    done: Completion,
+    read: impl FnOnce() -> Result<Request, Refusal>,
+) -> pmix_status_t {
     match read() {
-        Ok(request) => post(Upcall::Request(request, done)),
+        Ok(request) => post(Upcall::Request(client, request, done)),
         Err(refusal) => done.answer(Err(refusal)),
     }
     SUCCESS

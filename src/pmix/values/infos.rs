@@ -7,7 +7,7 @@ use flux_pmix_libpmix::fixed;
 use flux_pmix_libpmix::sys::*;
 
 use super::view::Unpacked;
-use crate::job::{Proc, Rank};
+use crate::model::{Proc, Rank};
 
 type Data = pmix_value__bindgen_ty_1;
 

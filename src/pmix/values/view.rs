@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use flux_pmix_libpmix::sys::*;
 
-use crate::job::{Members, Proc, Refusal};
+use crate::model::{Members, Proc, Refusal};
 use crate::pmix::library::Library;
 
 /// # Safety

@@ -10,13 +10,11 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::deadlines::Deadlines;
-use super::io::{Config, Effect, Ticket, Time};
-use super::overlay::Overlay;
+use super::effect::Effect;
 use super::wire::{Envelope, Header, Message};
-use crate::job::spawn::InsideJob;
-use crate::job::{
-    Answer, BrokerRank, Ending, Endpoint, Event, Failure, IdSet, JobId, JobMap, Level, Namespace,
-    Options, Rank, Refusal,
+use crate::model::{
+    Answer, BrokerRank, Child, Command, Ending, Endpoint, Event, Failure, IdSet, JobId, JobMap,
+    JobSpec, Level, Namespace, Overlay, Proc, Rank, Refusal, Runner, Ticket, Time,
 };
 
 /// A job as it describes itself to others.
@@ -42,7 +40,7 @@ impl JobState {
     }
 }
 
-/// What one feature has found out and others must act on. The router tells them.
+/// What one feature has found out and others of the same job must act on.
 #[derive(Debug)]
 pub enum Change {
     /// Ranks have died, or a remote job has been learnt of or is gone.
@@ -55,19 +53,32 @@ pub enum Change {
     AllEnded,
     /// At the leader: some ranks' processes have ended.
     RanksEnded(IdSet),
+    /// A job that a local rank has spawned has ended, with this status if it ran and failed.
+    ChildEnded(Namespace, Option<u8>),
     /// The job is to be ended.
     Failed(Failure),
-    /// No other node needs this one any more.
-    Released,
 }
 
-/// What concerns the other jobs on this node.
+/// What concerns the rest of the node. The job table passes it on.
 pub enum Notice {
     /// This job's [`JobState`] is another now.
     OwnState,
     /// An event has come, which may also come for another of the node's jobs.
     Event(EventId, Event),
-    Start(Box<InsideJob>),
+    /// A stall warning has just been given.
+    Stalled,
+    /// This rank is the first that waits in `PMIx_Init` for a debugger.
+    Held(Proc),
+    /// At the leader of the host's job: its ranks have ended, and so has all that they spawned.
+    AllEnded,
+    /// A child that has run on the allocation's cores has ended on all of its nodes.
+    Left,
+    /// From the allocation, as are the rest: a child has been given cores on this node.
+    Start(Box<Child>, Arc<JobMap>),
+    /// Carry out a command on the local ranks of all jobs.
+    Execute(u64, Command),
+    /// The host's job has reached its time limit.
+    TimedOut(Failure),
 }
 
 /// A digest of the raising node and its count of events.
@@ -81,11 +92,14 @@ pub struct Neighbours {
 }
 
 pub struct Context {
+    pub spec: Arc<JobSpec>,
+    /// The map of that job.
     pub job: Arc<JobMap>,
     pub me: Endpoint,
     pub overlay: Overlay,
     pub now: Time,
-    pub options: Options,
+    /// The first node of the host's job, which keeps the account of the allocation's cores.
+    pub allocation_leader: Endpoint,
     /// The major version of this node's libpmix.
     pub series: u8,
     /// Whether nodes may be missing from the tree, so that announcements go to each directly.
@@ -96,6 +110,8 @@ pub struct Context {
     /// At the leader: whether all ranks have ended, and why the job has failed, if it has.
     pub over: bool,
     pub failure: Option<Failure>,
+    /// The signal by which the job is being ended, and until when its ranks' deaths are put down to it.
+    pub termination: Option<(Failure, Time)>,
     /// The other jobs that have been asked about. `None` for a name that no running job has.
     pub remote_jobs: BTreeMap<Namespace, Option<JobState>>,
     /// The remote jobs from which no more messages will come.
@@ -103,20 +119,25 @@ pub struct Context {
     /// The deadlines of the requests that have not been answered.
     pub requests: Deadlines<Ticket>,
     effects: VecDeque<Effect>,
-    to_self: VecDeque<Bytes>,
     changes: VecDeque<Change>,
     pub notices: VecDeque<Notice>,
 }
 
 impl Context {
-    pub fn new(config: Config) -> Self {
+    pub fn new(
+        spec: Arc<JobSpec>,
+        overlay: Overlay,
+        allocation_leader: Endpoint,
+        series: u8,
+    ) -> Self {
         Self {
-            tree_broken: config.job.fault_tolerant,
-            options: config.options,
-            series: config.series,
-            me: Endpoint::at(config.me, config.job.name.index),
-            job: config.job,
-            overlay: config.overlay,
+            tree_broken: spec.map.fault_tolerant,
+            me: Endpoint::at(spec.address(), spec.map.name.index),
+            job: spec.map.clone(),
+            spec,
+            overlay,
+            allocation_leader,
+            series,
             now: Time::ZERO,
             dead: IdSet::default(),
             endings: BTreeMap::new(),
@@ -126,7 +147,7 @@ impl Context {
             unreachable: BTreeSet::new(),
             requests: Deadlines::default(),
             effects: VecDeque::new(),
-            to_self: VecDeque::new(),
+            termination: None,
             changes: VecDeque::new(),
             notices: VecDeque::new(),
         }
@@ -139,6 +160,11 @@ impl Context {
     /// The node that keeps this job's published names, and names the jobs that it spawns.
     pub fn home(&self) -> Endpoint {
         Endpoint::home(self.job.name.home)
+    }
+
+    /// Why the job is being ended by a signal, if it is.
+    pub fn termination(&self) -> Option<&Failure> {
+        self.termination.as_ref().filter(|(_, until)| self.now < *until).map(|(cause, _)| cause)
     }
 
     pub fn after(&self, delay: Duration) -> Time {
@@ -228,19 +254,27 @@ impl Context {
         self.changes.push_back(change);
     }
 
+    pub fn notify(&mut self, notice: Notice) {
+        self.notices.push_back(notice);
+    }
+
     pub fn answer(&mut self, ticket: Ticket, answer: Answer) {
         self.requests.cancel(ticket);
         self.emit(Effect::Answer(ticket, answer));
     }
 
     pub fn log(&mut self, level: Level, text: String) {
+        let text = match self.spec.runner {
+            Runner::Host => text,
+            Runner::Node => format!("spawned job {}: {text}", self.job.name),
+        };
         self.emit(Effect::Log(level, text));
     }
 
     /// The warning about a wait that has lasted `pmix.stall-warning`.
     pub fn warn_of_stall(&mut self, text: String) {
         self.log(Level::Warning, format!("{text}; the job goes on (see pmix.stall-warning)"));
-        self.emit(Effect::Stalled);
+        self.notify(Notice::Stalled);
     }
 
     pub fn send(&mut self, to: Endpoint, message: impl Message) {
@@ -283,7 +317,7 @@ impl Context {
     /// Sends a message on in its sender's name, which takes no copy of it.
     pub fn pass_on(&mut self, mut to: Vec<Endpoint>, envelope: &Envelope) {
         if let Err(error) = self.post_bytes(&mut to, envelope.header, envelope.whole.clone()) {
-            self.fail(Failure { status: 1, note: format!("{error:#}") });
+            self.fail(Failure::new(format!("{error:#}")));
         }
     }
 
@@ -312,7 +346,7 @@ impl Context {
         if let Err(error) =
             encode(header).and_then(|message| self.post_bytes(&mut to, header, message))
         {
-            self.fail(Failure { status: 1, note: format!("{error:#}") });
+            self.fail(Failure::new(format!("{error:#}")));
         }
     }
 
@@ -324,27 +358,17 @@ impl Context {
                 index if index == header.to => first.clone(),
                 index => Envelope::open(&first)?.forward(Header { to: index, ..header })?,
             };
-            if alike.contains(&self.me) {
-                self.to_self.push_back(message.clone());
-            }
-            let others = alike.iter().filter(|&&endpoint| endpoint != self.me);
-            let to: Vec<_> = others.map(|endpoint| endpoint.address()).collect();
-            if !to.is_empty() {
-                self.emit(Effect::Send { to, message });
-            }
+            let to = alike.iter().map(|endpoint| endpoint.address()).collect();
+            self.emit(Effect::Send { to, message });
         }
         Ok(())
-    }
-
-    pub fn next_message_to_self(&mut self) -> Option<Bytes> {
-        self.to_self.pop_front()
     }
 
     pub fn next_change(&mut self) -> Option<Change> {
         self.changes.pop_front()
     }
 
-    pub fn next_effect(&mut self) -> Option<Effect> {
-        self.effects.pop_front()
+    pub fn take_effects(&mut self) -> VecDeque<Effect> {
+        std::mem::take(&mut self.effects)
     }
 }

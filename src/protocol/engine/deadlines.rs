@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::io::Time;
+use crate::model::Time;
 
 /// Each timer is set for one time at most.
 pub struct Deadlines<T> {

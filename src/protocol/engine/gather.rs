@@ -14,9 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::context::Context;
 use super::deadlines::Deadlines;
-use super::io::Time;
 use super::wire::Message;
-use crate::job::{Endpoint, IdSet, JobKey};
+use crate::model::{Endpoint, IdSet, JobKey, Time};
 
 const MAX_ROUNDS: u8 = 3;
 
@@ -133,31 +132,16 @@ impl<T: Gatherable> Default for Gather<T> {
     }
 }
 
-/// For the one question of a feature, which nodes answer at once.
-impl<T: Gatherable<Question = ()>> Gather<T> {
-    /// Leads to a [`Self::next_result`]. Each round takes `limit` at most.
-    pub fn begin(
-        &mut self,
-        cx: &mut Context,
-        number: Number,
-        job: JobKey,
-        brokers: IdSet,
-        limit: Duration,
-    ) {
-        let patience = Patience { transit: limit, work: Duration::ZERO };
-        self.begin_asking(cx, number, job, brokers, (), patience);
-    }
-
-    pub fn on_ask(&mut self, cx: &mut Context, from: Endpoint, ask: Ask, own_answer: T) {
-        let round = ask.round;
-        self.pass_on(cx, from, ask, ());
-        self.on_own_answer(cx, round, own_answer);
+impl Patience {
+    /// For a question that nodes answer at once.
+    pub const fn within(transit: Duration) -> Self {
+        Self { transit, work: Duration::ZERO }
     }
 }
 
 impl<T: Gatherable> Gather<T> {
     /// Leads to a [`Self::next_result`].
-    pub fn begin_asking(
+    pub fn begin(
         &mut self,
         cx: &mut Context,
         number: Number,
@@ -201,6 +185,20 @@ impl<T: Gatherable> Gather<T> {
                 });
             }
         }
+    }
+
+    /// For a question that this node can answer at once.
+    pub fn on_ask(
+        &mut self,
+        cx: &mut Context,
+        from: Endpoint,
+        ask: Ask,
+        question: T::Question,
+        own_answer: T,
+    ) {
+        let round = ask.round;
+        self.pass_on(cx, from, ask, question);
+        self.on_own_answer(cx, round, own_answer);
     }
 
     /// Asks this node's children. The caller owes [`Self::on_own_answer`].

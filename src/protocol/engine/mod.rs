@@ -2,7 +2,11 @@
 
 pub mod context;
 pub mod deadlines;
+pub mod effect;
 pub mod gather;
-pub mod io;
-pub mod overlay;
 pub mod wire;
+
+pub use context::{Change, Context, EventId, JobState, Neighbours, Notice};
+pub use deadlines::Deadlines;
+pub use effect::Effect;
+pub use gather::{Ask, Gather, Gatherable, Gathered, Number, Partial, Patience, Round};

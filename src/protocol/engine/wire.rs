@@ -13,11 +13,10 @@ use bytes::Bytes;
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::job::{Address, Endpoint};
+use crate::model::{Address, Endpoint};
 
 /// It goes up with any change to a released message.
-#[doc(hidden)]
-pub const VERSION: u8 = 2;
+pub const VERSION: u8 = 3;
 
 /// The most that one message may hold. A collective's data has no limit, as it goes in pieces.
 pub const MAX_BYTES: usize = 1 << 30;
@@ -28,18 +27,28 @@ pub(crate) enum Feature {
     Modex = 2,
     Events = 3,
     Health = 4,
-    Publish = 5,
-    Jobs = 6,
+    NameAnswers = 5,
+    RemoteJobs = 6,
     Query = 7,
-    Commands = 8,
+    Signals = 8,
+    Children = 9,
+    Lifecycle = 10,
+    Allocation = 11,
+    Names = 12,
+    Inspect = 13,
 }
 
 impl Feature {
     fn numbered(number: u8) -> Option<Self> {
         use Feature::*;
-        [Collective, Modex, Events, Health, Publish, Jobs, Query, Commands]
-            .into_iter()
-            .find(|&own| own as u8 == number)
+        let of_jobs = [Collective, Modex, Events, Health, NameAnswers, RemoteJobs, Query, Signals];
+        let mut all = of_jobs.into_iter().chain([Children, Lifecycle, Allocation, Names, Inspect]);
+        all.find(|&own| own as u8 == number)
+    }
+
+    /// Whether its messages are for the node as a whole, and not for one of its jobs.
+    pub fn is_of_allocation(self) -> bool {
+        matches!(self, Self::Allocation | Self::Names | Self::Inspect)
     }
 }
 

@@ -43,3 +43,14 @@ CASE (lag)
         await_file ("go");
     finish ();
 }
+
+/* Rank 2 exits with 0 as Fortran's STOP does, and its peers die of that. */
+CASE (stops)
+{
+    start ();
+    talk (MPI_COMM_WORLD);
+    if (world_rank == 2)
+        exit (0);
+    MPI_Barrier (MPI_COMM_WORLD);
+    finish ();
+}

@@ -7,17 +7,50 @@
 
 static sem_t heard;
 
+/* The end of any job of a family reaches all its ranks, so each picks out the child that it awaits.
+ * That may end before PMIx_Spawn has returned its name.
+ */
+static struct end {
+    pmix_nspace_t job;
+    int status;
+} ends[4096];
+static size_t ends_heard;
+
+static void note_end (size_t id, pmix_status_t code, const pmix_proc_t *source,
+                      pmix_info_t *infos, size_t count, pmix_info_t *results, size_t nresults,
+                      pmix_event_notification_cbfunc_fn_t done, void *data)
+{
+    struct end *end = &ends[ends_heard++ % 4096];
+    for (size_t i = 0; i < count; i++)
+        if (strcmp (infos[i].key, PMIX_EVENT_AFFECTED_PROC) == 0)
+            strcpy (end->job, infos[i].value.data.proc->nspace);
+        else if (strcmp (infos[i].key, PMIX_JOB_TERM_STATUS) == 0)
+            end->status = infos[i].value.data.status;
+    done (PMIX_EVENT_ACTION_COMPLETE, NULL, 0, NULL, NULL, data);
+    sem_post (&heard);
+}
+
+static int await_end (const char *job)
+{
+    static size_t seen;
+    struct end *end;
+    do {
+        while (sem_wait (&heard) != 0) {}
+        end = &ends[seen++ % 4096];
+    } while (strcmp (end->job, job) != 0);
+    return end->status;
+}
+
 static void print_event (size_t id, pmix_status_t code, const pmix_proc_t *source,
                          pmix_info_t *infos, size_t count, pmix_info_t *results, size_t nresults,
                          pmix_event_notification_cbfunc_fn_t done, void *data)
 {
-    const char *name = code == PMIX_EVENT_JOB_END            ? "ended"
-                     : code == PMIX_ERR_PROC_ABORTED_BY_SIG  ? "signal"
+    const char *name = code == PMIX_ERR_PROC_ABORTED_BY_SIG  ? "signal"
                      : code == PMIX_ERR_EXIT_NONZERO_TERM    ? "nonzero"
                                                              : "unfinalized";
     int status = 0;
     for (size_t i = 0; i < count; i++)
-        if (strcmp (infos[i].key, PMIX_EXIT_CODE) == 0 || strcmp (infos[i].key, PMIX_JOB_TERM_STATUS) == 0)
+        if (strcmp (infos[i].key, PMIX_EXIT_CODE) == 0)
             status = infos[i].value.data.integer;
     printf ("%s %d\n", name, status);
     fflush (stdout);
@@ -25,10 +58,10 @@ static void print_event (size_t id, pmix_status_t code, const pmix_proc_t *sourc
     sem_post (&heard);
 }
 
-static void listen_for (pmix_status_t *codes, size_t count)
+static void listen_for (pmix_status_t *codes, size_t count, pmix_notification_fn_t handler)
 {
     sem_init (&heard, 0, 0);
-    REQUIRE (PMIx_Register_event_handler (codes, count, NULL, 0, print_event, NULL, NULL) >= 0);
+    REQUIRE (PMIx_Register_event_handler (codes, count, NULL, 0, handler, NULL, NULL) >= 0);
 }
 
 /* Reads [KEY=VALUE]... COUNT PROGRAM [ARG]... [: ...], and returns the number of programs. */
@@ -61,14 +94,13 @@ CASE (launch)
     pmix_nspace_t child;
     size_t count = read_apps (args + 1, apps);
     join ();
-    listen_for (&(pmix_status_t){ PMIX_EVENT_JOB_END }, 1);
+    listen_for (&(pmix_status_t){ PMIX_EVENT_JOB_END }, 1, note_end);
     for (int round = 0; round < atoi (args[0]) && (self.rank == 0 || getenv ("ALL")); round++) {
-        /* No event comes if the test kills our shell, and Flux then leaves us running. */
-        alarm (120);
         if (PMIx_Spawn (&notify, 1, apps, count, child) != PMIX_SUCCESS)
             puts ("refused");
         else
-            while (sem_wait (&heard) != 0) {}
+            printf ("ended %d\n", await_end (child));
+        fflush (stdout);
     }
     barrier ();
     MUST (PMIx_Finalize (NULL, 0));
@@ -111,7 +143,7 @@ CASE (mourn)
     pmix_status_t codes[] = { PMIX_ERR_PROC_ABORTED_BY_SIG, PMIX_ERR_EXIT_NONZERO_TERM, PMIX_ERR_PROC_TERM_WO_SYNC };
     int status = atoi (args[0]);
     join ();
-    listen_for (codes, 2 + (status == 0));
+    listen_for (codes, 2 + (status == 0), print_event);
     barrier ();
     if (self.rank == job_size - 1)
         status < 0 ? raise (-status) : (_exit (status), 0);

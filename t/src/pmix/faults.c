@@ -139,8 +139,6 @@ CASE (busy)
     join ();
     commit_pattern ("a", 1000);
     announce ("ready");
-    /* A fence may never return if the test kills our shell. */
-    alarm (120);
     for (double end = now_ms () + 60000; now_ms () < end;) {
         MUST (PMIx_Fence (NULL, 0, &with_data, 1));
         if (!args[0])

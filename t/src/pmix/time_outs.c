@@ -14,8 +14,11 @@ static pmix_status_t call (const char *name, int seconds)
         return PMIx_Disconnect (&all, 1, infos, 1);
     if (strcmp (name, "fence") == 0)
         return PMIx_Fence (&all, 1, infos, 1);
-    if (strcmp (name, "group") == 0)
-        return PMIx_Group_construct ("timed", &all, 1, infos, 1, &results, &count);
+    if (strcmp (name, "group") == 0) {
+        /* Without this, libpmix 4.2 takes a group of a whole job for one of this node alone. */
+        infos[1] = info (PMIX_GROUP_ASSIGN_CONTEXT_ID, NULL, PMIX_BOOL);
+        return PMIx_Group_construct ("timed", &all, 1, infos, 2, &results, &count);
+    }
     if (strcmp (name, "get") == 0)
         return PMIx_Get (&last, "never", infos, 1, &value);
     return PMIx_Lookup (&(pmix_pdata_t){ .key = "never" }, 1, infos, 2);
@@ -32,7 +35,7 @@ CASE (time_out)
     }
     /* A second answer would come within this time. */
     sleep_ms (1200);
-    if (self.rank == 1)
+    if (self.rank == job_size / 2 - 1)
         create_file ("given-up");
     await_file ("given-up");
     leave ();
@@ -46,5 +49,15 @@ CASE (in_time)
     for (; *args; args++)
         MUST (call (*args, 4));
     sleep_ms (4200);
+    leave ();
+}
+
+/* straggle CALL: the last rank makes the call only when the others' time-out has passed. */
+CASE (straggle)
+{
+    join ();
+    barrier ();
+    sleep_ms (self.rank == job_size - 1 ? 2000 : 0);
+    MUST (call (args[0], 1));
     leave ();
 }

@@ -1,8 +1,9 @@
 //! The observer against what real clients have sent, as recorded by scripts/capture-requests.
 
-use super::*;
-use crate::job::{Rank, Stage};
 use requests::HEADER_BYTES;
+
+use super::*;
+use crate::model::{Rank, Stage};
 
 const CAPTURES: [(Version, &str); 4] = [
     ((4, 2, 2), include_str!("requests-4.2.2.hex")),
@@ -57,7 +58,7 @@ impl Client {
     }
 
     fn get_answer(&self, observer: &mut Observer) {
-        observer.answered(self.descriptor, &self.last[..HEADER_BYTES], &[]);
+        observer.answered(self.descriptor, &self.last[..HEADER_BYTES], &mut []);
     }
 
     fn run_to_finalize(&mut self, observer: &mut Observer) {
@@ -102,7 +103,9 @@ fn every_wait_is_read_from_every_series_however_its_bytes_arrive() {
         assert_eq!(seen, expected, "{version:?}");
         observer.check(Reported::Finalize(client.proc));
         assert!(observer.is_observing() && !observer.closed_by_client(0));
-        assert!(observer.take_actions().iter().all(|action| *action == Action::ReportWaiting));
+        assert!(
+            observer.take_actions().iter().all(|action| matches!(action, Action::ReportWaiting(_)))
+        );
     }
 }
 
@@ -115,7 +118,7 @@ fn a_rank_that_dies_in_a_fence_is_hidden_from_libpmix_unless_the_job_goes_on() {
         let mut client = Client::connect(&mut observer, capture, 0);
         let awaited = client.next_wait(&mut observer, 4096);
         assert!(matches!(awaited, Some(Awaited::Stage(Stage::StartUp, _))));
-        assert_eq!(observer.take_actions(), [Action::ReportWaiting]);
+        assert_eq!(observer.take_actions(), [Action::ReportWaiting(client.proc.job)]);
         assert_eq!(observer.closed_by_client(0), !tolerant);
         let last = if tolerant { Action::Deregister(client.proc) } else { Action::Park(0) };
         assert_eq!(

@@ -1,0 +1,129 @@
+//! `ps`, `stacks` and `release`.
+
+use std::io::{self, Write};
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use serde_json::{Value, json};
+
+use crate::cli::running_job::RunningJob;
+use crate::flux::api::broker::{Broker, job_name};
+use crate::model::report::{self, Report};
+use crate::model::{Command, IdSet, StackOptions};
+
+#[derive(Args)]
+pub struct Ps {
+    /// Show these ranks alone, such as 0-3,7, with all of their process ids
+    #[arg(short, long, value_parser = ranks, requires = "jobid")]
+    ranks: Option<IdSet>,
+    /// Print JSON, with every process id
+    #[arg(long)]
+    json: bool,
+    /// Without one, list your PMIx jobs
+    jobid: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Stacks {
+    /// Sample these ranks alone, such as 0-3,7
+    #[arg(short, long, value_parser = ranks)]
+    ranks: Option<IdSet>,
+    /// Sample all threads, and not only the main one
+    #[arg(short, long, visible_alias = "all-threads")]
+    threads: bool,
+    /// Show every call, within MPI too
+    #[arg(short, long)]
+    full: bool,
+    /// Print a picture for Graphviz
+    #[arg(long, conflicts_with = "json")]
+    dot: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    jobid: String,
+}
+
+fn ranks(text: &str) -> Result<IdSet> {
+    let ranks: IdSet = text.replace(' ', "").trim_matches(['[', ']']).parse()?;
+    ensure!(!ranks.is_empty(), "it names no rank");
+    Ok(ranks)
+}
+
+pub fn ps(Ps { ranks, json, jobid }: Ps) -> Result<u8> {
+    let broker = Broker::open()?;
+    let Some(jobid) = jobid else { return list(broker, json) };
+    let all = json.then(|| IdSet::below(IdSet::MAX));
+    let command = Command::Ps { ranks: ranks.clone().or(all) };
+    let report = RunningJob::named(broker, &jobid)?.command(broker, command)?;
+    check_ranks(&report, ranks)?;
+    show(&report, if json { as_json } else { report::as_table })
+}
+
+pub fn stacks(Stacks { ranks, threads, full, dot, json, jobid }: Stacks) -> Result<u8> {
+    let broker = Broker::open()?;
+    let options = StackOptions { ranks: ranks.clone(), all_threads: threads, full_depth: full };
+    let report = RunningJob::named(broker, &jobid)?.command(broker, Command::Stacks(options))?;
+    check_ranks(&report, ranks)?;
+    let form = if json {
+        as_json
+    } else if dot {
+        report::as_dot
+    } else {
+        report::as_tree
+    };
+    let has_stacks = report.jobs.iter().any(|job| !job.stacks.is_empty());
+    Ok(show(&report, form)?.max((!has_stacks).into()))
+}
+
+pub fn release(jobid: &str) -> Result<u8> {
+    let broker = Broker::open()?;
+    let report = RunningJob::named(broker, jobid)?.command(broker, Command::Release)?;
+    if let Some(silence) = report.silence() {
+        anyhow::bail!("{silence}, which may still be held");
+    }
+    ensure!(report.jobs.iter().any(|job| job.reached.is_some()), "job {jobid} is not held");
+    Ok(0)
+}
+
+fn check_ranks(report: &Report, ranks: Option<IdSet>) -> Result<()> {
+    let size = report.jobs.iter().filter_map(|job| job.size).max().unwrap_or(0);
+    let unknown = ranks.unwrap_or_default().without(&IdSet::below(size));
+    ensure!(unknown.is_empty(), "the job has {size} ranks, so there is no rank {unknown}");
+    Ok(())
+}
+
+fn as_json(report: &Report) -> String {
+    format!("{}\n", json!(report))
+}
+
+/// The status is 1 if a node is missing.
+fn show(report: &Report, form: fn(&Report) -> String) -> Result<u8> {
+    print(&form(report))?;
+    Ok(report.silent.is_some().into())
+}
+
+/// A reader such as `head` may have had enough.
+fn print(text: &str) -> io::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
+    }
+}
+
+fn list(broker: Broker, json: bool) -> Result<u8> {
+    let (mut rows, mut entries) =
+        (vec![["JOBID", "NAME", "RANKS", "HOSTS"].map(str::to_owned)], Vec::new());
+    for (RunningJob { id, name, ntasks, nodelist, .. }, answers) in RunningJob::of_user(broker)? {
+        let id = job_name(id);
+        entries.push(json!({ "id": id, "name": name, "size": ntasks, "hosts": nodelist, "answers": answers }));
+        let remark = if answers { "" } else { "  (no answer comes from its first shell)" };
+        rows.push([id, name, ntasks.to_string(), nodelist + remark]);
+    }
+    let entries = Value::from(entries);
+    print(&if json {
+        format!("{}\n", json!({ "jobs": entries }))
+    } else {
+        report::columns(&rows)
+    })?;
+    Ok(0)
+}

@@ -1,0 +1,143 @@
+//! The `flux-pmix` command.
+
+mod doctor;
+mod inspect;
+mod install;
+mod mpiexec;
+mod running_job;
+mod unwind;
+
+use std::ffi::OsString;
+use std::os::fd::RawFd;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, CommandFactory, Parser, value_parser};
+
+use crate::local;
+use crate::model::Rules;
+
+/// Run MPI and PMIx programs with flux-pmix
+#[derive(Parser)]
+#[command(name = "flux-pmix", version)]
+enum Command {
+    /// Run a job on this machine, without Flux
+    Run(Run),
+    /// Run an mpirun command line, in this Flux instance or else on this machine
+    Mpiexec,
+    /// Show the states of a running job's ranks
+    Ps(inspect::Ps),
+    /// Show where a running job's ranks are, as one call tree
+    Stacks(inspect::Stacks),
+    /// Let ranks go on that -o pmix.hold holds
+    Release { jobid: String },
+    /// Say what a job would get, and prove it with a small one
+    Doctor {
+        /// Print the findings as JSON
+        #[arg(long)]
+        json: bool,
+        /// Examine the MPI that this program uses, instead of the one on PATH
+        program: Option<String>,
+    },
+    /// Print the exports that make Flux use this installation
+    Env {
+        /// Also put `mpiexec` first on PATH, as mpirun and mpiexec
+        #[arg(long)]
+        mpirun: bool,
+    },
+    /// One rank of the doctor's job
+    #[command(hide = true)]
+    Probe,
+    /// Print the script for bash completion
+    #[command(hide = true)]
+    Completion,
+    /// A shell's helper for `stacks`
+    #[command(hide = true)]
+    Unwind,
+    /// One pretend node of `run`
+    #[command(hide = true)]
+    Node { link: RawFd },
+}
+
+#[derive(Args)]
+struct Run {
+    /// Number of pretend nodes, each with a PMIx server of its own
+    #[arg(short = 'N', long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    nodes: u32,
+    /// Number of ranks [default: one for each node]
+    #[arg(short = 'n', long = "ntasks", value_name = "RANKS", value_parser = value_parser!(u32).range(1..))]
+    ranks: Option<u32>,
+    /// Set an option as for `flux run`: cpu-affinity, verbose or pmix.*
+    #[arg(short = 'o', long = "setopt", value_name = "KEY[=VALUE]")]
+    options: Vec<String>,
+    /// Start each line of output with its rank
+    #[arg(short = 'l', long)]
+    label_io: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+pub fn main() -> ExitCode {
+    let (name, outcome) = match mpirun_words() {
+        Some(words) => ("mpiexec", mpiexec::run(words)),
+        None => ("flux-pmix", execute(Command::parse())),
+    };
+    match outcome {
+        Ok(status) => status.into(),
+        Err(error) => {
+            eprintln!("{name}: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// mpirun's grammar is not one that clap can read.
+fn mpirun_words() -> Option<Vec<OsString>> {
+    let words: Vec<_> = std::env::args_os().collect();
+    let is_mpirun =
+        |word: &OsString| ["mpirun", "mpiexec"].iter().any(|name| Path::new(word).ends_with(name));
+    let place = words.iter().take(2).position(is_mpirun)?;
+    Some(words[place + 1..].to_vec())
+}
+
+fn execute(command: Command) -> Result<u8> {
+    match command {
+        Command::Run(Run { nodes, ranks, options, label_io, command }) => {
+            let ranks = ranks.unwrap_or(nodes);
+            local::launch(local::Launch {
+                nodes,
+                ranks,
+                options,
+                label_io,
+                command,
+                apps: Vec::new(),
+                rules: Rules::default(),
+                stdin: Some(0),
+            })
+        }
+        Command::Doctor { json, program } => doctor::examine(json, program.as_deref()),
+        Command::Ps(ps) => inspect::ps(ps),
+        Command::Stacks(stacks) => inspect::stacks(stacks),
+        Command::Release { jobid } => inspect::release(&jobid),
+        Command::Unwind => unwind::serve().map(|()| 0),
+        Command::Probe => doctor::probe().map(|()| 0),
+        Command::Mpiexec => mpiexec::run(Vec::new()),
+        Command::Env { mpirun } => install::print_exports(mpirun).map(|()| 0),
+        Command::Completion => print_completion().map(|()| 0),
+        Command::Node { link } => local::serve(link).map(|()| 0),
+    }
+}
+
+fn print_completion() -> Result<()> {
+    let all = Command::command().mut_subcommand("mpiexec", mpiexec::flags::described);
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut command =
+        clap::Command::new("flux-pmix").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    // clap_complete loses the subcommands' options when the command's name has a hyphen.
+    let mut script = Vec::new();
+    clap_complete::generate(clap_complete::Shell::Bash, &mut command, "flux_pmix", &mut script);
+    print!("{}", String::from_utf8(script)?.replace(" flux_pmix\n", " flux-pmix\n"));
+    Ok(())
+}

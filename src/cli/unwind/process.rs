@@ -1,0 +1,210 @@
+//! A process as libdw sees it: its files, and the walk from a snapshot to the return addresses.
+
+use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::fs::{self, File};
+use std::os::fd::IntoRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::ptr::null_mut;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use anyhow::{Result, ensure};
+use flux_pmix_libpmix::catch_panic;
+
+use super::libdw::{FileCallbacks, LOADED, Libdw, Opaque, ThreadCallbacks, text};
+use crate::process::sampling::Snapshot;
+
+/// Endless recursion is one way to hang.
+pub const MAX_DEPTH: usize = 256;
+
+/// The process whose files are being opened.
+static PID: AtomicI32 = AtomicI32::new(0);
+
+pub struct Process {
+    libdw: &'static Libdw,
+    session: Opaque,
+    _callbacks: Box<FileCallbacks>,
+}
+
+/// A program or a library.
+pub struct Module {
+    pub handle: Opaque,
+    pub path: String,
+    pub start: u64,
+    _process: Rc<Process>,
+}
+
+impl Module {
+    pub fn file_name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+struct Walk<'a> {
+    libdw: &'static Libdw,
+    snapshot: &'a Snapshot,
+    read_word: &'a mut dyn FnMut(u64) -> Option<u64>,
+    addresses: Vec<u64>,
+}
+
+static THREAD_CALLBACKS: ThreadCallbacks =
+    ThreadCallbacks { next_thread, get_thread, memory_read, set_initial_registers, unused: [0; 2] };
+
+impl Process {
+    pub fn new(libdw: &'static Libdw, pid: i32) -> Result<Rc<Self>> {
+        PID.store(pid, Ordering::Relaxed);
+        let find_debuginfo = libdw.dwfl_standard_find_debuginfo;
+        let callbacks = Box::new(FileCallbacks { find_elf, find_debuginfo, unused: [0; 2] });
+        // SAFETY: the callbacks live as long as the session, which is checked before it is used.
+        unsafe {
+            let session = (libdw.dwfl_begin)(&*callbacks);
+            ensure!(!session.is_null(), libdw.last_error());
+            let process = Self { libdw, session, _callbacks: callbacks };
+            let status = (libdw.dwfl_linux_proc_report)(session, pid)
+                | (libdw.dwfl_report_end)(session, null_mut(), null_mut());
+            ensure!(status == 0, "its memory map cannot be read");
+            Ok(Rc::new(process))
+        }
+    }
+
+    /// An address within each call, the innermost first. A process is unwound once.
+    pub fn unwind(
+        &self,
+        snapshot: &Snapshot,
+        read_word: &mut dyn FnMut(u64) -> Option<u64>,
+    ) -> Result<Vec<u64>> {
+        let (libdw, pid) = (self.libdw, snapshot.pid);
+        let mut walk = Walk { libdw, snapshot, read_word, addresses: Vec::new() };
+        let argument = (&raw mut walk).cast();
+        // SAFETY: libdw uses the argument only within the second call. That call often reports an
+        // error for the end of a whole stack, so the addresses decide.
+        unsafe {
+            if (libdw.dwfl_attach_state)(self.session, null_mut(), pid, &THREAD_CALLBACKS, argument)
+            {
+                (libdw.dwfl_getthread_frames)(self.session, pid, on_frame, argument);
+            }
+        }
+        ensure!(!walk.addresses.is_empty(), libdw.last_error());
+        Ok(walk.addresses)
+    }
+
+    pub fn module_at(self: &Rc<Self>, address: u64) -> Option<Module> {
+        let (mut start, mut end, none) = (0, 0, null_mut());
+        // SAFETY: the session is ours. The second call takes a null module, and lends a C string.
+        let (handle, path) = unsafe {
+            let handle = (self.libdw.dwfl_addrmodule)(self.session, address);
+            (
+                handle,
+                text((self.libdw.dwfl_module_info)(
+                    handle, none, &mut start, &mut end, none, none, none, none,
+                ))?,
+            )
+        };
+        // libdw puts the process id into this one's name.
+        let path = if path.starts_with("[vdso") { "[vdso]".to_owned() } else { path };
+        (start..end).contains(&address).then(|| Module {
+            handle,
+            path,
+            start,
+            _process: self.clone(),
+        })
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // SAFETY: the session is ours, and no module of it is left.
+        unsafe { (self.libdw.dwfl_end)(self.session) }
+    }
+}
+
+/// Opens a file as the process sees it, which may be in a container, or replaced since it started.
+fn open(name: &OsStr) -> Option<File> {
+    let process = PathBuf::from(format!("/proc/{}", PID.load(Ordering::Relaxed)));
+    let mut path = process.join("root").into_os_string();
+    path.push(name);
+    if fs::read_link(process.join("exe")).is_ok_and(|program| program == name) {
+        path = process.join("exe").into();
+    }
+    // Opening a device that the process has mapped could disturb it.
+    fs::metadata(&path).ok().filter(fs::Metadata::is_file).and_then(|_| File::open(&path).ok())
+}
+
+unsafe extern "C" fn find_elf(
+    module: Opaque,
+    _: Opaque,
+    name: *const c_char,
+    _: u64,
+    file_name: *mut *mut c_char,
+    elf: *mut Opaque,
+) -> c_int {
+    // SAFETY: libdw passes its module, a C string and two places for results, and frees the name.
+    // The kernel maps one vDSO into all processes, so ours has that module's length. Its copy is leaked.
+    catch_panic(|| unsafe {
+        let (path, libdw) = (CStr::from_ptr(name).to_bytes(), LOADED.get()?);
+        let vdso = libc::getauxval(libc::AT_SYSINFO_EHDR) as *const u8;
+        if path.starts_with(b"[vdso") && !vdso.is_null() {
+            let (mut start, mut end, none) = (0, 0, null_mut());
+            (libdw.dwfl_module_info)(module, none, &mut start, &mut end, none, none, none, none);
+            let image = std::slice::from_raw_parts(vdso, (end - start) as usize).to_vec().leak();
+            *elf = (libdw.elf_memory)(image.as_mut_ptr(), image.len());
+            return None;
+        }
+        let file = open(OsStr::from_bytes(path))?;
+        *file_name = libc::strdup(name);
+        Some(file.into_raw_fd())
+    })
+    .map_or(-1, |descriptor| descriptor.unwrap_or(-1))
+}
+
+/// libdw requires this, but has no use for it when it is given the thread.
+unsafe extern "C" fn next_thread(_: Opaque, _: Opaque, _: *mut Opaque) -> c_int {
+    catch_panic(|| 0).unwrap_or(0)
+}
+
+unsafe extern "C" fn get_thread(_: Opaque, _: c_int, walk: Opaque, argument: *mut Opaque) -> bool {
+    // SAFETY: libdw passes a place for the thread's argument.
+    catch_panic(|| unsafe { *argument = walk }).is_ok()
+}
+
+unsafe extern "C" fn set_initial_registers(thread: Opaque, walk: Opaque) -> bool {
+    // SAFETY: the argument is the walk that is under way, and libdw copies the registers.
+    catch_panic(|| unsafe {
+        let Walk { libdw, snapshot, .. } = &*walk.cast::<Walk>();
+        let registers = &snapshot.registers;
+        (libdw.dwfl_thread_state_register_pc)(thread, snapshot.program_counter);
+        (libdw.dwfl_thread_state_registers)(thread, 0, registers.len() as _, registers.as_ptr())
+    })
+    .unwrap_or(false)
+}
+
+unsafe extern "C" fn memory_read(_: Opaque, address: u64, word: *mut u64, walk: Opaque) -> bool {
+    // SAFETY: the argument is the walk that is under way, and libdw passes a place for the word.
+    catch_panic(|| unsafe {
+        let Walk { snapshot, read_word, .. } = &mut *walk.cast::<Walk>();
+        let offset = address.wrapping_sub(snapshot.stack_pointer) as usize;
+        let copied = snapshot.stack.get(offset..).and_then(<[u8]>::first_chunk);
+        *word = copied.map(|bytes| u64::from_ne_bytes(*bytes)).or_else(|| read_word(address))?;
+        Some(())
+    })
+    .is_ok_and(|read| read.is_some())
+}
+
+/// Returns 0 to go on.
+unsafe extern "C" fn on_frame(frame: Opaque, walk: Opaque) -> c_int {
+    // SAFETY: the argument is the walk that is under way. No reference to it is held across the call
+    // of libdw, which may read memory.
+    catch_panic(|| unsafe {
+        let (walk, mut address, mut is_innermost) = (walk.cast::<Walk>(), 0, false);
+        let frame_pc = (*walk).libdw.dwfl_frame_pc;
+        if !frame_pc(frame, &mut address, &mut is_innermost) {
+            return 1;
+        }
+        let addresses = &mut (*walk).addresses;
+        // A return address is that of the instruction after the call, perhaps on another line.
+        addresses.push(address.saturating_sub((!is_innermost).into()));
+        (addresses.len() == MAX_DEPTH).into()
+    })
+    .unwrap_or(1)
+}

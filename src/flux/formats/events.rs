@@ -1,0 +1,29 @@
+//! What the entries of a job's eventlog (RFC 21) say of its end.
+
+use serde_json::Value;
+
+use crate::model::{Ending, Failure};
+
+pub fn fatal_exception(event: &Value) -> Option<Failure> {
+    let context = &event["context"];
+    if event["name"] != "exception" || context["severity"] != 0 {
+        return None;
+    }
+    let note =
+        context["note"].as_str().filter(|note| !note.is_empty()).or(context["type"].as_str());
+    let status = status(&context["wait_status"]).unwrap_or(1).max(1);
+    Some(Failure { status, note: note.unwrap_or_default().to_owned() })
+}
+
+fn status(wait_status: &Value) -> Option<u8> {
+    Some(Ending::from_wait_status(wait_status.as_i64()? as i32).status())
+}
+
+/// The failure that an entry of a job's eventlog tells of, if any.
+pub fn failure(event: &Value) -> Option<Failure> {
+    if event["name"] == "finish" {
+        Failure::of_status(status(&event["context"]["status"])?)
+    } else {
+        fatal_exception(event)
+    }
+}

@@ -1,0 +1,43 @@
+//! The methods that we add to the shell's Flux service, by which shells reach each other.
+
+use std::ffi::CStr;
+
+use nix::unistd::getuid;
+use serde_json::{Value, json};
+
+use crate::flux::api::broker::job_name;
+use crate::model::JobId;
+
+/// Takes the protocol's messages.
+pub const MESSAGE: &CStr = c"pmix";
+
+/// Answers with our wire format, which shows that the plugin is running.
+pub const PING: &CStr = c"pmix-ping";
+
+/// Takes what other shells cannot write to the job's output themselves.
+pub const OUTPUT: &CStr = c"pmix-output";
+
+/// Tells a spawned Flux job whether it may start, or has meanwhile been placed inside its parent.
+pub const CLAIM: &CStr = c"pmix-claim";
+
+/// Takes a user's command. Flux admits only the job's owner and the instance's.
+pub const COMMAND: &CStr = c"pmix-command";
+
+/// Tells a shell that a broker above its own has lost its parent.
+pub const CUT_OFF: &CStr = c"pmix-cut-off";
+
+/// A method of the shells of a user's job.
+pub fn topic_of(user: u32, job: JobId, method: &CStr) -> String {
+    format!("{user}-shell-{}.{}", job_name(job), method.to_string_lossy())
+}
+
+/// The same for one of this user's jobs.
+pub fn topic(job: JobId, method: &CStr) -> String {
+    topic_of(getuid().as_raw(), job, method)
+}
+
+/// For `job-list.list`: some attributes of each of this user's running jobs.
+pub fn running_jobs_request(attributes: &[&str]) -> Value {
+    let constraint = json!({ "and": [{ "userid": [getuid().as_raw()] }, { "states": ["run"] }] });
+    json!({ "max_entries": 0, "attrs": attributes, "constraint": constraint })
+}

@@ -1,0 +1,85 @@
+//! Following a job's eventlogs to their end, whatever happens to the watch on the way.
+
+use std::ffi::CStr;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::flux::api::broker::{Broker, errno_of, job_name};
+use crate::flux::mailbox::{self, Mail};
+use crate::flux::output::log;
+use crate::model::{JobId, Level};
+
+pub const MAIN: &CStr = c"eventlog";
+pub const OUTPUT: &CStr = c"guest.output";
+
+/// How soon a watch that has failed is made again.
+const PAUSE: Duration = Duration::from_secs(1);
+
+struct Follower {
+    job: JobId,
+    eventlog: &'static CStr,
+    on_event: Box<dyn FnMut(Option<Value>)>,
+    /// A new watch starts from the first entry again.
+    delivered: u64,
+    warned: bool,
+}
+
+/// Gives `on_event` each entry once, and then `None`, at once for a job that Flux does not know.
+pub fn follow(
+    broker: Broker,
+    job: JobId,
+    eventlog: &'static CStr,
+    on_event: impl FnMut(Option<Value>) + 'static,
+) -> Result<()> {
+    Follower { job, eventlog, on_event: Box::new(on_event), delivered: 0, warned: false }
+        .watch(broker)
+}
+
+impl Follower {
+    fn watch(self, broker: Broker) -> Result<()> {
+        // Flux would wait for ever for the main eventlog of a job that does not exist.
+        let future = broker.watch_eventlog(self.job, self.eventlog, self.eventlog != MAIN)?;
+        let (mut follower, mut received) = (Some(self), 0);
+        future.for_each(None, move |future| {
+            match (future.get(), follower.take()) {
+                (Ok(answer), Some(mut own)) => {
+                    received += 1;
+                    if received > own.delivered {
+                        own.deliver(&answer);
+                    }
+                    follower = Some(own);
+                }
+                (Err(error), Some(own)) => own.interrupted(broker, &error),
+                (_, None) => {}
+            }
+            follower.is_some()
+        })
+    }
+
+    fn deliver(&mut self, answer: &Value) {
+        self.delivered += 1;
+        if let Some(Ok(event)) = answer["event"].as_str().map(serde_json::from_str) {
+            (self.on_event)(Some(event));
+        }
+    }
+
+    fn interrupted(mut self, broker: Broker, error: &anyhow::Error) {
+        if matches!(errno_of(error), Some(libc::ENODATA | libc::ENOENT)) {
+            return (self.on_event)(None);
+        }
+        // Another user's job is none that ours could meet.
+        if errno_of(error) == Some(libc::EPERM) && self.delivered == 0 {
+            return (self.on_event)(None);
+        }
+        if !std::mem::replace(&mut self.warned, true) {
+            let (eventlog, job) = (self.eventlog.to_string_lossy(), job_name(self.job));
+            log(
+                Level::Warning,
+                &format!("lost the {eventlog} of job {job} ({error:#}); trying again"),
+            );
+        }
+        mailbox::post(Mail::After(PAUSE, Box::new(move || self.watch(broker))));
+    }
+}

@@ -1,0 +1,134 @@
+//! The jobspec (RFC 25) of a spawned job, which takes after its parent's.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use crate::flux::formats::plan::{self, Plan};
+use crate::flux::formats::resource_request::{Pool, ResourceRequest, per_slot};
+use crate::flux::formats::resource_set::{CoreCounts, core_counts};
+use crate::model::{Child, JobId, JobSpec};
+use crate::placement::Program;
+use crate::process::environment;
+
+/// What is about the parent's own resources, files or place in the queue.
+const OWN_ATTRIBUTES: [&str; 6] =
+    ["alloc-bypass", "dependencies", "files", "job", "R", "begin-time"];
+const OWN_OPTIONS: [&str; 10] = [
+    "batch",
+    "coprocess",
+    "input",
+    "output",
+    "per-resource",
+    "pty",
+    "signal",
+    "stage-in",
+    "stop-tasks-in-exec",
+    "taskmap",
+];
+
+/// All of a child's jobspec that does not depend on the state of the instance.
+pub struct Draft {
+    child: Child,
+    system: Value,
+    held: CoreCounts,
+    gpus_per_rank: u32,
+    /// The parent's nodes may bear names that Flux does not know.
+    aliases: Vec<(u32, String)>,
+}
+
+fn without(object: &Value, keys: &[&str]) -> Value {
+    let entries =
+        object.as_object().into_iter().flatten().filter(|(key, _)| !keys.contains(&key.as_str()));
+    entries.map(|(key, value)| (key.clone(), value.clone())).collect::<Map<_, _>>().into()
+}
+
+impl Draft {
+    /// `info` is what the parent's shell says of its job, and `current` is from [`lookup_request`].
+    pub fn new(info: &Value, current: &Value, parent: &JobSpec, child: Child) -> Result<Self> {
+        let app = child.apps.first().context("there is no program to start")?;
+        let inherited = &current["jobspec"]["attributes"]["system"];
+        let options = &info["jobspec"]["attributes"]["system"]["shell"]["options"];
+        let (mut options, plan_key) = (without(options, &OWN_OPTIONS), plan::OPTION.to_str()?);
+        let mut held = Option::<Plan>::deserialize(&options[plan_key])?.unwrap_or_default().held;
+        held.extend(core_counts(&info["R"])?);
+        let (Child { origin, apps }, rules) = (child.clone(), parent.rules.for_child());
+        options[plan_key] = json!(Plan { apps, rules, origin: Some(origin), held: held.clone() });
+        if options["pmix"].get("hold").is_some() {
+            options["pmix"] = without(&options["pmix"], &["hold"]);
+        }
+        // As under mpirun. Nobody would ever close the input that Flux gives by default.
+        options["input"] = json!({ "stdin": { "type": "file", "path": "/dev/null" } });
+        // The most that Flux allows. The output only passes through, to wherever the parent's goes.
+        options["output"] = json!({ "limit": "1G" });
+        // A map is about the parent's own cores or GPUs.
+        let is_bound = child.apps.iter().any(|app| app.mapping.bind_to.is_some());
+        for (name, is_replaced) in [("cpu-affinity", is_bound), ("gpu-affinity", false)] {
+            if options[name].as_str().is_some_and(|policy| policy.contains("map:") || is_replaced) {
+                options = without(&options, &[name]);
+            }
+        }
+        let mut variables = parent.variables.clone();
+        variables.retain(|name, value| !environment::is_per_job(parent, name, value));
+
+        let mut system = without(inherited, &OWN_ATTRIBUTES);
+        system["shell"] = json!({ "options": options });
+        system["environment"] = json!(variables);
+        system["cwd"] = json!(app.cwd);
+        // A job without a limit of its own expires with its instance, and so will the child.
+        let is_limited = inherited["duration"].as_f64().is_some_and(|duration| duration > 0.0);
+        let left = expiration(info).filter(|_| is_limited).map(|time| (time - now()).max(1.0));
+        system["duration"] = json!(left.unwrap_or(0.0));
+        let mut aliases = Vec::new();
+        if child.apps.iter().any(|app| app.mapping.names_hosts()) {
+            // Hosts that are named go before the parent's `--requires`.
+            system = without(&system, &["constraints"]);
+            aliases = parent.map.nodes.iter().zip(parent.map.hosts.iter().cloned()).collect();
+        }
+        Ok(Self { child, system, held, gpus_per_rank: per_slot(&info["jobspec"], "gpu"), aliases })
+    }
+
+    pub fn has_time_limit(&self) -> bool {
+        self.system["duration"] != 0.0
+    }
+
+    /// `status` is the answer to `resource.sched-status`. It fails if the child could never run.
+    pub fn finish(self, status: &Value) -> Result<Value> {
+        let apps = &self.child.apps;
+        let mut pool = Pool::new(status, |nodes| {
+            nodes.subtract(&self.held);
+            nodes.restrict(&self.system["constraints"])
+        })?;
+        self.aliases.iter().for_each(|(broker, name)| pool.alias(*broker, name));
+        let programs: Vec<Program> = apps.iter().map(Program::from).collect();
+        let placement = pool.place(&programs)?;
+        let cores = apps.first().map_or(1, |app| app.mapping.cores_per_rank());
+        let is_plain = apps
+            .iter()
+            .all(|app| app.mapping.is_indifferent() && app.mapping.cores_per_rank() == cores);
+        let request = if is_plain && !placement.oversubscribed {
+            ResourceRequest::anywhere(placement.layout.size(), cores, self.gpus_per_rank)
+        } else {
+            pool.request(&programs, &placement, self.gpus_per_rank)
+        };
+        Ok(request.into_jobspec(apps.first().map_or(&[], |app| &app.argv), self.system))
+    }
+}
+
+pub fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+/// When the job's time is up, if ever.
+pub fn expiration(info: &Value) -> Option<f64> {
+    info["R"]["execution"]["expiration"].as_f64().filter(|&time| time > 0.0)
+}
+
+/// For `job-info.lookup`. A shell has the jobspec as it was submitted. This one also has the site's
+/// default duration and queue, the queue's constraints, and what `flux update` has changed.
+pub fn lookup_request(job: JobId) -> Value {
+    const DECODED_AND_CURRENT: u32 = 1 | 2;
+    json!({ "id": job, "keys": ["jobspec"], "flags": DECODED_AND_CURRENT })
+}

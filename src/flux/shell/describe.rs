@@ -1,0 +1,153 @@
+//! Reads the job from the shell.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use nix::unistd::{SysconfVar, sysconf};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{activation, exit_timeout, neighbours, universe};
+use crate::flux::api::Shell;
+use crate::flux::api::broker::{Broker, job_name};
+use crate::flux::formats::multi_prog;
+use crate::flux::formats::plan::{self, Plan};
+use crate::flux::formats::resource_request::per_slot;
+use crate::flux::formats::resource_set::ResourceSet;
+use crate::flux::output;
+use crate::machine::binding::own_cpus;
+use crate::model::{
+    Address, Affinity, Allocation, App, IdSet, JobId, JobMap, JobSpec, Layout, Level, Namespace,
+    NodeIndex, NodeSpec, Options, Overlay, Rules, Runner, UserCommands, Variables, hostlist,
+};
+use crate::process::shm_dir::ShmDir;
+
+/// Flux's own rc files point Open MPI at the job's directory with this, which is not the user's choice.
+const FLUXS_SETTING: &str = "OMPI_MCA_btl_vader_backing_directory";
+
+#[derive(Deserialize)]
+struct ShellInfo {
+    jobid: JobId,
+    rank: u32,
+    jobspec: Value,
+    #[serde(rename = "R")]
+    resources: Value,
+}
+
+pub fn asks_for_pmix(shell: Shell) -> Result<bool> {
+    Ok(activation::asks_for_pmix(&switches(shell)?))
+}
+
+pub fn switches(shell: Shell) -> Result<Value> {
+    Ok(json!({ "mpi": shell.option(c"mpi")?, "pmi": shell.option(c"pmi")? }))
+}
+
+/// The node, and the directory in memory that it must not outlive.
+pub fn node(shell: Shell) -> Result<(NodeSpec, ShmDir)> {
+    let options = Options::parse(&shell.option(c"pmix")?)?;
+    let plan = Option::<Plan>::deserialize(shell.option(plan::OPTION)?)
+        .context("bad pmix-plan")?
+        .unwrap_or_default();
+    let info =
+        ShellInfo::deserialize(shell.info()?).context("the shell's job info is malformed")?;
+    let mut variables =
+        Variables::deserialize(shell.environment()?).context("bad job environment")?;
+    let layout = Layout::deserialize(shell.taskmap()?).context("the taskmap is malformed")?;
+    let resources =
+        ResourceSet::read(&info.resources).context("the job's resource set is malformed")?;
+    let nodes = resources.brokers();
+    let cores_per_rank = per_slot(&info.jobspec, "core").max(1);
+    let allocation = Allocation { nodes: resources.nodes.into_values().collect(), cores_per_rank };
+    let hosts: Vec<_> = allocation.nodes.iter().map(|(host, _)| host.clone()).collect();
+    let cores: IdSet =
+        shell.own_rank_info()?["resources"]["cores"].as_str().unwrap_or_default().parse()?;
+    let oversubscribed = is_oversubscribed(&cores, &layout, &hosts, NodeIndex(info.rank))?;
+
+    let leader = Address { job: info.jobid, node: nodes.first().context("the job has no node")? };
+    let name = plan.origin.as_ref().map_or(Namespace::of_leader(leader), |origin| origin.name);
+    let (hosts, fault_tolerant) = (hostlist::distinct(hosts), options.fault_tolerant);
+    let map = JobMap { id: info.jobid, name, layout, nodes, hosts, fault_tolerant };
+    let tmpdir =
+        PathBuf::from(variables.get("FLUX_JOB_TMPDIR").context("FLUX_JOB_TMPDIR is not set")?);
+    let shm_dir = ShmDir::new(&tmpdir)?;
+    variables.retain(|name, value| name != FLUXS_SETTING || tmpdir.as_os_str() != value.as_str());
+    let (universe, mode, broker) = (options.universe, options.spawn, shell.broker()?);
+    let question = universe::Question { universe, mode, map: &map, allocation: &allocation };
+    let exit_on_error = shell.option(c"exit-on-error")?.as_i64().is_some_and(|on| on != 0);
+    let job = JobSpec {
+        apps: if plan.apps.is_empty() { apps(&info.jobspec, map.all_ranks())? } else { plan.apps },
+        origin: plan.origin,
+        runner: Runner::Host,
+        universe_size: options
+            .universe_size(map.size(), || question.answer(broker, info.rank == 0))?,
+        rules: Rules { exit_timeout: exit_timeout::of_job(shell)?, exit_on_error, ..plan.rules },
+        host_keys: neighbours::keys(broker, &map.layout),
+        map: Arc::new(map),
+        node: NodeIndex(info.rank),
+        label: variables.get("FLUX_JOB_ID").cloned().unwrap_or_else(|| job_name(info.jobid)),
+        options,
+        variables,
+        tmpdir,
+        shm_dir: shm_dir.path().to_owned(),
+        affinity: Affinity::parse(shell.option(c"cpu-affinity")?.as_str().unwrap_or_default())?,
+        oversubscribed,
+        host_defaults: neighbours::variables(&switches(shell)?),
+    };
+    if let [app] = &job.apps[..]
+        && let Some(config) = multi_prog::config_file(&app.argv)
+        && job.is_leader()
+    {
+        let text =
+            format!("cannot read the programs in {config}, so MPI_APPNUM is 0 for all ranks");
+        output::log(Level::Warning, &text);
+    }
+    let [ps, stacks, release] = ["ps", "stacks", "release"]
+        .map(|command| Some(format!("flux pmix {command} {}", job_name(info.jobid))));
+    let node = NodeSpec {
+        overlay: overlay(broker, &job)?,
+        job: Arc::new(job),
+        allocation,
+        cpus: own_cpus()?,
+        cores: Some(cores),
+        topology: shell.topology(),
+        user_commands: UserCommands { ps, stacks, release },
+    };
+    Ok((node, shm_dir))
+}
+
+fn overlay(broker: Broker, job: &JobSpec) -> Result<Overlay> {
+    // Asking takes two round trips, and one node has no tree.
+    if job.map.nodes.len() == 1 {
+        return Ok(Overlay::flat(1));
+    }
+    let size = broker.attribute(c"size").and_then(|size| size.parse().ok());
+    let size = size.context("the broker does not know the instance's size")?;
+    Ok(Overlay::parse(&broker.attribute(c"tbon.topo").unwrap_or_default(), size))
+}
+
+pub fn apps(jobspec: &Value, ranks: IdSet) -> Result<Vec<App>> {
+    let argv = match &jobspec["tasks"][0]["command"] {
+        Value::String(command) => vec![command.clone()],
+        command => Vec::deserialize(command).context("the job's command is malformed")?,
+    };
+    let cwd = match jobspec["attributes"]["system"]["cwd"].as_str() {
+        Some(cwd) if Path::new(cwd).is_dir() => cwd.to_owned(),
+        _ => std::env::current_dir()?.display().to_string(),
+    };
+    let whole = App { ranks, argv, cwd, ..App::default() };
+    Ok(multi_prog::apps(&whole).unwrap_or_else(|| vec![whole]))
+}
+
+/// Whether ranks must share CPUs: those allocated here, or those of a machine with several brokers.
+fn is_oversubscribed(
+    cores: &IdSet,
+    layout: &Layout,
+    hosts: &[String],
+    NodeIndex(index): NodeIndex,
+) -> Result<bool> {
+    let sharing = (0..).zip(hosts).filter(|(_, host)| Some(*host) == hosts.get(index as usize));
+    let on_machine: u32 = sharing.map(|(node, _)| layout.ranks_on(node).len()).sum();
+    let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(libc::c_long::MAX);
+    Ok(layout.ranks_on(index).len() > cores.len() || libc::c_long::from(on_machine) > cpus)
+}

@@ -1,0 +1,190 @@
+//! The [`Host`] that is a flux-shell.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::installed;
+use super::spawned_ranks::SpawnedRanks;
+use crate::flux::api::{Broker, KeptRequest, Shell};
+use crate::flux::formats::service::{MESSAGE, topic};
+use crate::flux::jobs::children::Children;
+use crate::flux::jobs::discovery::{self, Discovery};
+use crate::flux::jobs::watches::Watches;
+use crate::flux::mailbox::{self, Mail};
+use crate::flux::output;
+use crate::model::report::Report;
+use crate::model::{
+    Address, Child, Failure, JobId, JobSpec, Level, Namespace, OutputOwner, Stream, Ticket, Time,
+};
+use crate::node::{Host, RankLaunch};
+
+pub struct FluxHost {
+    pub shell: Shell,
+    pub broker: Broker,
+    pub job: JobId,
+    started: Instant,
+    address: Address,
+    own_topic: String,
+    pub children: Children,
+    /// The users' commands that are under way, by their tickets.
+    pub commands: BTreeMap<Ticket, KeptRequest>,
+    spawned_ranks: SpawnedRanks,
+    forwards_signals: bool,
+    watches: Watches,
+    discovery: Discovery,
+    /// Whether we keep the shell from ending.
+    pub holding: bool,
+    failed: bool,
+}
+
+impl FluxHost {
+    pub fn new(shell: Shell, address: Address) -> Result<Self> {
+        let (broker, job) = (shell.broker()?, address.job);
+        shell.hold()?;
+        Ok(Self {
+            shell,
+            broker,
+            job,
+            started: Instant::now(),
+            address,
+            spawned_ranks: SpawnedRanks::default(),
+            commands: BTreeMap::new(),
+            forwards_signals: false,
+            own_topic: topic(job, MESSAGE),
+            children: Children::new(broker, job),
+            watches: Watches::default(),
+            discovery: Discovery::new(broker, job),
+            holding: true,
+            failed: false,
+        })
+    }
+
+    /// Has children get what `flux job kill` sends.
+    fn forward_signals(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.forwards_signals, true) {
+            return Ok(());
+        }
+        self.shell.listen(c"kill", |event| {
+            if let Some(signal) = event.json().ok().and_then(|event| event["signum"].as_i64()) {
+                mailbox::post(Mail::JobSignal(signal as i32));
+            }
+        })
+    }
+
+    /// Holds the shell until the exception is posted, or the job might end first, with another status.
+    fn raise(&self, status: u8, note: &str) -> Result<()> {
+        let (shell, own_note) = (self.shell, note.to_owned());
+        self.broker.raise(self.job, "pmix", note, Some(status))?.then(None, move |answer| {
+            if let Err(error) = answer.get() {
+                log_unraised(&own_note, &error);
+            }
+            let_go(shell);
+        })?;
+        shell.hold()
+    }
+}
+
+fn log_unraised(note: &str, error: &anyhow::Error) {
+    output::log(Level::Error, &format!("{note} (and Flux would not end the job: {error:#})"));
+}
+
+fn let_go(shell: Shell) {
+    if let Err(error) = shell.let_go() {
+        output::log(Level::Error, &format!("{error:#}"));
+    }
+}
+
+impl Host for FluxHost {
+    fn now(&self) -> Time {
+        self.started.elapsed()
+    }
+
+    fn send(&mut self, to: Address, message: &[u8]) -> Result<()> {
+        if to.job == self.job {
+            self.broker.post(&self.own_topic, to.node, message)
+        } else {
+            self.broker.post(&topic(to.job, MESSAGE), to.node, message)
+        }
+    }
+
+    fn log(&mut self, level: Level, text: &str) {
+        output::log(level, text);
+    }
+
+    fn output(&mut self, owner: OutputOwner, stream: Stream, lines: &[u8]) {
+        if owner.node == self.address {
+            output::write(self.shell, owner.rank, stream, lines);
+        } else {
+            output::write_as(self.broker, owner, stream, lines);
+        }
+    }
+
+    fn fail(&mut self, Failure { status, note }: Failure) {
+        if std::mem::replace(&mut self.failed, true) {
+            return;
+        }
+        // Flux shows an exception on the terminal, but not in an output file.
+        let goes_to_file = |output: Value| {
+            ["stdout", "stderr"].iter().any(|stream| output[stream]["path"].is_string())
+        };
+        if self.shell.option(c"output").is_ok_and(goes_to_file) {
+            output::log(Level::Error, &note);
+        }
+        if let Err(error) = self.raise(status, &note) {
+            log_unraised(&note, &error);
+        }
+    }
+
+    fn submit(&mut self, parent: &JobSpec, child: Child) -> Result<bool> {
+        self.forward_signals()?;
+        self.children.submit(self.shell.info()?, parent.clone(), child).map(|()| false)
+    }
+
+    fn withdraw(&mut self, child: Namespace) -> Result<()> {
+        self.children.withdraw(child)
+    }
+
+    fn start_rank(&mut self, launch: RankLaunch) -> Result<i32> {
+        self.forward_signals()?;
+        self.spawned_ranks.start(self.shell, launch)
+    }
+
+    fn cancel(&mut self, child: Namespace) -> Result<()> {
+        self.children.cancel(child)
+    }
+
+    fn watch(&mut self, job: JobId) -> Result<()> {
+        self.watches.add(self.broker, job)
+    }
+
+    fn list_jobs(&mut self) -> Result<()> {
+        self.discovery.list()
+    }
+
+    fn probe(&mut self, node: Address) -> Result<()> {
+        discovery::probe(self.broker, node)
+    }
+
+    fn command_path(&self) -> Result<PathBuf> {
+        installed::command().context("the plugin's installation has no bin/flux-pmix")
+    }
+
+    fn report(&mut self, ticket: Ticket, report: &Report) {
+        if let Some(request) = self.commands.remove(&ticket)
+            && let Err(error) = request.respond(&json!({ "report": report }))
+        {
+            output::log(Level::Error, &format!("cannot answer a command: {error:#}"));
+        }
+    }
+
+    fn release(&mut self) {
+        output::do_without_leader();
+        if std::mem::take(&mut self.holding) {
+            let_go(self.shell);
+        }
+    }
+}

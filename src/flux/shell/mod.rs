@@ -1,0 +1,100 @@
+//! The host for flux-shell: the plugin's callbacks, in the order of the shell's life.
+
+mod activation;
+mod cut_off;
+mod describe;
+mod exit_timeout;
+mod host;
+mod installed;
+mod neighbours;
+mod plugin;
+mod reminder;
+mod requests;
+mod spawned_ranks;
+mod universe;
+
+use std::ffi::{CStr, c_int};
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::api::{self, Arguments, Plugin, Shell};
+use super::output;
+use crate::model::Level;
+use crate::process::setxid;
+use plugin::with_plugin;
+
+const TOPICS: &[&CStr] = &[
+    c"shell.init",
+    c"task.init",
+    c"task.exec",
+    c"task.fork",
+    c"task.exit",
+    c"shell.lost",
+    c"shell.resource-update",
+    c"shell.exit",
+    c"mustache.render.pmix-braces",
+];
+
+/// Keeps no state and starts nothing: rc files may still change the options, or load us again.
+///
+/// # Safety
+/// `plugin` must be a plugin that flux-shell is loading.
+pub unsafe fn register(plugin: *mut Plugin) -> c_int {
+    // SAFETY: the caller's promise.
+    let shell = unsafe {
+        Shell::register(plugin, TOPICS, |shell, topic, arguments| {
+            or_die(on_topic(shell, topic, arguments))
+        })
+    };
+    if or_die(shell.and_then(lift_exit_timeout)) { 0 } else { -1 }
+}
+
+fn lift_exit_timeout(shell: Shell) -> Result<()> {
+    if describe::asks_for_pmix(shell)? { exit_timeout::lift(shell) } else { Ok(()) }
+}
+
+fn on_topic(shell: Shell, topic: &CStr, arguments: &Arguments) -> Result<()> {
+    match topic.to_bytes() {
+        b"shell.init" if describe::asks_for_pmix(shell)? => {
+            setxid::save();
+            requests::serve(shell)?;
+            plugin::start(shell)?;
+        }
+        b"shell.init" => {
+            // A job that has not asked for us must not fail over a piece of advice.
+            if let Err(error) = reminder::warn_if_pmix_seems_needed(shell) {
+                output::log(Level::Debug, &format!("cannot tell if PMIx is needed: {error:#}"));
+            }
+        }
+        b"task.init" => {
+            // A task that ran without its server would quietly be a job of one rank.
+            let mut prepared = Ok(());
+            with_plugin(|plugin| {
+                prepared = plugin.prepare_task();
+                Ok(())
+            });
+            prepared?;
+        }
+        b"task.exec" => {
+            setxid::restore();
+            plugin::before_exec()?;
+        }
+        b"shell.resource-update" => with_plugin(plugin::Plugin::follow_time_limit),
+        b"task.fork" => with_plugin(plugin::Plugin::task_forked),
+        b"task.exit" => with_plugin(plugin::Plugin::task_exited),
+        b"shell.lost" => with_plugin(|plugin| plugin.shell_lost(&arguments.get()?)),
+        b"shell.exit" => {
+            with_plugin(plugin::Plugin::kill_abandoned_tasks);
+            plugin::stop();
+        }
+        b"mustache.render.pmix-braces" => arguments.answer(&json!({ "result": "{{" }))?,
+        _ => {}
+    }
+    Ok(())
+}
+
+/// A step that fails ends the shell and the job, with its reason.
+fn or_die(step: Result<()>) -> bool {
+    step.inspect_err(|error| api::log::die(&format!("cannot start PMIx: {error:#}"))).is_ok()
+}

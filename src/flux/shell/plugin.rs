@@ -1,0 +1,347 @@
+//! The plugin's state in a shell whose job uses PMIx, and its part in the shell's reactor.
+
+use std::cell::RefCell;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sched::sched_setaffinity;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+
+use super::host::FluxHost;
+use super::{cut_off, describe};
+use crate::flux::api::log::catch_panic;
+use crate::flux::api::{Broker, Shell, Task, Timer, Watcher};
+use crate::flux::formats::events::fatal_exception;
+use crate::flux::formats::{plan, service};
+use crate::flux::jobs::{eventlog, jobspec};
+use crate::flux::mailbox::{self, Mail, Work};
+use crate::flux::output;
+use crate::machine::binding::cpu_set;
+use crate::model::{
+    Ending, Failure, IdSet, Input, JobId, Level, NodeIndex, Origin, Proc, Rank, Time,
+};
+use crate::node::{Host, Node};
+use crate::process::lifeline::Lifeline;
+use crate::process::line_buffering;
+use crate::process::shm_dir::ShmDir;
+
+/// How long a shell without tasks waits for the leader's word before it also watches for a fatal
+/// exception, after which that word may never come. Most jobs thus spare Flux a watch per shell.
+const WATCH_DELAY: Duration = Duration::from_millis(500);
+
+thread_local! {
+    /// Without a destructor, as glibc would run that before our exit handler.
+    static PLUGIN: ManuallyDrop<RefCell<Option<Plugin>>> = const { ManuallyDrop::new(RefCell::new(None)) };
+}
+
+pub struct Plugin {
+    pub node: Node,
+    pub host: FluxHost,
+    /// Whether the ranks' programs are others than the jobspec's.
+    sets_programs: bool,
+    reactor_running: bool,
+    tasks_running: u32,
+    /// Work that is due at a time.
+    planned: Vec<(Time, Work)>,
+    timer: Timer,
+    timer_set_for: Option<Time>,
+    _watchers: [Watcher; 4],
+    /// libpmix's thread writes to this when there are upcalls.
+    wakeups: Arc<EventFd>,
+    /// The CPUs to bind the task to which is being started, if Flux does not know of them.
+    task_cpus: Option<IdSet>,
+    /// One for each task. The last is that of the task which is being started.
+    lifelines: Vec<Lifeline>,
+    _shm_dir: ShmDir,
+}
+
+/// Runs `body` if the plugin is running, and then reads the mailbox. An error or a panic fails the
+/// job, with its reason.
+pub fn with_plugin(body: impl FnOnce(&mut Plugin) -> Result<()>) {
+    PLUGIN.with(|slot| {
+        // If the plugin is in use further up the stack, that call will read the mailbox.
+        let Ok(mut slot) = slot.try_borrow_mut() else { return };
+        let Some(plugin) = slot.as_mut() else { return };
+        plugin.attempt(body);
+        while let Some(mail) = mailbox::next() {
+            plugin.attempt(|plugin| plugin.read(mail));
+        }
+        plugin.set_timer();
+    });
+}
+
+pub fn start(shell: Shell) -> Result<()> {
+    let (spec, shm_dir) = describe::node(shell)?;
+    let (job, mut host) = (&spec.job, FluxHost::new(shell, spec.job.address())?);
+    if let (Some(Origin { spawner, .. }), true) = (&job.origin, job.is_leader()) {
+        let (topic, claim) = (service::topic(spawner.job, service::CLAIM), json!(job.map.name));
+        let answer = host.broker.call(&topic, spawner.node, &claim)?.get();
+        let is_wanted =
+            answer.context("the job that spawned this one does not answer")?["wanted"] == true;
+        ensure!(is_wanted, "the job that spawned this one no longer wants it");
+    }
+    let wakeups = Arc::new(
+        EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).context("eventfd")?,
+    );
+    let watchers = [
+        Watcher::while_readable(host.broker, &wakeups, || with_plugin(Plugin::on_wakeup))?,
+        Watcher::on_signal(host.broker, libc::SIGINT, on_signal::<{ libc::SIGINT }>)?,
+        Watcher::on_signal(host.broker, libc::SIGTERM, on_signal::<{ libc::SIGTERM }>)?,
+        Watcher::on_signal(host.broker, libc::SIGALRM, on_signal::<{ libc::SIGALRM }>)?,
+    ];
+    let timer = Timer::new(host.broker, || with_plugin(Plugin::on_timer))?;
+    mailbox::open(|| with_plugin(|_| Ok(())));
+    if job.address().node != 0 {
+        cut_off::watch(host.broker);
+    }
+    if job.map.fault_tolerant && job.is_leader() {
+        // Flux ends a job when it loses a critical shell, and by default all are.
+        let critical = json!({ "id": job.map.id, "ranks": "0" });
+        host.broker.ask("job-exec.critical-ranks", 0, &critical)?;
+    }
+    // The reactor starts only when all shells have started their tasks, and this shows when it has.
+    wakeups.write(1)?;
+
+    let (tasks_running, bell) = (job.local_ranks().len(), wakeups.clone());
+    // Writing fails only if the counter is full, and then the reactor is due to wake anyway.
+    let wake = Box::new(move || _ = bell.write(1));
+    let mut plugin = Plugin {
+        node: Node::new(&spec, wake, &mut host)?,
+        host,
+        sets_programs: !shell.option(plan::OPTION)?.is_null(),
+        reactor_running: false,
+        tasks_running,
+        planned: Vec::new(),
+        timer,
+        timer_set_for: None,
+        _watchers: watchers,
+        wakeups,
+        task_cpus: None,
+        lifelines: Vec::new(),
+        _shm_dir: shm_dir,
+    };
+    let followed = if job.options.stacks { plugin.follow_time_limit() } else { Ok(()) };
+    PLUGIN.with(|slot| slot.replace(Some(plugin)));
+
+    // The shell often ends by calling `exit`, without its `shell.exit` callbacks.
+    extern "C" fn stop_at_exit() {
+        catch_panic((), stop)
+    }
+    // SAFETY: the handler stays mapped, as this library is never unloaded.
+    unsafe { libc::atexit(stop_at_exit) };
+    followed
+}
+
+/// Flux ends a job by signalling its shells, each of which passes the signal on to its tasks.
+fn on_signal<const SIGNAL: i32>() {
+    mailbox::deliver(Input::Signal { signal: SIGNAL, terminates: true });
+}
+
+pub fn stop() {
+    if let Some(mut plugin) = PLUGIN.with(|slot| slot.try_borrow_mut().ok()?.take()) {
+        outlast_signals();
+        output::do_without_leader();
+        if let Err(error) = plugin.host.children.cancel_all() {
+            output::log(Level::Warning, &format!("cannot cancel the spawned jobs: {error:#}"));
+        }
+        plugin.node.stop(&mut plugin.host);
+    }
+}
+
+/// A signal that comes after the reactor has stopped would kill the shell as that unblocks it, just
+/// before it removes the job's directory. Flux sends one after each exception, as we are stopping.
+fn outlast_signals() {
+    // Unlike "ignore", a handler is not passed on to a program that another plugin may still run.
+    extern "C" fn do_nothing(_: libc::c_int) {}
+    let action =
+        SigAction::new(SigHandler::Handler(do_nothing), SaFlags::SA_RESTART, SigSet::empty());
+    for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGALRM] {
+        // SAFETY: the handler does nothing, and stays mapped. This fails only for a bad signal.
+        let _ = unsafe { sigaction(signal, &action) };
+    }
+}
+
+/// In a task's own process, where nothing else of the plugin may run.
+pub fn before_exec() -> Result<()> {
+    PLUGIN.with(|slot| {
+        let Some(plugin) = &*slot.try_borrow()? else { return Ok(()) };
+        let options = &plugin.node.job().options;
+        if options.hold {
+            // Under Yama, gdb may attach only where it has been invited. Without Yama this fails.
+            // SAFETY: the call takes numbers alone.
+            unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
+        }
+        if options.line_buffered == Some(true) {
+            line_buffering::insert_terminal()?;
+        }
+        plugin.lifelines.last().inspect(|lifeline| lifeline.attach());
+        let Some(cpus) = &plugin.task_cpus else { return Ok(()) };
+        sched_setaffinity(Pid::from_raw(0), &cpu_set(cpus)?)
+            .with_context(|| format!("cannot bind a rank to CPUs {cpus}"))
+    })
+}
+
+impl Plugin {
+    fn attempt(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) {
+        if let Err(error) = flux_pmix_libpmix::catch_panic(|| step(self)).flatten() {
+            self.host.fail(Failure::new(format!("PMIx failed: {error:#}")));
+            self.host.release();
+        }
+    }
+
+    pub fn handle(&mut self, input: Input) {
+        self.node.handle(input, &mut self.host);
+    }
+
+    fn read(&mut self, mail: Mail) -> Result<()> {
+        match mail {
+            Mail::Input(input) => self.handle(input),
+            Mail::Output(owner, stream, lines) => self.host.output(owner, stream, &lines),
+            Mail::JobSignal(signal) => {
+                self.handle(Input::Signal { signal, terminates: false });
+                self.host.children.signal(signal)?;
+            }
+            Mail::After(delay, work) => self.planned.push((self.host.now() + delay, work)),
+            Mail::Release => self.host.release(),
+            Mail::CutOff => {
+                self.end_cut_off();
+                self.tell_cut_off()?;
+            }
+            Mail::Failure(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Only the shells behind this broker get the message, and their brokers have higher numbers.
+    fn tell_cut_off(&self) -> Result<()> {
+        let (job, topic) = (self.node.job(), service::topic(self.host.job, service::CUT_OFF));
+        let mut others = job.map.nodes.iter().filter(|&node| node > job.address().node);
+        others.try_for_each(|node| self.host.broker.post(&topic, node, b""))
+    }
+
+    pub fn end_cut_off(&mut self) {
+        self.host.shell.signal_tasks(libc::SIGKILL);
+        self.handle(Input::Signal { signal: libc::SIGKILL, terminates: false });
+        let host = self.node.job().host();
+        let text = format!("{host} is cut off from the Flux instance, so its ranks were killed");
+        output::log(Level::Error, &text);
+        self.host.release();
+    }
+
+    pub fn follow_time_limit(&mut self) -> Result<()> {
+        let expiration = jobspec::expiration(&self.host.shell.info()?);
+        let left =
+            expiration.and_then(|time| Duration::try_from_secs_f64(time - jobspec::now()).ok());
+        self.handle(Input::TimeLeft(left));
+        expiration.map_or(Ok(()), |time| self.host.children.set_expiration(time))
+    }
+
+    /// The task of the running callback, its rank, and all that the shell says of it.
+    fn current_task(&self) -> Result<(Task, Proc, Value)> {
+        let task = self.host.shell.current_task()?;
+        let info = task.info()?;
+        let rank = info["rank"].as_u64().context("a task has no rank")?.try_into()?;
+        Ok((task, Proc { job: self.node.job().map.name, rank }, info))
+    }
+
+    /// A spawn or `mpiexec` may name several programs, and a jobspec only one.
+    fn set_program(&self, task: &Task, rank: Rank) -> Result<()> {
+        let Some((_, app)) = self.node.job().app_of(rank).filter(|_| self.sets_programs) else {
+            return Ok(());
+        };
+        // Flux takes each argument for a template, once. This tag of ours stands for two braces.
+        let argv = app.argv.iter().map(|word| word.replace("{{", "{{pmix-braces}}"));
+        task.replace_command(&argv.collect::<Vec<_>>(), &app.cwd)
+    }
+
+    pub fn prepare_task(&mut self) -> Result<()> {
+        let (task, Proc { rank, .. }, _) = self.current_task()?;
+        self.lifelines.push(Lifeline::new()?);
+        self.set_program(&task, rank)?;
+        let launch = self.node.launch_of(rank)?;
+        self.task_cpus = launch.cpus.filter(|_| launch.job.is_bound_by_mapping()).cloned();
+        let changes = launch.environment;
+        changes.unset.iter().try_for_each(|name| task.unset_variable(name))?;
+        changes.set.iter().try_for_each(|(name, value)| task.set_variable(name, value))
+    }
+
+    pub fn task_forked(&mut self) -> Result<()> {
+        let (_, proc, info) = self.current_task()?;
+        self.handle(Input::Forked(proc, info["pid"].as_i64().unwrap_or(0) as i32));
+        Ok(())
+    }
+
+    pub fn task_exited(&mut self) -> Result<()> {
+        let (_, proc, info) = self.current_task()?;
+        let status = info["wait_status"].as_i64().map(|status| status as i32);
+        self.tasks_running = self.tasks_running.saturating_sub(1);
+        if self.tasks_running == 0 && !self.node.job().is_leader() {
+            output::divert_to_leader(self.host.broker, self.node.job().map.leader());
+        }
+        self.handle(Input::Exited(proc, status.map_or(Ending::Code(1), Ending::from_wait_status)));
+        if self.tasks_running == 0 && self.host.holding {
+            let (broker, job) = (self.host.broker, self.host.job);
+            mailbox::post(Mail::After(
+                WATCH_DELAY,
+                Box::new(move || release_on_fatal_exception(broker, job)),
+            ));
+        }
+        Ok(())
+    }
+
+    /// A shell whose broker has died exits at once, and would leave its tasks running.
+    pub fn kill_abandoned_tasks(&mut self) -> Result<()> {
+        if self.tasks_running > 0 {
+            self.host.shell.signal_tasks(libc::SIGKILL);
+        }
+        Ok(())
+    }
+
+    /// Flux tells the leader alone.
+    pub fn shell_lost(&mut self, arguments: &Value) -> Result<()> {
+        let node =
+            arguments["shell_rank"].as_u64().and_then(|index| index.try_into().ok()).map(NodeIndex);
+        let broker = node.and_then(|node| self.node.job().map.broker_of(node));
+        self.handle(Input::NodeLost(
+            broker.context("Flux lost a shell that the job does not have")?,
+        ));
+        Ok(())
+    }
+
+    fn on_wakeup(&mut self) -> Result<()> {
+        // An empty counter only means that the upcalls were collected early.
+        let _ = self.wakeups.read();
+        let running = std::mem::replace(&mut self.reactor_running, true);
+        self.handle(if running { Input::Tick } else { Input::Launched(self.node.job().map.name) });
+        Ok(())
+    }
+
+    fn on_timer(&mut self) -> Result<()> {
+        self.timer_set_for = None;
+        self.handle(Input::Tick);
+        let now = self.host.now();
+        self.planned.extract_if(.., |(time, _)| *time <= now).try_for_each(|(_, work)| work())
+    }
+
+    fn set_timer(&mut self) {
+        let next = self.planned.iter().map(|&(time, _)| time).chain(self.node.deadline()).min();
+        if let Some(time) = next
+            && self.timer_set_for.replace(time) != next
+        {
+            self.timer.set(time.saturating_sub(self.host.now()));
+        }
+    }
+}
+
+fn release_on_fatal_exception(broker: Broker, job: JobId) -> Result<()> {
+    eventlog::follow(broker, job, eventlog::MAIN, |event| {
+        if event.as_ref().and_then(fatal_exception).is_some() {
+            mailbox::post(Mail::Release);
+        }
+    })
+}

@@ -1,0 +1,58 @@
+//! `MPI_UNIVERSE_SIZE`, where it depends on what Flux has to give.
+
+use std::ffi::CStr;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::flux::api::{ANY_BROKER, Broker};
+use crate::flux::formats::resource_request::Pool;
+use crate::flux::jobs::jobspec;
+use crate::model::options::Universe;
+use crate::model::{Allocation, JobMap, SpawnMode};
+
+const KEY: &CStr = c"pmix-universe-size";
+
+pub struct Question<'a> {
+    pub universe: Universe,
+    pub mode: SpawnMode,
+    pub map: &'a JobMap,
+    pub allocation: &'a Allocation,
+}
+
+impl Question<'_> {
+    /// The leader asks Flux, and passes the answer on, so that all nodes agree.
+    pub fn answer(&self, broker: Broker, is_leader: bool) -> Result<u32> {
+        if self.universe == Universe::Allocation {
+            return Ok(self
+                .map
+                .size()
+                .saturating_add(self.allocation.idle_cores(&self.map.layout)));
+        }
+        if !is_leader {
+            return Ok(broker.await_value(KEY)?.parse()?);
+        }
+        let size = self.map.size().saturating_add(self.largest_spawn(broker)?);
+        if self.map.nodes.len() > 1 {
+            broker.put(KEY, &size.to_string())?;
+        }
+        Ok(size)
+    }
+
+    /// A spawn runs inside or as a job, and never partly as each.
+    fn largest_spawn(&self, broker: Broker) -> Result<u32> {
+        let inside = self.allocation.idle_cores(&self.map.layout);
+        let status = broker.ask("resource.sched-status", 0, &json!({}))?;
+        let current =
+            broker.ask("job-info.lookup", ANY_BROKER, &jobspec::lookup_request(self.map.id))?;
+        let pool = Pool::new(&status, |nodes| {
+            nodes.restrict(&current["jobspec"]["attributes"]["system"]["constraints"])
+        })?;
+        let outside = pool.now.iter().map(|node| node.free_cores).fold(0, u32::saturating_add);
+        Ok(match self.mode {
+            SpawnMode::Auto => inside.max(outside),
+            SpawnMode::Inside => inside,
+            SpawnMode::Job => outside,
+        })
+    }
+}

@@ -1,0 +1,142 @@
+//! The CPUs that each rank runs on.
+//!
+//! Flux binds a task after forking it and tells no plugin, so its choice is worked out again here.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use anyhow::{Context, Result};
+use nix::sched::CpuSet;
+
+use super::topology::{Machine, parse_cpuset};
+use crate::model::{Affinity, IdSet, Object};
+
+/// The CPUs that this process may run on, and its children will.
+pub fn own_cpus() -> Result<IdSet> {
+    // Unlike `sched_getaffinity` with its fixed set, this has no limit on the number of CPUs.
+    let status =
+        fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
+    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+    let mut cpus: IdSet = list.context("the kernel names no allowed CPUs")?.trim().parse()?;
+    // That list includes CPUs that could be plugged in.
+    if let Ok(online) = fs::read_to_string("/sys/devices/system/cpu/online") {
+        cpus = cpus.intersection(&online.trim().parse()?);
+    }
+    Ok(cpus)
+}
+
+/// `cpus` as the kernel takes them.
+pub fn cpu_set(cpus: &IdSet) -> Result<CpuSet> {
+    let mut set = CpuSet::new();
+    cpus.iter()
+        .try_for_each(|cpu| set.set(cpu as usize))
+        .context("cannot bind to a CPU of so high a number")?;
+    Ok(set)
+}
+
+/// How many objects of a kind `cpus` touch, for a caller that has no hwloc topology at hand.
+pub fn count_on_this_machine(kind: Object, cpus: &IdSet) -> u32 {
+    let sharing = |cpu: u32| {
+        let dir = format!("/sys/devices/system/cpu/cpu{cpu}");
+        let file = match kind {
+            Object::Package => "topology/core_siblings_list",
+            Object::L3Cache => "cache/index3/shared_cpu_list",
+            Object::L2Cache => "cache/index2/shared_cpu_list",
+            Object::L1Cache | Object::Core => "topology/thread_siblings_list",
+            Object::HwThread => return Some(cpu.to_string()),
+            Object::Numa => {
+                let entries = fs::read_dir(dir).ok()?.flatten();
+                let mut names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+                return names.find(|name| name.starts_with("node"));
+            }
+        };
+        fs::read_to_string(format!("{dir}/{file}")).ok()
+    };
+    cpus.iter().map(sharing).collect::<BTreeSet<_>>().len() as u32
+}
+
+impl Affinity {
+    /// Reads the shell option `cpu-affinity`.
+    pub fn parse(mut option: &str) -> Result<Self> {
+        while let Some(rest) = option.strip_prefix("verbose") {
+            option = rest.strip_prefix(',').unwrap_or(rest);
+        }
+        Ok(match (option, option.strip_prefix("map:")) {
+            ("per-task", _) => Self::PerTask,
+            (_, Some(map)) => {
+                Self::Map(map.split_terminator(';').map(parse_cpuset).collect::<Result<_>>()?)
+            }
+            _ => Self::Inherited,
+        })
+    }
+
+    /// The CPUs of each of `ranks` local ranks, on a node that has `cpus` of the machine.
+    pub fn per_rank(&self, machine: &Machine, cpus: &IdSet, ranks: usize) -> Result<Vec<IdSet>> {
+        let sets = match self {
+            Self::Inherited => Vec::new(),
+            Self::Map(sets) => sets.clone(),
+            Self::PerTask => {
+                let cores = machine.objects.get(&Object::Core);
+                let cores = cores.context("cpu-affinity=per-task needs libhwloc")?.iter();
+                let own = cores.map(|core| core.intersection(cpus)).filter(|core| !core.is_empty());
+                deal_out(&own.collect::<Vec<_>>(), ranks)
+            }
+        };
+        let sets = if sets.is_empty() { vec![cpus.clone()] } else { sets };
+        Ok(sets.into_iter().cycle().take(ranks).collect())
+    }
+}
+
+/// Shares cores out in proportion to their CPUs, with the outcome of `hwloc_distrib`: a core too
+/// small for a rank of its own goes to the rank before.
+fn deal_out(cores: &[IdSet], ranks: usize) -> Vec<IdSet> {
+    let total: usize = cores.iter().map(|core| core.len() as usize).sum();
+    let mut sets: Vec<IdSet> = Vec::new();
+    let mut dealt = 0;
+    for core in cores {
+        dealt += core.len() as usize;
+        let due = (dealt * ranks).div_ceil(total);
+        if sets.len() < due {
+            sets.resize(due, core.clone());
+        } else if let Some(last) = sets.last_mut() {
+            last.insert_all(core);
+        }
+    }
+    sets
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Four cores of two threads, numbered as Linux does on x86.
+    const TOPOLOGY: &str = r#"<!DOCTYPE topology SYSTEM "hwloc2.dtd"><topology>
+        <object type="Core" cpuset="0x00000011"/><object type="Core" cpuset="0x00000022"/>
+        <object type="Core" cpuset="0x00000044"/><object type="Core" cpuset="0x00000088"/>
+        </topology>"#;
+
+    fn bound(cpus: &str, option: &str, ranks: usize) -> String {
+        let (machine, cpus) = (Machine::parse(TOPOLOGY).unwrap(), cpus.parse().unwrap());
+        let sets = Affinity::parse(option).unwrap().per_rank(&machine, &cpus, ranks).unwrap();
+        sets.iter().map(IdSet::to_string).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn ranks_inherit_the_shells_cpus_by_default() {
+        for option in ["", "on", "off", "dry-run,per-task"] {
+            assert_eq!(bound("1,5", option, 2), "1,5 1,5");
+        }
+    }
+
+    #[test]
+    fn per_task_splits_the_allocated_cores() {
+        assert_eq!(bound("0-7", "per-task", 2), "0-1,4-5 2-3,6-7");
+        assert_eq!(bound("0-7", "verbose,per-task", 3), "0,4 1,5 2-3,6-7");
+        assert_eq!(bound("2-3,6-7", "per-task", 3), "2,6 2,6 3,7");
+    }
+
+    #[test]
+    fn a_map_is_reused_when_it_runs_out() {
+        assert_eq!(bound("0-7", "map:0-1;0x30;0x1,,0x2", 4), "0-1 4-5 1,64 0-1");
+    }
+}

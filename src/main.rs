@@ -1,0 +1,5 @@
+//! The `flux-pmix` command.
+
+fn main() -> std::process::ExitCode {
+    flux_pmix::cli::main()
+}

@@ -1,0 +1,24 @@
+//! The programs of a job. PMIx calls each an application, and MPI numbers them in `MPI_APPNUM`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::idset::IdSet;
+use super::mapping::Mapping;
+
+/// Environment variables by name.
+pub type Variables = BTreeMap<String, String>;
+
+/// One program of a job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct App {
+    pub ranks: IdSet,
+    pub argv: Vec<String>,
+    pub cwd: String,
+    /// What a spawned program gets beyond the job's environment.
+    pub variables: Variables,
+    pub mapping: Mapping,
+    /// The process set that its ranks form.
+    pub pset: Option<String>,
+}

@@ -1,0 +1,95 @@
+//! All that can happen to a node, as libpmix, the host and other nodes report it.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::collective::{Collective, Kind, Wait};
+use super::command::Findings;
+use super::event::Event;
+use super::ids::{Address, BrokerRank, JobId, Namespace, Proc};
+use super::process::{Ending, Failure};
+use super::request::{Client, Committed, Request};
+use super::spawn::ChildEvent;
+
+/// Time since the node started.
+pub type Time = Duration;
+
+/// The caller's number for a request, which comes back with the answer.
+pub type Ticket = u64;
+
+#[derive(Debug)]
+pub enum Input {
+    Tick,
+    Received(Bytes),
+    Request(Ticket, Client, Request),
+
+    /// All of the job's local ranks have been started.
+    Launched(Namespace),
+    /// With the process id.
+    Forked(Proc, i32),
+    Connected(Proc),
+    Finalized(Proc),
+    /// A connection ended without finalizing, during this collective if any.
+    Dropped(Proc, Option<Kind>),
+    Exited(Proc, Ending),
+    /// The result of `Effect::ReadCommitted`.
+    Committed(Proc, Committed),
+    /// Some rank of the job has begun to wait.
+    Waiting(Namespace),
+    /// The result of `Effect::ReadWaits`.
+    Waits(Namespace, Vec<Wait>),
+    /// The job cannot go on at this node.
+    Broken(Namespace, Failure),
+    /// A connect or disconnect of several jobs has succeeded.
+    Completed(Collective),
+    /// A local rank raised an event for ranks beyond this node.
+    Raised {
+        event: Event,
+        beyond_job: bool,
+    },
+    /// A line about an event that a local rank has raised.
+    Notified(String),
+
+    /// A result of `Effect::Submit`.
+    Child(Namespace, ChildEvent),
+    /// The result of `Effect::Watch`.
+    JobEnded(JobId, Option<Failure>),
+    /// The result of `Effect::ListJobs`, or why there is none.
+    JobsListed(Result<Vec<Address>, String>),
+    /// The result of `Effect::Probe`: the node's wire format, or `None` if it is not there.
+    Probed(Address, Option<u8>),
+    /// The result of the `Effect::Examine` with this number.
+    Examined(u64, Box<Findings>),
+    /// For the leader alone: this node is gone.
+    NodeLost(BrokerRank),
+    /// The host is sending a signal to the ranks that it runs. It `terminates` the job if that has
+    /// been cancelled, or has run out of time.
+    Signal {
+        signal: i32,
+        terminates: bool,
+    },
+    /// The host will end the job this long from now, if ever.
+    TimeLeft(Option<Duration>),
+    /// A tool or the user ends `pmix.hold`.
+    ReleaseHeld,
+}
+
+impl Input {
+    /// The job whose ranks this is about, unless it is about several or the node as a whole.
+    pub fn job(&self) -> Option<Namespace> {
+        match *self {
+            Self::Forked(proc, _)
+            | Self::Connected(proc)
+            | Self::Finalized(proc)
+            | Self::Dropped(proc, _)
+            | Self::Exited(proc, _)
+            | Self::Committed(proc, _) => Some(proc.job),
+            Self::Launched(job)
+            | Self::Waiting(job)
+            | Self::Waits(job, _)
+            | Self::Broken(job, _) => Some(job),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! All that a host tells a node: of the node itself, and of each job that has ranks on it.
+
+use std::ffi::CStr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::allocation::Allocation;
+use super::app::{App, Variables};
+use super::ids::{Address, BrokerRank, NodeIndex, Rank};
+use super::idset::IdSet;
+use super::map::JobMap;
+use super::mapping::BindTo;
+use super::options::Options;
+use super::overlay::Overlay;
+use super::spawn::{Child, Origin, OutputOwner};
+
+pub struct NodeSpec {
+    /// The job that the host has started, whose nodes are those of the allocation.
+    pub job: Arc<JobSpec>,
+    pub overlay: Overlay,
+    pub allocation: Allocation,
+    /// The CPUs that this node's ranks inherit.
+    pub cpus: IdSet,
+    /// The logical numbers of the allocation's cores here, if they are not all that have those CPUs.
+    pub cores: Option<IdSet>,
+    /// The machine as hwloc XML, if the host has that already.
+    pub topology: Option<String>,
+    pub user_commands: UserCommands,
+}
+
+/// What the user types to look into the job or release it, where the host has a way.
+#[derive(Clone, Default)]
+pub struct UserCommands {
+    pub ps: Option<String>,
+    pub stacks: Option<String>,
+    pub release: Option<String>,
+}
+
+/// A job as one of its nodes sees it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct JobSpec {
+    pub map: Arc<JobMap>,
+    /// This node's index in the job.
+    pub node: NodeIndex,
+    /// The id that the user knows the job by.
+    pub label: String,
+    pub apps: Vec<App>,
+    /// For a job that a rank of another has spawned.
+    pub origin: Option<Origin>,
+    pub runner: Runner,
+    pub universe_size: u32,
+    pub options: Options,
+    pub rules: Rules,
+    /// What the ranks inherit from the user.
+    pub variables: Variables,
+    /// Private to this node of this job.
+    pub tmpdir: PathBuf,
+    /// Like `tmpdir`, but in memory.
+    pub shm_dir: PathBuf,
+    pub affinity: Affinity,
+    pub oversubscribed: bool,
+    /// Variables of the host's for ranks whose user has not set them, and string keys for all.
+    pub host_defaults: Vec<(&'static str, String)>,
+    pub host_keys: Vec<(&'static CStr, String)>,
+}
+
+/// Who starts a job's ranks, kills them when the job fails, and reports its end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Runner {
+    Host,
+    /// For a child on the idle cores of the allocation.
+    Node,
+}
+
+/// How the host binds the ranks that it starts: the shell option `cpu-affinity`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Affinity {
+    /// Each rank gets all of the node's CPUs.
+    Inherited,
+    PerTask,
+    /// The local ranks get these in turn.
+    Map(Vec<IdSet>),
+}
+
+/// How a job is run: above all when it is ended, beyond the failures that leave ranks waiting.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rules {
+    pub exit_timeout: Option<ExitTimeout>,
+    /// Flux's `exit-on-error`: the first rank to exit ends the job, if it has failed.
+    pub exit_on_error: bool,
+    /// As under mpirun, any rank that fails ends the job.
+    pub ends_on_any_failure: bool,
+    pub time_limit: Option<TimeLimit>,
+    /// mpirun's `--report-bindings`.
+    pub reports_bindings: bool,
+}
+
+/// How long a job may run on after one of its ranks has exited.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ExitTimeout {
+    /// A rank that has finalized and succeeded does not count.
+    AfterUnfinishedRank(Duration),
+    /// Flux's `exit-timeout`.
+    AfterAnyRank(Duration),
+}
+
+/// mpirun's `--timeout`, and what to print when it comes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TimeLimit {
+    pub after: Duration,
+    pub prints_states: bool,
+    pub prints_stacks: bool,
+}
+
+impl JobSpec {
+    /// A job of the host's, with no program and every default.
+    pub fn new(map: Arc<JobMap>, node: NodeIndex) -> Self {
+        Self {
+            label: map.id.to_string(),
+            universe_size: map.size(),
+            map,
+            node,
+            apps: Vec::new(),
+            origin: None,
+            runner: Runner::Host,
+            options: Options::default(),
+            rules: Rules::default(),
+            variables: Variables::new(),
+            tmpdir: PathBuf::new(),
+            shm_dir: PathBuf::new(),
+            affinity: Affinity::Inherited,
+            oversubscribed: false,
+            host_defaults: Vec::new(),
+            host_keys: Vec::new(),
+        }
+    }
+
+    /// A child on the cores of this job, which inherits all that is not named here.
+    pub fn for_child(&self, Child { origin, apps }: Child, map: Arc<JobMap>) -> Self {
+        let directory = format!("spawned-{}", map.name.index);
+        Self {
+            node: map.node_at(self.address().broker()).unwrap_or(NodeIndex(0)),
+            label: map.name.to_string(),
+            universe_size: self.universe_size.max(map.size()),
+            map,
+            apps,
+            origin: Some(origin),
+            runner: Runner::Node,
+            options: self.options.for_child(),
+            rules: self.rules.for_child(),
+            tmpdir: self.tmpdir.join(&directory),
+            shm_dir: self.shm_dir.join(&directory),
+            affinity: Affinity::Inherited,
+            host_keys: Vec::new(),
+            ..self.clone()
+        }
+    }
+
+    pub fn address(&self) -> Address {
+        self.map.address_at(self.map.broker_of(self.node).unwrap_or(BrokerRank(0)))
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.node == NodeIndex(0)
+    }
+
+    pub fn host(&self) -> &str {
+        self.map.host_name(self.node)
+    }
+
+    pub fn local_ranks(&self) -> IdSet {
+        self.map.ranks_of(self.node)
+    }
+
+    /// Whether ranks get keys about each rank on other nodes.
+    pub fn has_remote_keys(&self) -> bool {
+        self.map.size() <= self.options.remote_keys_limit || self.map.nodes.len() == 1
+    }
+
+    /// Whether the mapping of a program binds its ranks, which the host does not know of.
+    pub fn is_bound_by_mapping(&self) -> bool {
+        self.apps.iter().any(|app| matches!(app.mapping.bind_to, Some(BindTo::Object(_))))
+    }
+
+    /// Whether each rank is bound on its own, and not just to all of the node's CPUs.
+    pub fn is_bound(&self) -> bool {
+        self.affinity != Affinity::Inherited || self.is_bound_by_mapping()
+    }
+
+    /// Whose output a local rank's becomes.
+    pub fn output_owner(&self, rank: Rank) -> OutputOwner {
+        match (&self.origin, self.runner) {
+            (Some(origin), Runner::Node) => origin.output,
+            _ => OutputOwner { node: self.address(), rank },
+        }
+    }
+
+    /// The rank's program and its number.
+    pub fn app_of(&self, rank: Rank) -> Option<(u32, &App)> {
+        (0..).zip(&self.apps).find(|(_, app)| app.ranks.contains(rank))
+    }
+
+    /// Holds the ranks' own directories.
+    pub fn namespace_dir(&self) -> PathBuf {
+        self.tmpdir.join("pmix")
+    }
+
+    pub fn rank_dir(&self, rank: Rank) -> PathBuf {
+        self.namespace_dir().join(rank.to_string())
+    }
+}
+
+impl Rules {
+    /// The parent's time limit ends its children too.
+    pub fn for_child(self) -> Self {
+        Self { time_limit: None, ..self }
+    }
+}

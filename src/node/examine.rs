@@ -1,0 +1,59 @@
+//! Looks at the processes of local ranks for `ps` and `stacks`, on a thread of its own, as that blocks.
+
+use std::path::PathBuf;
+use std::thread;
+
+use anyhow::Result;
+use flux_pmix_libpmix::{catch_panic, without_signals};
+
+use crate::model::{Command, Findings, IdSet, Input, Level, LocalRank};
+use crate::pmix::{Upcall, post};
+use crate::process::sampling;
+
+/// Leads to `Input::Examined`. Looking at a job must not end it, so a failure here is only logged,
+/// and the node counts as silent. `helper` is the program that unwinds stacks.
+pub fn start(
+    number: u64,
+    command: Command,
+    ranks: Vec<LocalRank>,
+    mut findings: Box<Findings>,
+    helper: Result<PathBuf>,
+) -> Result<()> {
+    let work = move || {
+        add_findings(&mut findings, command, ranks, helper);
+        Upcall::Input(Input::Examined(number, findings))
+    };
+    let complaint =
+        |error| Upcall::Log(Level::Error, format!("cannot look at the ranks: {error:#}"));
+    let run = move || post(catch_panic(work).unwrap_or_else(complaint));
+    if let Err(error) = without_signals(|| thread::Builder::new().spawn(run))? {
+        post(complaint(error.into()));
+    }
+    Ok(())
+}
+
+fn add_findings(
+    findings: &mut Findings,
+    command: Command,
+    mut ranks: Vec<LocalRank>,
+    helper: Result<PathBuf>,
+) {
+    let is_among = |chosen: &Option<IdSet>, rank: &LocalRank| {
+        chosen.as_ref().is_none_or(|chosen| chosen.contains(rank.proc.rank))
+    };
+    match command {
+        Command::Ps { ranks: chosen } => {
+            findings.keeps_all_pids = chosen.is_some();
+            ranks
+                .iter_mut()
+                .filter(|rank| !is_among(&chosen, rank))
+                .for_each(|rank| rank.pid = None);
+            sampling::add_states(findings, ranks);
+        }
+        Command::Stacks(options) => {
+            ranks.retain(|rank| is_among(&options.ranks, rank));
+            sampling::add_stacks(findings, ranks, &options, helper);
+        }
+        Command::RollCall | Command::Release | Command::ServerUri { .. } => {}
+    }
+}

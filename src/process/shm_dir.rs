@@ -1,0 +1,136 @@
+//! The job's private directory in memory, which later jobs remove if its shell is killed.
+//!
+//! No process of the job can see to that, as flux-imp kills a job's whole cgroup. So a shell holds a
+//! lock on its directory, and each new shell removes those of its user that nobody has locked.
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use nix::unistd::geteuid;
+
+use crate::process::scratch::check_space;
+
+/// Another shell may sweep a new directory away in the instant before it is locked.
+const ATTEMPTS: usize = 100;
+
+pub struct ShmDir {
+    path: PathBuf,
+    _lock: Option<File>,
+}
+
+impl ShmDir {
+    /// In /dev/shm, or else in the job's `tmpdir` on a machine that does not let us use that.
+    pub fn new(tmpdir: &Path) -> Result<Self> {
+        Self::after_sweeping(Path::new("/dev/shm")).or_else(|_| {
+            // Nobody sweeps here, and the file system may have no locks.
+            Ok(Self { path: create_in(tmpdir)?, _lock: None })
+        })
+    }
+
+    fn after_sweeping(parent: &Path) -> Result<Self> {
+        sweep(parent);
+        for _ in 0..ATTEMPTS {
+            let mut dir = Self { path: create_in(parent)?, _lock: None };
+            dir._lock = lock(&dir.path)?;
+            if dir._lock.is_some() {
+                return check_space(&dir.path).map(|()| dir);
+            }
+        }
+        bail!("something keeps removing our directories from {}", parent.display())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Drop for ShmDir {
+    fn drop(&mut self) {
+        // If this fails, a later job tries.
+        let _ = fs::remove_dir_all(&self.path);
+    }
+}
+
+/// The directories of `flux-pmix run` have no lock, and never match this.
+fn prefix() -> String {
+    format!("flux-pmix-{}-", geteuid())
+}
+
+fn create_in(parent: &Path) -> Result<PathBuf> {
+    let dir = tempfile::Builder::new()
+        .prefix(&prefix())
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir_in(parent)
+        .with_context(|| format!("cannot create a directory in {}", parent.display()))?;
+    Ok(dir.keep())
+}
+
+/// Gives nothing if the directory is in use, has gone, or is another user's.
+fn lock(path: &Path) -> Result<Option<File>> {
+    let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
+    let dir = match File::options().read(true).custom_flags(flags).open(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+        opened => opened?,
+    };
+    match dir.try_lock() {
+        Err(TryLockError::WouldBlock) => return Ok(None),
+        locked => locked?,
+    }
+    let metadata = dir.metadata()?;
+    Ok((metadata.nlink() > 0 && metadata.uid() == geteuid().as_raw()).then_some(dir))
+}
+
+/// What cannot be removed is no reason to fail this job.
+fn sweep(parent: &Path) {
+    let prefix = prefix();
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        if entry.file_name().as_bytes().starts_with(prefix.as_bytes())
+            && let Ok(Some(_lock)) = lock(&entry.path())
+        {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sweep_takes_dead_directories_and_nothing_else() {
+        let parent = tempfile::tempdir().unwrap();
+        let live = ShmDir::after_sweeping(parent.path()).unwrap();
+        let dead = create_in(parent.path()).unwrap();
+        let launchers = parent.path().join("flux-pmix-a1B2c3");
+        fs::create_dir(&launchers).unwrap();
+        let link = parent.path().join(prefix() + "link");
+        std::os::unix::fs::symlink(&launchers, &link).unwrap();
+        for dir in [live.path(), &dead, &launchers] {
+            fs::write(dir.join("segment"), "").unwrap();
+        }
+        let strangers = create_in(parent.path()).unwrap();
+        let is_root = std::os::unix::fs::chown(&strangers, Some(54321), None).is_ok();
+
+        drop(ShmDir::after_sweeping(parent.path()).unwrap());
+        assert!(!dead.exists());
+        assert!([live.path(), &launchers, &link].iter().all(|dir| dir.join("segment").exists()));
+        assert_eq!(strangers.exists(), is_root);
+    }
+
+    #[test]
+    fn shells_that_start_together_leave_each_other_their_directories() {
+        let parent = tempfile::tempdir().unwrap();
+        let run_jobs = || {
+            for _ in 0..200 {
+                let dir = ShmDir::after_sweeping(parent.path()).unwrap();
+                std::thread::yield_now();
+                fs::write(dir.path().join("segment"), "").unwrap();
+            }
+        };
+        std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(run_jobs))));
+        assert_eq!(fs::read_dir(parent.path()).unwrap().count(), 0);
+    }
+}

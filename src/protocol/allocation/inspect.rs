@@ -1,0 +1,293 @@
+//! Looking into the ranks: the commands `ps`, `stacks` and `release`, a tool's query of a server's URI,
+//! and what a job prints by itself at a stall or at its time limit.
+//!
+//! The node that is asked sends `AskCommand` along the allocation's tree. Each node carries the command
+//! out on the ranks of all its jobs, and each branch answers with its merged `Findings`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::model::report::{self, Report};
+use crate::model::{
+    Client, Command, Endpoint, Failure, Findings, IdSet, Level, Proc, Refusal, Reply,
+    SAMPLING_LIMIT, StackOptions, Ticket, Time, TimeLimit, UserCommands,
+};
+use crate::protocol::engine::deadlines::earliest;
+use crate::protocol::engine::wire::{Message, messages};
+use crate::protocol::engine::{
+    Ask, Context, Gather, Gatherable, Gathered, Notice, Number, Partial, Patience, Round,
+};
+
+/// A silent node costs one round, and one that is behind it a second.
+const PROMPT: Patience =
+    Patience { transit: Duration::from_millis(1500), work: Duration::from_millis(500) };
+
+/// A roll call comes first, so that nobody waits this long for a silent node.
+const SAMPLING: Patience = Patience { transit: Duration::from_secs(5), work: SAMPLING_LIMIT };
+
+/// How long before the host's time limit the stacks are sampled, unless the limit is short.
+const LEAD: Duration = Duration::from_secs(10);
+
+/// What mpirun exits with after its `--timeout`.
+const TIMED_OUT: u8 = 241;
+
+messages! {
+    InspectMessage of Inspect {
+        1 => AskCommand { ask: Ask, command: Command },
+        2 => Findings { partial: Partial<Findings> },
+    }
+}
+
+impl Gatherable for Findings {
+    type Question = Command;
+
+    fn merge(&mut self, other: Self) {
+        Findings::merge(self, other);
+    }
+
+    fn ask(ask: Ask, command: Command) -> impl Message {
+        InspectMessage::AskCommand { ask, command }
+    }
+
+    fn partial(partial: Partial<Self>) -> impl Message {
+        InspectMessage::Findings { partial }
+    }
+}
+
+pub struct Inspection {
+    gather: Gather<Findings>,
+    pending: BTreeMap<Number, PendingCommand>,
+    /// The rounds that wait for this node's own findings.
+    examining: BTreeMap<Number, Round>,
+    last_number: Number,
+    user_commands: UserCommands,
+    /// At the leader: when to print what, as a time limit comes.
+    at_time_limit: Option<(Time, Vec<Command>)>,
+    /// At mpirun's time limit, the job ends once that has been printed.
+    timed_out: Option<Failure>,
+}
+
+struct PendingCommand {
+    command: Command,
+    recipient: Recipient,
+    silent: IdSet,
+    is_roll_call: bool,
+}
+
+/// Who gets the outcome of a command.
+#[derive(Clone, Copy)]
+enum Recipient {
+    Client(Ticket, Client),
+    /// The job's output, after this line.
+    Output(&'static str),
+    /// The line that tells how to debug this rank, which is held.
+    HoldNotice(Proc),
+    /// Only a silent node is mentioned.
+    Nobody,
+}
+
+fn stacks() -> Command {
+    Command::Stacks(StackOptions::default())
+}
+
+impl Inspection {
+    pub fn new(cx: &Context, user_commands: UserCommands) -> Self {
+        let limit = cx.spec.rules.time_limit.filter(|_| cx.is_leader());
+        let commands = |TimeLimit { after, prints_states, prints_stacks }| {
+            let states = prints_states.then_some(Command::Ps { ranks: None });
+            (after, states.into_iter().chain(prints_stacks.then(stacks)).collect())
+        };
+        let failure = |TimeLimit { after, .. }| Failure {
+            status: TIMED_OUT,
+            note: format!("the job has reached its time limit of {} s", after.as_secs_f64()),
+        };
+        Self {
+            gather: Gather::default(),
+            pending: BTreeMap::new(),
+            examining: BTreeMap::new(),
+            last_number: 0,
+            user_commands,
+            at_time_limit: limit.map(commands),
+            timed_out: limit.map(failure),
+        }
+    }
+
+    pub fn on_request(
+        &mut self,
+        cx: &mut Context,
+        ticket: Ticket,
+        client: Client,
+        command: Command,
+        silent: IdSet,
+    ) {
+        self.begin(cx, command, Recipient::Client(ticket, client), silent);
+    }
+
+    pub fn release_held(&mut self, cx: &mut Context) {
+        self.begin(cx, Command::Release, Recipient::Nobody, IdSet::default());
+    }
+
+    /// The rank's MPI process may be a child of the one that we have started, so its id is looked up.
+    pub fn on_held(&mut self, cx: &mut Context, proc: Proc) {
+        let others = cx.job.nodes.without(&IdSet::one(cx.me.node));
+        let command = Command::Ps { ranks: Some(IdSet::one(proc.rank)) };
+        self.begin(cx, command, Recipient::HoldNotice(proc), others);
+    }
+
+    pub fn on_stall(&mut self, cx: &mut Context) {
+        if !cx.spec.options.stacks {
+            let advice = match &self.user_commands {
+                UserCommands { ps: Some(ps), stacks: Some(stacks), .. } => {
+                    format!("`{ps}` and `{stacks}` show where the ranks are")
+                }
+                _ => "with -o pmix.stacks, this warning shows where the ranks are".to_owned(),
+            };
+            cx.log(Level::Warning, advice);
+        } else if !self.is_printing() {
+            self.begin(
+                cx,
+                stacks(),
+                Recipient::Output("the ranks during that wait:"),
+                IdSet::default(),
+            );
+        }
+    }
+
+    pub fn on_time_left(&mut self, cx: &Context, left: Option<Duration>) {
+        if cx.spec.options.stacks && cx.spec.rules.time_limit.is_none() && cx.is_leader() {
+            self.at_time_limit =
+                left.map(|left| (cx.after(left - LEAD.min(left / 3)), vec![stacks()]));
+        }
+    }
+
+    fn is_printing(&self) -> bool {
+        self.pending.values().any(|pending| matches!(pending.recipient, Recipient::Output(_)))
+    }
+
+    /// The nodes with the `silent` broker ranks are left out.
+    fn begin(&mut self, cx: &mut Context, command: Command, recipient: Recipient, silent: IdSet) {
+        let is_roll_call = matches!(command, Command::Stacks(_));
+        self.ask(cx, PendingCommand { command, recipient, silent, is_roll_call });
+        self.take_gathered(cx);
+    }
+
+    fn ask(&mut self, cx: &mut Context, pending: PendingCommand) {
+        let (command, patience) = match &pending.command {
+            _ if pending.is_roll_call => (Command::RollCall, PROMPT),
+            command @ Command::Stacks(_) => (command.clone(), SAMPLING),
+            command => (command.clone(), PROMPT),
+        };
+        let brokers = match &command {
+            Command::ServerUri { host: None } => IdSet::one(cx.me.node),
+            Command::ServerUri { host: Some(host) } => {
+                let node = cx.job.node_named(|known| known == host);
+                node.and_then(|node| Some(cx.job.broker_of(node)?.0)).into_iter().collect()
+            }
+            _ => cx.job.nodes.without(&pending.silent),
+        };
+        self.last_number += 1;
+        self.gather.begin(cx, self.last_number, cx.job.key(), brokers, command, patience);
+        self.pending.insert(self.last_number, pending);
+    }
+
+    pub fn on_message(&mut self, cx: &mut Context, from: Endpoint, message: InspectMessage) {
+        match message {
+            InspectMessage::AskCommand { ask, command } => {
+                self.last_number += 1;
+                self.examining.insert(self.last_number, ask.round);
+                self.gather.pass_on(cx, from, ask, command.clone());
+                cx.notify(Notice::Execute(self.last_number, command));
+            }
+            InspectMessage::Findings { partial } => self.gather.on_partial(cx, from, partial),
+        }
+        self.take_gathered(cx);
+    }
+
+    pub fn on_examined(&mut self, cx: &mut Context, number: Number, findings: Findings) {
+        if let Some(round) = self.examining.remove(&number) {
+            self.gather.on_own_answer(cx, round, findings);
+        }
+    }
+
+    pub fn on_timers(&mut self, cx: &mut Context) {
+        let due = self.at_time_limit.take_if(|(time, _)| *time <= cx.now);
+        let recipient = Recipient::Output("the ranks as the time limit comes:");
+        for command in due.into_iter().flat_map(|(_, commands)| commands) {
+            let is_roll_call = matches!(command, Command::Stacks(_));
+            self.ask(
+                cx,
+                PendingCommand { command, recipient, silent: IdSet::default(), is_roll_call },
+            );
+        }
+        self.gather.on_timers(cx);
+        self.take_gathered(cx);
+    }
+
+    fn take_gathered(&mut self, cx: &mut Context) {
+        while let Some(Gathered { number, answer, silent }) = self.gather.next_result() {
+            let Some(mut pending) = self.pending.remove(&number) else { continue };
+            pending.silent.insert_all(&silent);
+            if std::mem::take(&mut pending.is_roll_call) {
+                self.ask(cx, pending);
+            } else {
+                self.hand_over(cx, pending, answer);
+            }
+        }
+        let is_over = self.at_time_limit.is_none() && !self.is_printing();
+        if let Some(failure) = self.timed_out.take_if(|_| is_over) {
+            cx.notify(Notice::TimedOut(failure));
+        }
+    }
+
+    fn hand_over(&self, cx: &mut Context, pending: PendingCommand, mut findings: Findings) {
+        let PendingCommand { command, recipient, silent, .. } = pending;
+        let only = if let Command::Ps { ranks } = &command { ranks.as_ref() } else { None };
+        let uri = findings.server_uri.take();
+        let mut report = Report::new(&cx.job, findings, &silent.intersection(&cx.job.nodes), only);
+        match recipient {
+            Recipient::Client(ticket, Client::User) => cx.answer(ticket, Ok(Reply::Report(report))),
+            // A user gets what there is. A PMIx call has only its status to say what is missing.
+            Recipient::Client(ticket, _) => {
+                let refusal = if silent.is_empty() { Refusal::NotFound } else { Refusal::Timeout };
+                cx.answer(ticket, uri.map(Reply::ServerUri).ok_or(refusal));
+            }
+            Recipient::Output(heading) => {
+                report.jobs[0].id = Some(cx.spec.label.clone());
+                let form = if let Command::Stacks(_) = command {
+                    report::as_tree
+                } else {
+                    report::as_table
+                };
+                for line in [heading].into_iter().chain(form(&report).lines()) {
+                    cx.log(Level::Warning, line.to_owned());
+                }
+            }
+            Recipient::HoldNotice(Proc { rank, .. }) => {
+                let process = report.jobs[0].states.iter().flat_map(|row| &row.pids).next();
+                let pid = process.map_or("PID".into(), |process| process.pid.to_string());
+                let UserCommands { ps, release, .. } = &self.user_commands;
+                let others =
+                    ps.as_ref().map(|ps| format!(" `{ps} --ranks=RANKS` gives the others."));
+                let text = format!(
+                    "the ranks are held in MPI_Init. To debug rank {rank}, run `gdb -p {pid}` on {}.{} \
+                     `{}` lets them go.",
+                    cx.spec.host(),
+                    others.unwrap_or_default(),
+                    release.as_deref().unwrap_or("a PMIx tool")
+                );
+                cx.log(Level::Warning, text);
+            }
+            Recipient::Nobody => {
+                report.silence().into_iter().for_each(|line| cx.log(Level::Warning, line))
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        earliest([self.gather.deadline(), self.at_time_limit.as_ref().map(|&(time, _)| time)])
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.pending.is_empty() && self.examining.is_empty() && self.gather.is_idle()
+    }
+}

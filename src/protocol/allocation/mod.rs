@@ -1,0 +1,163 @@
+//! What a node does once for all of its jobs: the account of the cores, the names of spawned jobs,
+//! published names, looking into the ranks, and letting the host go.
+//!
+//! Its nodes, and so its tree, are those of the job that the host has started.
+
+mod cores;
+mod descendants;
+mod event_log;
+pub mod inspect;
+pub mod names;
+
+use anyhow::Result;
+
+use super::engine::deadlines::earliest;
+use super::engine::wire::{Envelope, Feature};
+use super::engine::{Context, Effect, Notice};
+use super::messages::{AllocationMessage, RemoteJobsMessage};
+use crate::model::{
+    Client, Command, Endpoint, IdSet, Input, NodeSpec, Notification, Proc, Ticket, Time,
+};
+use cores::CoreAccount;
+use descendants::Descendants;
+pub use descendants::MAX_CHILDREN;
+use event_log::EventLog;
+use inspect::Inspection;
+use names::NameService;
+
+pub struct AllocationPart {
+    pub cx: Context,
+    /// In use only at the allocation's leader.
+    cores: CoreAccount,
+    release_at: Option<Time>,
+    /// These two are in use only on a node that is a home.
+    descendants: Descendants,
+    names: NameService,
+    inspection: Inspection,
+    event_log: EventLog,
+}
+
+impl AllocationPart {
+    pub fn new(cx: Context, node: &NodeSpec) -> Self {
+        Self {
+            cores: CoreAccount::new(if cx.is_leader() {
+                node.allocation.clone()
+            } else {
+                Default::default()
+            }),
+            release_at: None,
+            descendants: Descendants::default(),
+            names: NameService::default(),
+            inspection: Inspection::new(&cx, node.user_commands.clone()),
+            event_log: EventLog::default(),
+            cx,
+        }
+    }
+
+    pub fn on_input(&mut self, input: Input) {
+        let cx = &mut self.cx;
+        match input {
+            Input::Notified(line) => self.event_log.log(cx, line),
+            Input::JobEnded(id, _) => self.names.on_other_job_ended(cx, id),
+            Input::JobsListed(Ok(leaders)) => self.names.on_jobs_listed(cx, &leaders),
+            Input::JobsListed(Err(cause)) => self.names.on_jobs_not_listed(cx, &cause),
+            Input::NodeLost(broker) => {
+                cx.tree_broken = true;
+                self.cores.on_node_lost(cx, broker);
+            }
+            Input::Examined(number, findings) => self.inspection.on_examined(cx, number, *findings),
+            Input::TimeLeft(left) => self.inspection.on_time_left(cx, left),
+            Input::ReleaseHeld => self.inspection.release_held(cx),
+            // The job table gives the rest to the jobs.
+            _ => {}
+        }
+    }
+
+    pub fn on_command(&mut self, ticket: Ticket, client: Client, command: Command, silent: IdSet) {
+        self.inspection.on_request(&mut self.cx, ticket, client, command, silent);
+    }
+
+    pub fn on_stall(&mut self) {
+        self.inspection.on_stall(&mut self.cx);
+    }
+
+    pub fn on_held(&mut self, proc: Proc) {
+        self.inspection.on_held(&mut self.cx, proc);
+    }
+
+    pub fn on_all_ended(&mut self) {
+        self.release_at = Some(self.names.needed_until(&self.cx));
+    }
+
+    pub fn on_message(&mut self, envelope: &Envelope) -> Result<()> {
+        let (cx, from) = (&mut self.cx, envelope.header.from);
+        if envelope.header.relay {
+            cx.relay(envelope);
+        }
+        match envelope.feature {
+            Feature::Names => self.names.on_message(cx, from, envelope.read()?),
+            Feature::Inspect => self.inspection.on_message(cx, from, envelope.read()?),
+            _ => self.on_own_message(from, envelope.read()?),
+        }
+        Ok(())
+    }
+
+    fn on_own_message(&mut self, from: Endpoint, message: AllocationMessage) {
+        use AllocationMessage::*;
+        let (cx, descendants) = (&mut self.cx, &mut self.descendants);
+        match message {
+            ReserveName { ticket, port } => {
+                descendants.on_reserve(cx, &mut self.names, from, ticket, port)
+            }
+            ChildLaunched { state } => descendants.on_launched(cx, state),
+            ChildEnded { name, has_run, failure } => {
+                if descendants.on_ended(cx, &mut self.names, name) && has_run {
+                    descendants.announce(cx, JobEnd { name, failure });
+                }
+            }
+            JobEnd { name, failure } => {
+                cx.emit(Effect::Notify(Notification::JobEnd(name, failure)))
+            }
+            Locate { job } => descendants.on_locate(cx, from, job),
+            AskFamily { ticket } => descendants.on_ask_family(cx, from, ticket),
+            FindCores { name, programs } => self.cores.on_find(cx, from, name, programs),
+            ReturnCores { name, ranks } => self.cores.on_return(cx, name, ranks),
+            StartChild { child, map } if map.id == cx.job.id && map.nodes.contains(cx.me.node) => {
+                let below = cx.neighbours(&map.nodes.intersection(&cx.job.nodes)).children;
+                cx.send_to_all(below, StartChild { child: child.clone(), map: map.clone() });
+                cx.notify(Notice::Start(child, map));
+            }
+            StartChild { .. } => {}
+            Release {} => cx.emit(Effect::Release),
+        }
+    }
+
+    /// Whoever asks about a child that has left this node must not wait for it.
+    pub fn on_message_for_ended_job(&mut self, envelope: &Envelope) {
+        if let (Feature::RemoteJobs, Ok(RemoteJobsMessage::Subscribe { job })) =
+            (envelope.feature, envelope.read())
+        {
+            self.cx.send(envelope.header.from, RemoteJobsMessage::Gone { job });
+        }
+    }
+
+    pub fn on_timers(&mut self) {
+        let cx = &mut self.cx;
+        self.names.on_timers(cx);
+        self.inspection.on_timers(cx);
+        if self.release_at.take_if(|time| *time <= cx.now).is_some() {
+            cx.announce(AllocationMessage::Release {});
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        earliest([self.release_at, self.names.deadline(), self.inspection.deadline()])
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.cores.is_idle()
+            && self.descendants.is_empty()
+            && self.names.is_idle()
+            && self.inspection.is_idle()
+    }
+}

@@ -1,0 +1,405 @@
+//! A node's table of jobs, and the way of each input to its job or to the allocation.
+//!
+//! The jobs on a node meet as any two jobs do, except that their messages and states need not leave
+//! it. They share one libpmix, whose one upcall for a collective stands for the ranks of all of them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::iter;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use lru::LruCache;
+
+use super::allocation::AllocationPart;
+use super::engine::wire::{self, Envelope};
+use super::engine::{Context, Effect, EventId, JobState, Notice};
+use super::job::{Delivery, JobPart};
+use crate::model::{
+    Address, Answer, Client, Collective, Command, Failure, Findings, IdSet, Input, JobSpec, Level,
+    LocalRank, Namespace, NodeSpec, Notification, Refusal, Request, Ticket, Time,
+};
+
+/// The copies of one event, which come for each of the node's jobs, arrive close together.
+const EVENTS_REMEMBERED: usize = 1024;
+
+/// A namespace's index, which tells apart the jobs of one node.
+type Index = u16;
+
+pub struct Protocol {
+    jobs: BTreeMap<Index, JobPart>,
+    allocation: AllocationPart,
+    /// The jobs whose local ranks have been started, now or earlier.
+    launched: IdSet,
+    /// The messages that have come before that.
+    early: BTreeMap<Index, Vec<Envelope>>,
+    unanswered: BTreeMap<Ticket, Unanswered>,
+    events_raised: u64,
+    events_delivered: Option<Box<LruCache<EventId, ()>>>,
+    work: VecDeque<Work>,
+    effects: VecDeque<Effect>,
+}
+
+enum Work {
+    Job(Index, Delivery),
+    Message(Bytes),
+}
+
+/// A request that some jobs have yet to answer.
+struct Unanswered {
+    jobs: Vec<Index>,
+    /// Whether another job's answer has been passed on already.
+    is_settled: bool,
+}
+
+impl Protocol {
+    /// `series` is the major version of this node's libpmix.
+    pub fn new(node: &NodeSpec, series: u8) -> Self {
+        let cx =
+            Context::new(node.job.clone(), node.overlay, node.job.map.leading_endpoint(), series);
+        let mut protocol = Self {
+            jobs: BTreeMap::new(),
+            allocation: AllocationPart::new(cx, node),
+            launched: IdSet::default(),
+            early: BTreeMap::new(),
+            unanswered: BTreeMap::new(),
+            events_raised: 0,
+            events_delivered: None,
+            work: VecDeque::new(),
+            effects: VecDeque::new(),
+        };
+        protocol.add_job(node.job.clone());
+        protocol
+    }
+
+    fn add_job(&mut self, spec: Arc<JobSpec>) {
+        let Context { overlay, allocation_leader, series, .. } = self.allocation.cx;
+        let cx = Context::new(spec, overlay, allocation_leader, series);
+        self.jobs.insert(cx.job.name.index, JobPart::new(cx));
+    }
+
+    pub fn handle(&mut self, now: Time, input: Input) {
+        self.allocation.cx.now = now;
+        self.distribute(input);
+        loop {
+            self.collect_from_allocation();
+            let is_due = |deadline: Option<Time>| deadline.is_some_and(|time| time <= now);
+            match self.work.pop_front() {
+                Some(Work::Job(index, delivery)) => self.deliver(index, delivery),
+                Some(Work::Message(bytes)) => self.receive(&bytes),
+                None if is_due(self.allocation.deadline()) => self.allocation.on_timers(),
+                None => {
+                    self.give_each(self.jobs_where(|job| is_due(job.deadline())), || Input::Tick);
+                    if self.work.is_empty() {
+                        return;
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn poll_effect(&mut self) -> Option<Effect> {
+        self.effects.pop_front()
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.jobs.values().filter_map(JobPart::deadline).chain(self.allocation.deadline()).min()
+    }
+
+    /// Whether the node holds nothing of any request, and no child.
+    pub fn is_idle(&self) -> bool {
+        self.jobs.len() == 1
+            && self.jobs.values().all(JobPart::is_idle)
+            && self.allocation.is_idle()
+            && self.early.is_empty()
+            && self.unanswered.is_empty()
+    }
+
+    /// The job that the host has started, which also serves the clients that belong to none.
+    fn first_job(&self) -> Index {
+        self.allocation.cx.job.name.index
+    }
+
+    fn job(&self, name: Namespace) -> Option<&JobPart> {
+        self.jobs.get(&name.index).filter(|job| job.cx.job.name == name)
+    }
+
+    fn jobs_where(&self, matches: impl Fn(&JobPart) -> bool) -> Vec<Index> {
+        self.jobs.iter().filter(|(_, job)| matches(job)).map(|(&index, _)| index).collect()
+    }
+
+    fn give(&mut self, index: Index, delivery: Delivery) {
+        self.work.push_back(Work::Job(index, delivery));
+    }
+
+    fn give_each(&mut self, jobs: Vec<Index>, input: impl Fn() -> Input) {
+        jobs.into_iter().for_each(|index| self.give(index, Delivery::Input(input())));
+    }
+
+    fn give_all(&mut self, input: impl Fn() -> Input) {
+        self.give_each(self.jobs_where(|_| true), input);
+    }
+
+    fn distribute(&mut self, input: Input) {
+        if let Some(name) = input.job() {
+            let is_launch = matches!(input, Input::Launched(_));
+            if self.job(name).is_some() {
+                self.give(name.index, Delivery::Input(input));
+                if is_launch {
+                    self.release_early_messages(name.index);
+                }
+            }
+            return;
+        }
+        match input {
+            Input::Received(bytes) => self.receive(&bytes),
+            Input::Request(ticket, client, Request::Command { command, silent }) => {
+                self.allocation.on_command(ticket, client, command, silent)
+            }
+            Input::Request(ticket, client, request) => self.admit(ticket, client, request),
+            Input::Raised { event, beyond_job } => {
+                self.events_raised += 1;
+                let id = wire::digest(&(self.allocation.cx.me, self.events_raised)) as EventId;
+                self.is_new_event(id);
+                self.give(event.source.job.index, Delivery::Raised { id, event, beyond_job });
+            }
+            // A collective with ranks elsewhere has had an upcall, and has been counted then.
+            Input::Completed(what) if self.is_wholly_local(&what) => {
+                let jobs = self.jobs_where(|job| job.has_local_survivors_in(&what));
+                self.share_states(&jobs, what.members.jobs());
+                self.give_each(jobs, || Input::Completed(what.clone()));
+            }
+            Input::Child(name, event) => {
+                if let Some(&parent) = self.jobs_where(|job| job.has_child(name)).first() {
+                    self.give(parent, Delivery::Input(Input::Child(name, event)));
+                }
+            }
+            Input::JobEnded(id, failure) => {
+                self.give_all(|| Input::JobEnded(id, failure.clone()));
+                self.allocation.on_input(Input::JobEnded(id, failure));
+            }
+            Input::NodeLost(broker) => {
+                self.give(self.first_job(), Delivery::Input(Input::NodeLost(broker)));
+                self.allocation.on_input(input);
+            }
+            Input::Probed(node, version) => self.on_probed(node, version),
+            Input::Signal { signal, terminates } => {
+                self.give_all(|| Input::Signal { signal, terminates })
+            }
+            input => self.allocation.on_input(input),
+        }
+    }
+
+    fn is_wholly_local(&self, what: &Collective) -> bool {
+        what.members.jobs().all(|name| {
+            self.job(name).is_some_and(|JobPart { cx, .. }| {
+                what.members
+                    .ranks_of(name, cx.job.size())
+                    .without(&cx.spec.local_ranks())
+                    .is_empty()
+            })
+        })
+    }
+
+    /// The leader may be the node that cannot read us, so this one ends the job itself.
+    fn on_probed(&mut self, node: Address, version: Option<u8>) {
+        let cx = &mut self.allocation.cx;
+        match version {
+            Some(wire::VERSION) => {}
+            Some(theirs) if node.job == cx.me.job.id => {
+                let (there, here) = (cx.job.host_at(node.broker()), cx.spec.host());
+                cx.emit(Effect::Fail(Failure::new(format!(
+                    "{there} and {here} run different versions of flux-pmix (message formats {theirs} \
+                     and {}); install one version on all nodes",
+                    wire::VERSION
+                ))));
+            }
+            _ => self.give_all(|| Input::Probed(node, version)),
+        }
+    }
+
+    fn receive(&mut self, bytes: &Bytes) {
+        if let Some((sender, version)) = wire::other_version(bytes)
+            && sender.job == self.allocation.cx.me.job.id
+        {
+            return self.on_probed(sender, Some(version));
+        }
+        let read = Envelope::open(bytes).and_then(|envelope| {
+            if envelope.feature.is_of_allocation() {
+                return self.allocation.on_message(&envelope);
+            }
+            // Whoever lists the user's jobs takes each for a home, and one that was spawned is none.
+            let index = if envelope.header.to == 0 { self.first_job() } else { envelope.header.to };
+            match self.launched.contains(index.into()) {
+                true => self.give(index, Delivery::Message(envelope)),
+                false => self.early.entry(index).or_default().push(envelope),
+            }
+            Ok(())
+        });
+        if let Err(error) = read {
+            self.effects
+                .push_back(Effect::Log(Level::Error, format!("refused a message: {error:#}")));
+        }
+    }
+
+    /// A job reads no message before its local ranks have been started.
+    fn release_early_messages(&mut self, index: Index) {
+        self.launched.insert(index.into());
+        for envelope in self.early.remove(&index).unwrap_or_default() {
+            self.give(index, Delivery::Message(envelope));
+        }
+    }
+
+    fn admit(&mut self, ticket: Ticket, client: Client, request: Request) {
+        let mut jobs = match (&request, client) {
+            (_, Client::Rank(proc)) if self.job(proc.job).is_none() => {
+                return self.effects.push_back(Effect::Answer(ticket, Err(Refusal::Unreachable)));
+            }
+            (_, Client::Rank(proc)) => vec![proc.job.index],
+            (Request::Collective { what, .. }, _) if self.jobs.len() > 1 => {
+                self.jobs_where(|job| job.has_local_survivors_in(what))
+            }
+            _ => Vec::new(),
+        };
+        if jobs.is_empty() {
+            jobs.push(self.first_job());
+        }
+        self.share_states(&jobs, request.jobs().into_iter());
+        self.give_each(jobs.clone(), || Input::Request(ticket, client, request.clone()));
+        self.unanswered.insert(ticket, Unanswered { jobs, is_settled: false });
+    }
+
+    /// Has some jobs know those of `names` that are on this node too.
+    fn share_states(&mut self, jobs: &[Index], names: impl Iterator<Item = Namespace>) {
+        for name in names {
+            for &index in jobs.iter().filter(|&&index| index != name.index) {
+                if let Some(state) = self.job(name).map(|job| job.cx.own_state()) {
+                    self.give(index, Delivery::LocalJob(state));
+                }
+            }
+        }
+    }
+
+    fn deliver(&mut self, index: Index, delivery: Delivery) {
+        let Some(job) = self.jobs.get_mut(&index) else {
+            if let Delivery::Message(envelope) = delivery {
+                self.allocation.on_message_for_ended_job(&envelope);
+            }
+            return;
+        };
+        let effects = job.handle(self.allocation.cx.now, delivery);
+        let (name, notices) = (job.cx.job.name, std::mem::take(&mut job.cx.notices));
+        for effect in effects {
+            match effect {
+                Effect::Answer(ticket, answer) => self.on_answer(index, ticket, answer),
+                effect => self.on_effect(effect),
+            }
+        }
+        notices.into_iter().for_each(|notice| self.on_notice(name, notice));
+    }
+
+    fn collect_from_allocation(&mut self) {
+        loop {
+            self.allocation.cx.take_effects().into_iter().for_each(|effect| self.on_effect(effect));
+            let Some(notice) = self.allocation.cx.notices.pop_front() else { return };
+            self.on_notice(self.allocation.cx.job.name, notice);
+        }
+    }
+
+    fn on_effect(&mut self, mut effect: Effect) {
+        if let Effect::Send { to, message } = &mut effect {
+            let here = self.allocation.cx.me.address();
+            if to.extract_if(.., |node| *node == here).count() > 0 {
+                self.work.push_back(Work::Message(message.clone()));
+            }
+            if to.is_empty() {
+                return;
+            }
+        }
+        self.effects.push_back(effect);
+    }
+
+    /// One job's error may only mean that its own members here have died, so the last has its say.
+    fn on_answer(&mut self, index: Index, ticket: Ticket, answer: Answer) {
+        let Some(request) = self.unanswered.get_mut(&ticket) else { return };
+        request.jobs.retain(|&other| other != index);
+        if !request.is_settled && (answer.is_ok() || request.jobs.is_empty()) {
+            request.is_settled = true;
+            self.effects.push_back(Effect::Answer(ticket, answer));
+        }
+        if request.jobs.is_empty() {
+            self.unanswered.remove(&ticket);
+        }
+    }
+
+    fn on_notice(&mut self, from: Namespace, notice: Notice) {
+        match notice {
+            Notice::OwnState => {
+                let knowing = self.jobs_where(|job| job.cx.remote_job(from).is_some());
+                self.share_states(&knowing, iter::once(from));
+            }
+            Notice::Event(id, event) if self.is_new_event(id) => {
+                self.effects.push_back(Effect::Notify(Notification::Raised(event)))
+            }
+            Notice::Event(..) => {}
+            Notice::Stalled => self.allocation.on_stall(),
+            Notice::Held(proc) => self.allocation.on_held(proc),
+            Notice::AllEnded => self.allocation.on_all_ended(),
+            Notice::Left => self.remove_job(from),
+            Notice::Start(child, map) => {
+                let index = map.name.index;
+                if !self.launched.contains(index.into()) && !self.jobs.contains_key(&index) {
+                    let spec = Arc::new(self.allocation.cx.spec.for_child(*child, map));
+                    self.add_job(spec.clone());
+                    self.effects.push_back(Effect::AddJob(spec));
+                }
+            }
+            Notice::Execute(number, command) => self.execute(number, command),
+            Notice::TimedOut(failure) => self.give(from.index, Delivery::Failure(failure)),
+        }
+    }
+
+    fn execute(&mut self, number: u64, command: Command) {
+        let (mut findings, mut ranks) = (Findings::default(), Vec::<LocalRank>::new());
+        for job in self.jobs.values_mut() {
+            match command {
+                Command::Release => self.effects.extend(job.release_held(&mut findings)),
+                Command::Ps { .. } | Command::Stacks(_) => {
+                    ranks.extend(job.describe(self.allocation.cx.now, &mut findings))
+                }
+                Command::RollCall | Command::ServerUri { .. } => {}
+            }
+        }
+        let findings = Box::new(findings);
+        match command {
+            Command::RollCall | Command::Release => {
+                self.allocation.on_input(Input::Examined(number, findings))
+            }
+            _ => self.effects.push_back(Effect::Examine { number, command, ranks, findings }),
+        }
+    }
+
+    fn is_new_event(&mut self, id: EventId) -> bool {
+        if self.jobs.len() == 1 && self.launched.len() <= 1 {
+            return true;
+        }
+        let delivered =
+            self.events_delivered.get_or_insert_with(|| Box::new(LruCache::unbounded()));
+        if delivered.len() >= EVENTS_REMEMBERED {
+            delivered.pop_lru();
+        }
+        delivered.put(id, ()).is_none()
+    }
+
+    fn remove_job(&mut self, name: Namespace) {
+        let Some(job) = self.jobs.remove(&name.index) else { return };
+        let state = JobState { over: true, ..job.cx.own_state() };
+        for index in self.jobs_where(|_| true) {
+            self.give(index, Delivery::LocalJob(state.clone()));
+        }
+        for ticket in self.unanswered.keys().copied().collect::<Vec<_>>() {
+            self.on_answer(name.index, ticket, Err(Refusal::Unreachable));
+        }
+        self.release_early_messages(name.index);
+        self.effects.push_back(Effect::RemoveJob(name));
+    }
+}
