@@ -30,6 +30,18 @@ impl JobMap {
         IdSet::below(self.size())
     }
 
+    /// Of a job that is spawned on some of this one's nodes.
+    pub fn for_child(
+        &self,
+        name: Namespace,
+        layout: Layout,
+        on: impl Iterator<Item = NodeIndex>,
+    ) -> Self {
+        let (nodes, hosts): (Vec<_>, _) =
+            on.map(|node| (self.nodes.nth(node.0), self.host_name(node).to_owned())).unzip();
+        Self { name, layout, nodes: nodes.into_iter().flatten().collect(), hosts, ..*self }
+    }
+
     /// The first node, which decides how the job ends.
     pub fn leader(&self) -> Address {
         self.address_at(BrokerRank(self.nodes.first().unwrap_or(0)))

@@ -15,7 +15,7 @@ use super::job::events::EventMessage;
 use super::job::health::samples as health_samples;
 use super::job::modex::ModexMessage;
 use super::job::query::QueryMessage;
-use super::job::signals::{SignalMessage, Signalled};
+use super::job::signals::SignalMessage;
 use super::messages::*;
 use crate::model::*;
 
@@ -181,7 +181,7 @@ fn commands(ask: Ask) -> String {
         Partial { round: ask.round, answered: IdSet::one(1), silent: IdSet::one(2), answer };
     let command = Command::Stacks(StackOptions::default());
     let (answered, silent) = (IdSet::one(1), IdSet::default());
-    let signalled = Partial { round: ask.round, answered, silent, answer: Signalled };
+    let signalled = Partial { round: ask.round, answered, silent, answer: () };
     lines([
         SignalMessage::Signal { ask: ask.clone(), ranks: IdSet::one(1), signal: 9 },
         SignalMessage::Signalled { partial: signalled },

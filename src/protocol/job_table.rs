@@ -152,9 +152,7 @@ impl Protocol {
         }
         match input {
             Input::Received(bytes) => self.receive(&bytes),
-            Input::Request(ticket, client, Request::Command { command, silent }) => {
-                self.allocation.on_command(ticket, client, command, silent)
-            }
+            Input::Request(.., Request::Command { .. }) => self.allocation.on_input(input),
             Input::Request(ticket, client, request) => self.admit(ticket, client, request),
             Input::Raised { event, beyond_job } => {
                 self.events_raised += 1;
@@ -192,10 +190,8 @@ impl Protocol {
     fn is_wholly_local(&self, what: &Collective) -> bool {
         what.members.jobs().all(|name| {
             self.job(name).is_some_and(|JobPart { cx, .. }| {
-                what.members
-                    .ranks_of(name, cx.job.size())
-                    .without(&cx.spec.local_ranks())
-                    .is_empty()
+                let members = what.members.ranks_of(name, cx.job.size());
+                members.without(&cx.spec.local_ranks()).is_empty()
             })
         })
     }
@@ -341,9 +337,9 @@ impl Protocol {
                 self.effects.push_back(Effect::Notify(Notification::Raised(event)))
             }
             Notice::Event(..) => {}
-            Notice::Stalled => self.allocation.on_stall(),
-            Notice::Held(proc) => self.allocation.on_held(proc),
-            Notice::AllEnded => self.allocation.on_all_ended(),
+            Notice::Stalled | Notice::Held(_) | Notice::AllEnded => {
+                self.allocation.on_notice(notice)
+            }
             Notice::Left => self.remove_job(from),
             Notice::Start(child, map) => {
                 let index = map.name.index;

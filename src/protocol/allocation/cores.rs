@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 
 use crate::model::{
     Allocation, BrokerRank, Endpoint, Failure, IdSet, JobMap, Mapping, Namespace, NodeIndex,
@@ -74,13 +74,7 @@ impl CoreAccount {
         let Placement { nodes, layout, oversubscribed, .. } =
             self.place(cx, spawn, &running, |_| true)?;
         let nodes = nodes.iter().map(|&(place, _)| NodeIndex(place as u32));
-        let map = Arc::new(JobMap {
-            name: spawn.name,
-            layout,
-            nodes: nodes.clone().filter_map(|node| Some(cx.job.broker_of(node)?.0)).collect(),
-            hosts: nodes.map(|node| cx.job.host_name(node).to_owned()).collect(),
-            ..*cx.job
-        });
+        let map = Arc::new(cx.job.for_child(spawn.name, layout, nodes));
         let mut first = 0;
         let running = spawn.programs.iter().map(|(ranks, mapping)| {
             first += ranks;
@@ -101,33 +95,27 @@ impl CoreAccount {
         counts: impl Fn(Namespace) -> bool,
     ) -> Result<Placement> {
         let mut idle: Vec<_> = self.allocation.idle_beside(&cx.job.layout, running).collect();
-        for PlacedChild { map, running, .. } in
-            self.children.values().filter(|child| counts(child.map.name))
-        {
+        let counted = self.children.values().filter(|child| counts(child.map.name));
+        for PlacedChild { map, running, .. } in counted {
             for (node, broker) in map.node_indexes().zip(map.nodes.iter()) {
                 let ranks = map.ranks_of(node);
                 let taken = running.iter().map(|(own, each)| {
                     i64::from(own.intersection(&ranks).len()) * i64::from(*each)
                 });
-                if let Some(idle) = cx
-                    .job
-                    .node_at(BrokerRank(broker))
-                    .and_then(|node| idle.get_mut(node.0 as usize))
-                {
+                let own_node = cx.job.node_at(BrokerRank(broker));
+                if let Some(idle) = own_node.and_then(|node| idle.get_mut(node.0 as usize)) {
                     *idle -= taken.sum::<i64>();
                 }
             }
         }
-        let nodes = (0..)
-            .zip(idle)
-            .zip(&self.allocation.nodes)
-            .filter(|((node, _), _)| !self.lost.contains(*node));
-        let (indexes, candidates): (Vec<u32>, Vec<_>) = nodes
-            .map(|((node, idle), (host, _))| {
+        let (mut indexes, mut candidates) = (Vec::new(), Vec::new());
+        for ((node, idle), (host, _)) in (0..).zip(idle).zip(&self.allocation.nodes) {
+            if !self.lost.contains(node) {
                 let names = vec![cx.job.host_name(NodeIndex(node)).to_owned(), host.clone()];
-                (node, Candidate { names, free_cores: idle.max(0) as u32 })
-            })
-            .unzip();
+                indexes.push(node);
+                candidates.push(Candidate { names, free_cores: idle.max(0) as u32 });
+            }
+        }
         let directory = Directory::of(&candidates);
         if let Some(host) =
             spawn.programs.iter().find_map(|(_, mapping)| directory.first_unknown(mapping))
@@ -138,13 +126,10 @@ impl CoreAccount {
             spawn.programs.iter().map(|(ranks, mapping)| Program { ranks: Some(*ranks), mapping });
         let near = cx.job.node_at(spawn.spawner.broker()).map_or(0, |node| node.0);
         let first = indexes.partition_point(|&node| node < near);
-        match placement::place(&programs.collect::<Vec<_>>(), &candidates, first) {
-            Ok(mut placement) => {
-                placement.nodes.iter_mut().for_each(|(place, _)| *place = indexes[*place] as usize);
-                Ok(placement)
-            }
-            Err(error) => bail!("on the job's idle cores, {error:#} ({CURE})"),
-        }
+        let mut placement = placement::place(&programs.collect::<Vec<_>>(), &candidates, first)
+            .map_err(|error| anyhow!("on the job's idle cores, {error:#} ({CURE})"))?;
+        placement.nodes.iter_mut().for_each(|(place, _)| *place = indexes[*place] as usize);
+        Ok(placement)
     }
 
     /// The jobs that a spawn descends from will not end while it waits.
@@ -206,10 +191,8 @@ impl CoreAccount {
             let is_doomed = abandoned || spawner.broker() == broker;
             if is_doomed {
                 let nodes = map.nodes.iter().map(|node| map.endpoint_at(BrokerRank(node)));
-                cx.send_to_all(
-                    nodes.collect(),
-                    LifecycleMessage::Kill { failure: failure.clone(), abandoned },
-                );
+                let kill = LifecycleMessage::Kill { failure: failure.clone(), abandoned };
+                cx.send_to_all(nodes.collect(), kill);
                 cx.send(*spawner, ChildrenMessage::Ended { name, failure: Some(failure.clone()) });
             }
             if spawner.broker() == broker {

@@ -52,23 +52,18 @@ impl Descendants {
         let name = state.map.name;
         let Some(record) = self.unended.get_mut(&name) else { return };
         cx.send(record.spawner, ChildrenMessage::Started { map: state.map.clone() });
-        record.state = Some(state);
-        cx.send_to_all(
-            std::mem::take(&mut record.askers),
-            RemoteJobsMessage::State { job: name, state: record.state.clone() },
-        );
+        record.state = Some(state.clone());
+        let message = RemoteJobsMessage::State { job: name, state: Some(state) };
+        cx.send_to_all(std::mem::take(&mut record.askers), message);
     }
 
     pub fn on_locate(&mut self, cx: &mut Context, from: Endpoint, job: Namespace) {
         match self.unended.get_mut(&job) {
             Some(record) if record.state.is_none() => record.askers.push(from),
-            record => cx.send(
-                from,
-                RemoteJobsMessage::State {
-                    job,
-                    state: record.and_then(|record| record.state.clone()),
-                },
-            ),
+            record => {
+                let state = record.and_then(|record| record.state.clone());
+                cx.send(from, RemoteJobsMessage::State { job, state })
+            }
         }
     }
 

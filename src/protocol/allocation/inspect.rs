@@ -74,9 +74,15 @@ struct PendingCommand {
     is_roll_call: bool,
 }
 
+impl PendingCommand {
+    fn new(command: Command, recipient: Recipient, silent: IdSet) -> Self {
+        Self { is_roll_call: matches!(command, Command::Stacks(_)), command, recipient, silent }
+    }
+}
+
 /// Who gets the outcome of a command.
 #[derive(Clone, Copy)]
-enum Recipient {
+pub enum Recipient {
     Client(Ticket, Client),
     /// The job's output, after this line.
     Output(&'static str),
@@ -112,21 +118,6 @@ impl Inspection {
         }
     }
 
-    pub fn on_request(
-        &mut self,
-        cx: &mut Context,
-        ticket: Ticket,
-        client: Client,
-        command: Command,
-        silent: IdSet,
-    ) {
-        self.begin(cx, command, Recipient::Client(ticket, client), silent);
-    }
-
-    pub fn release_held(&mut self, cx: &mut Context) {
-        self.begin(cx, Command::Release, Recipient::Nobody, IdSet::default());
-    }
-
     /// The rank's MPI process may be a child of the one that we have started, so its id is looked up.
     pub fn on_held(&mut self, cx: &mut Context, proc: Proc) {
         let others = cx.job.nodes.without(&IdSet::one(cx.me.node));
@@ -144,12 +135,8 @@ impl Inspection {
             };
             cx.log(Level::Warning, advice);
         } else if !self.is_printing() {
-            self.begin(
-                cx,
-                stacks(),
-                Recipient::Output("the ranks during that wait:"),
-                IdSet::default(),
-            );
+            let recipient = Recipient::Output("the ranks during that wait:");
+            self.begin(cx, stacks(), recipient, IdSet::default());
         }
     }
 
@@ -165,9 +152,8 @@ impl Inspection {
     }
 
     /// The nodes with the `silent` broker ranks are left out.
-    fn begin(&mut self, cx: &mut Context, command: Command, recipient: Recipient, silent: IdSet) {
-        let is_roll_call = matches!(command, Command::Stacks(_));
-        self.ask(cx, PendingCommand { command, recipient, silent, is_roll_call });
+    pub fn begin(&mut self, cx: &mut Context, command: Command, to: Recipient, silent: IdSet) {
+        self.ask(cx, PendingCommand::new(command, to, silent));
         self.take_gathered(cx);
     }
 
@@ -213,11 +199,7 @@ impl Inspection {
         let due = self.at_time_limit.take_if(|(time, _)| *time <= cx.now);
         let recipient = Recipient::Output("the ranks as the time limit comes:");
         for command in due.into_iter().flat_map(|(_, commands)| commands) {
-            let is_roll_call = matches!(command, Command::Stacks(_));
-            self.ask(
-                cx,
-                PendingCommand { command, recipient, silent: IdSet::default(), is_roll_call },
-            );
+            self.ask(cx, PendingCommand::new(command, recipient, IdSet::default()));
         }
         self.gather.on_timers(cx);
         self.take_gathered(cx);
@@ -253,10 +235,9 @@ impl Inspection {
             }
             Recipient::Output(heading) => {
                 report.jobs[0].id = Some(cx.spec.label.clone());
-                let form = if let Command::Stacks(_) = command {
-                    report::as_tree
-                } else {
-                    report::as_table
+                let form = match command {
+                    Command::Stacks(_) => report::as_tree,
+                    _ => report::as_table,
                 };
                 for line in [heading].into_iter().chain(form(&report).lines()) {
                     cx.log(Level::Warning, line.to_owned());

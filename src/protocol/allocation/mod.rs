@@ -15,14 +15,12 @@ use super::engine::deadlines::earliest;
 use super::engine::wire::{Envelope, Feature};
 use super::engine::{Context, Effect, Notice};
 use super::messages::{AllocationMessage, RemoteJobsMessage};
-use crate::model::{
-    Client, Command, Endpoint, IdSet, Input, NodeSpec, Notification, Proc, Ticket, Time,
-};
+use crate::model::{Command, Endpoint, IdSet, Input, NodeSpec, Notification, Request, Time};
 use cores::CoreAccount;
 use descendants::Descendants;
 pub use descendants::MAX_CHILDREN;
 use event_log::EventLog;
-use inspect::Inspection;
+use inspect::{Inspection, Recipient};
 use names::NameService;
 
 pub struct AllocationPart {
@@ -39,12 +37,9 @@ pub struct AllocationPart {
 
 impl AllocationPart {
     pub fn new(cx: Context, node: &NodeSpec) -> Self {
+        let allocation = if cx.is_leader() { node.allocation.clone() } else { Default::default() };
         Self {
-            cores: CoreAccount::new(if cx.is_leader() {
-                node.allocation.clone()
-            } else {
-                Default::default()
-            }),
+            cores: CoreAccount::new(allocation),
             release_at: None,
             descendants: Descendants::default(),
             names: NameService::default(),
@@ -67,26 +62,26 @@ impl AllocationPart {
             }
             Input::Examined(number, findings) => self.inspection.on_examined(cx, number, *findings),
             Input::TimeLeft(left) => self.inspection.on_time_left(cx, left),
-            Input::ReleaseHeld => self.inspection.release_held(cx),
+            Input::ReleaseHeld => {
+                self.inspection.begin(cx, Command::Release, Recipient::Nobody, IdSet::default())
+            }
+            Input::Request(ticket, client, Request::Command { command, silent }) => {
+                self.inspection.begin(cx, command, Recipient::Client(ticket, client), silent)
+            }
             // The job table gives the rest to the jobs.
             _ => {}
         }
     }
 
-    pub fn on_command(&mut self, ticket: Ticket, client: Client, command: Command, silent: IdSet) {
-        self.inspection.on_request(&mut self.cx, ticket, client, command, silent);
-    }
-
-    pub fn on_stall(&mut self) {
-        self.inspection.on_stall(&mut self.cx);
-    }
-
-    pub fn on_held(&mut self, proc: Proc) {
-        self.inspection.on_held(&mut self.cx, proc);
-    }
-
-    pub fn on_all_ended(&mut self) {
-        self.release_at = Some(self.names.needed_until(&self.cx));
+    pub fn on_notice(&mut self, notice: Notice) {
+        let cx = &mut self.cx;
+        match notice {
+            Notice::Stalled => self.inspection.on_stall(cx),
+            Notice::Held(proc) => self.inspection.on_held(cx, proc),
+            Notice::AllEnded => self.release_at = Some(self.names.needed_until(cx)),
+            // The job table sees to the rest.
+            _ => {}
+        }
     }
 
     pub fn on_message(&mut self, envelope: &Envelope) -> Result<()> {

@@ -214,14 +214,8 @@ impl Context {
 
     pub fn own_state(&self) -> JobState {
         let (map, dead, failure) = (self.job.clone(), self.dead.clone(), self.failure.clone());
-        JobState {
-            map,
-            series: self.series,
-            dead,
-            endings: self.endings.clone(),
-            over: self.over,
-            failure,
-        }
+        let (series, endings, over) = (self.series, self.endings.clone(), self.over);
+        JobState { map, series, dead, endings, over, failure }
     }
 
     /// In the tree that joins those of this job's nodes that have these broker ranks.
@@ -315,10 +309,8 @@ impl Context {
     }
 
     /// Sends a message on in its sender's name, which takes no copy of it.
-    pub fn pass_on(&mut self, mut to: Vec<Endpoint>, envelope: &Envelope) {
-        if let Err(error) = self.post_bytes(&mut to, envelope.header, envelope.whole.clone()) {
-            self.fail(Failure::new(format!("{error:#}")));
-        }
+    pub fn pass_on(&mut self, to: Vec<Endpoint>, envelope: &Envelope) {
+        self.post_or_fail(to, envelope.header, Ok(envelope.whole.clone()));
     }
 
     fn spread(&mut self, encode: impl FnOnce(Header) -> Result<Bytes>) {
@@ -337,15 +329,17 @@ impl Context {
 
     fn post(
         &mut self,
-        mut to: Vec<Endpoint>,
+        to: Vec<Endpoint>,
         relay: bool,
         encode: impl FnOnce(Header) -> Result<Bytes>,
     ) {
         let Some(first) = to.first() else { return };
         let header = Header { from: self.me, to: first.job.index, series: self.series, relay };
-        if let Err(error) =
-            encode(header).and_then(|message| self.post_bytes(&mut to, header, message))
-        {
+        self.post_or_fail(to, header, encode(header));
+    }
+
+    fn post_or_fail(&mut self, mut to: Vec<Endpoint>, header: Header, message: Result<Bytes>) {
+        if let Err(error) = message.and_then(|message| self.post_bytes(&mut to, header, message)) {
             self.fail(Failure::new(format!("{error:#}")));
         }
     }

@@ -7,6 +7,7 @@
 //!
 //! A node thus handles one message for each child, however many nodes there are.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
@@ -168,21 +169,16 @@ impl<T: Gatherable> Gather<T> {
                 let Patience { transit, work } = asking.patience;
                 let margin = transit / (cx.overlay.max_depth() + 2);
                 let (brokers, limit) = (asking.unreached(), work + transit - margin);
-                cx.send(
-                    root,
-                    T::ask(Ask { round, brokers, limit, margin }, asking.question.clone()),
-                );
+                let ask = Ask { round, brokers, limit, margin };
+                cx.send(root, T::ask(ask, asking.question.clone()));
                 self.timers.set(Timer::Asking(round.number), cx.after(work + transit));
                 self.asking.insert(round.number, asking);
             }
             _ => {
                 self.timers.cancel(Timer::Asking(round.number));
-                let silent = asking.brokers.without(&asking.so_far.answered);
-                self.results.push_back(Gathered {
-                    number: round.number,
-                    answer: asking.so_far.answer,
-                    silent,
-                });
+                let Partial { answered, answer, .. } = asking.so_far;
+                let silent = asking.brokers.without(&answered);
+                self.results.push_back(Gathered { number: round.number, answer, silent });
             }
         }
     }
@@ -229,12 +225,11 @@ impl<T: Gatherable> Gather<T> {
             if branch.unanswered.is_empty() {
                 self.close_branch(cx, round);
             }
-        } else if self
-            .asking
-            .get(&round.number)
-            .is_some_and(|own| own.so_far.round == round && own.root() == Some(from))
-            && let Some(mut asking) = self.asking.remove(&round.number)
+        } else if let Entry::Occupied(own) = self.asking.entry(round.number)
+            && own.get().so_far.round == round
+            && own.get().root() == Some(from)
         {
+            let mut asking = own.remove();
             asking.so_far.merge(partial);
             self.next_round(cx, asking);
         }

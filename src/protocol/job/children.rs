@@ -248,10 +248,8 @@ impl Children {
     }
 
     pub fn time_out(&mut self, cx: &mut Context, ticket: Ticket) {
-        let within = format!(
-            "within {} s (pmix.spawn-timeout)",
-            cx.spec.options.spawn_timeout.as_secs_f64()
-        );
+        let seconds = cx.spec.options.spawn_timeout.as_secs_f64();
+        let within = format!("within {seconds} s (pmix.spawn-timeout)");
         if let Some(spawn) = self.unnamed.remove(&ticket) {
             let cause = format!("the job's first node did not answer {within}");
             refuse(cx, ticket, &label(&spawn), &cause, Refusal::Timeout);
@@ -304,11 +302,9 @@ impl Children {
                 Stage::Unplaced(_) => self.give_up(cx, name, note, Refusal::CannotStart),
                 Stage::Separate => cx.emit(Effect::Cancel(name)),
                 Stage::Inside(leader) => {
-                    let failure = Failure::new(note);
-                    cx.tell_jobs(
-                        vec![leader],
-                        LifecycleMessage::Kill { failure, abandoned: false },
-                    );
+                    let kill =
+                        LifecycleMessage::Kill { failure: Failure::new(note), abandoned: false };
+                    cx.tell_jobs(vec![leader], kill);
                 }
             }
         }
@@ -332,10 +328,8 @@ impl Children {
             // A child can end before the message that it has started arrives.
             (Some(ticket), None) => cx.answer(ticket, Ok(Reply::Spawned(name))),
             (None, Some(failure)) if !child.cancelled && cx.termination().is_none() => {
-                cx.log(
-                    Level::Error,
-                    format!("{} as job {name}, failed: {}", child.label, failure.note),
-                );
+                let text = format!("{} as job {name}, failed: {}", child.label, failure.note);
+                cx.log(Level::Error, text);
                 status = Some(failure.status);
             }
             (None, _) => {}

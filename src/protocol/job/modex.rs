@@ -81,13 +81,8 @@ impl Modex {
                 // Until the rank's first commit, nothing else clears away gets that have timed out.
                 gets.retain(|get| !get.has_timeout || cx.now < get.patient_until);
                 let patient_until = cx.after(timeout.unwrap_or(KEY_PATIENCE));
-                gets.push(RemoteGet {
-                    from,
-                    ticket,
-                    key,
-                    patient_until,
-                    has_timeout: timeout.is_some(),
-                });
+                let has_timeout = timeout.is_some();
+                gets.push(RemoteGet { from, ticket, key, patient_until, has_timeout });
                 if self.reading.insert(rank) {
                     read(cx, ranks, rank);
                 }
@@ -139,14 +134,10 @@ impl Modex {
                 // Ending the job names the failed rank, where an error would have the asker abort.
                 ranks.report_needed(cx, rank);
             } else if over {
-                let data = read.data.clone();
-                cx.send(
-                    from,
-                    data.map_or(ModexMessage::NotFound { ticket }, |data| ModexMessage::Data {
-                        ticket,
-                        data,
-                    }),
-                );
+                match read.data.clone() {
+                    Some(data) => cx.send(from, ModexMessage::Data { ticket, data }),
+                    None => cx.send(from, ModexMessage::NotFound { ticket }),
+                }
             }
             !over
         });

@@ -22,6 +22,7 @@ use crate::protocol::messages::AllocationMessage;
 
 /// A node may have been lost or stopped, which is when tools ask.
 pub const TIME_LIMIT: Duration = Duration::from_secs(10);
+const PATIENCE: Patience = Patience::within(TIME_LIMIT);
 
 messages! {
     QueryMessage of Query {
@@ -83,14 +84,7 @@ impl Queries {
                 } else {
                     cx.brokers_with_survivors(&map, &map.all_ranks())
                 };
-                self.proc_tables.begin(
-                    cx,
-                    ticket,
-                    map.key(),
-                    brokers,
-                    (),
-                    Patience::within(TIME_LIMIT),
-                );
+                self.proc_tables.begin(cx, ticket, map.key(), brokers, (), PATIENCE);
                 self.answer_gathered(cx);
             }
             _ => self.answer_from(cx, ticket, &[map]),

@@ -133,10 +133,8 @@ impl RemoteJobs {
 
     pub fn pass_on(&self, cx: &mut Context, job: Namespace, state: Option<JobState>) {
         let subscribers = self.subscribers.get(&job).into_iter().flatten().copied();
-        cx.send_to_all(
-            subscribers.filter(|&node| node != cx.me).collect(),
-            RemoteJobsMessage::State { job, state },
-        );
+        let others = subscribers.filter(|&node| node != cx.me).collect();
+        cx.send_to_all(others, RemoteJobsMessage::State { job, state });
     }
 
     /// For a job with ranks on this node, whose later states come this way too.
@@ -222,10 +220,8 @@ impl RemoteJobs {
         let Some(failure) = &state.failure else { return };
         // A spawned job's failure is logged by the node that started it.
         if cx.is_leader() && job.home != cx.job.name.home {
-            cx.log(
-                Level::Warning,
-                format!("job {job}, which this job has met, failed: {}", failure.note),
-            );
+            let text = format!("job {job}, which this job has met, failed: {}", failure.note);
+            cx.log(Level::Warning, text);
         }
         if !cx.job.fault_tolerant {
             self.timers.set_unless_sooner((job, Timer::ConnectedGrace), cx.after(CONNECTED_GRACE));

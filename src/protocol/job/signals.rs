@@ -6,8 +6,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::health::LocalRanks;
 use crate::model::{Endpoint, IdSet, JobKey, Members, Refusal, Reply, Ticket, Time};
 use crate::protocol::engine::wire::{Message, messages};
@@ -18,15 +16,12 @@ const PATIENCE: Patience = Patience::within(Duration::from_secs(2));
 messages! {
     SignalMessage of Signals {
         1 => Signal { ask: Ask, ranks: IdSet, signal: i32 },
-        2 => Signalled { partial: Partial<Signalled> },
+        2 => Signalled { partial: Partial<()> },
     }
 }
 
 /// The gather itself tells which nodes have given the signal.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Signalled;
-
-impl Gatherable for Signalled {
+impl Gatherable for () {
     type Question = (IdSet, i32);
 
     fn merge(&mut self, _: Self) {}
@@ -42,7 +37,7 @@ impl Gatherable for Signalled {
 
 #[derive(Default)]
 pub struct Signals {
-    gather: Gather<Signalled>,
+    gather: Gather<()>,
     pending: BTreeMap<Ticket, PendingSignal>,
 }
 
@@ -102,7 +97,7 @@ impl Signals {
         match message {
             SignalMessage::Signal { ask, ranks, signal } => {
                 local.signal(cx, |rank| ranks.contains(rank), signal);
-                self.gather.on_ask(cx, from, ask, (ranks, signal), Signalled);
+                self.gather.on_ask(cx, from, ask, (ranks, signal), ());
             }
             SignalMessage::Signalled { partial } => self.gather.on_partial(cx, from, partial),
         }

@@ -115,7 +115,9 @@ impl NameService {
             NamesMessage::RemoteNames { search, found } => {
                 self.on_remote_names(cx, from, search, found)
             }
-            NamesMessage::NamesChanged {} => self.on_names_changed(from),
+            NamesMessage::NamesChanged {} => {
+                self.lookups.values_mut().for_each(|search| _ = search.exhausted.remove(&from))
+            }
             NamesMessage::Unread { names } => self.on_unread(cx, names),
         }
     }
@@ -186,12 +188,6 @@ impl NameService {
         cx.send_to_all(homes.into_iter().collect(), NamesMessage::NamesChanged {});
     }
 
-    fn on_names_changed(&mut self, home: Endpoint) {
-        for search in self.lookups.values_mut() {
-            search.exhausted.remove(&home);
-        }
-    }
-
     fn retry_all(&mut self, cx: &mut Context) {
         for id in self.lookups.keys().copied().collect::<Vec<_>>() {
             self.try_to_answer(cx, id, false);
@@ -203,21 +199,16 @@ impl NameService {
         let Some(search) = self.lookups.get_mut(&id) else { return };
         let publisher = self.store.publisher_for(&search.lookup);
         search.add(self.store.read(&search.lookup, search.from.broker(), publisher));
-        let Some(PendingLookup { lookup: Lookup { asker, keys, wait_for, .. }, found, .. }) =
-            self.lookups.get(&id)
-        else {
-            return;
-        };
+        let PendingLookup { lookup: Lookup { asker, keys, wait_for, .. }, found, .. } =
+            &self.lookups[&id];
         let paired = found.iter().any(|name| name.key.ends_with(ACCEPT));
         let outcome = if keys.is_empty() || (1..=found.len()).contains(wait_for) {
             Ok(())
         } else if *wait_for > 0
             && keys.iter().any(|key| self.owner_of(key) == Some(&PortOwner::Ended))
         {
-            cx.log(
-                Level::Error,
-                format!("{asker} waited to meet a job that has ended without connecting"),
-            );
+            let text = format!("{asker} waited to meet a job that has ended without connecting");
+            cx.log(Level::Error, text);
             Err(Refusal::Unreachable)
         } else if !last_try {
             return;
@@ -248,6 +239,12 @@ impl NameService {
         self.lookups.remove(&id)
     }
 
+    fn end_lookups_of(&mut self, is_gone: impl Fn(Proc) -> bool) {
+        for id in self.lookups_where(|search| is_gone(search.lookup.asker)) {
+            self.end_lookup(id);
+        }
+    }
+
     fn lookups_where(&self, matches: impl Fn(&PendingLookup) -> bool) -> Vec<LookupId> {
         self.lookups.iter().filter(|(_, search)| matches(search)).map(|(&id, _)| id).collect()
     }
@@ -259,18 +256,15 @@ impl NameService {
             match timer {
                 Timer::Timeout if search.lookup.wait_for > 0 => self.try_to_answer(cx, id, true),
                 Timer::Timeout => {
-                    cx.log(
-                        Level::Warning,
-                        format!("a lookup by {asker} timed out waiting for {}", search.awaited()),
-                    );
+                    let text =
+                        format!("a lookup by {asker} timed out waiting for {}", search.awaited());
+                    cx.log(Level::Warning, text);
                     self.answer(cx, id, Err(Refusal::Timeout));
                 }
                 Timer::StallWarning => {
                     let seconds = cx.spec.options.stall_warning.as_secs_f64();
-                    cx.warn_of_stall(format!(
-                        "{asker} has waited {seconds} s for {}",
-                        search.awaited()
-                    ));
+                    let awaited = search.awaited();
+                    cx.warn_of_stall(format!("{asker} has waited {seconds} s for {awaited}"));
                 }
                 Timer::AskOtherJobs => {
                     search.wants_job_list = true;
@@ -310,10 +304,8 @@ impl NameService {
                 }
             }
             let (lookup, broker) = (search.lookup.clone(), search.from.broker());
-            cx.send_to_all(
-                to,
-                NamesMessage::RemoteLookup { search: id, lookup, broker, publisher },
-            );
+            let message = NamesMessage::RemoteLookup { search: id, lookup, broker, publisher };
+            cx.send_to_all(to, message);
             self.timers.set((id, Timer::AskOtherJobs), cx.after(search.next_pause()));
         }
     }
@@ -327,10 +319,8 @@ impl NameService {
             {
                 self.timers.set((id, Timer::AskOtherJobs), cx.after(search.next_pause()));
             } else {
-                cx.log(
-                    Level::Error,
-                    format!("cannot look a name up in the user's other jobs: {cause}"),
-                );
+                let text = format!("cannot look a name up in the user's other jobs: {cause}");
+                cx.log(Level::Error, text);
                 self.answer(cx, id, Err(Refusal::Unreachable));
             }
         }
@@ -381,9 +371,7 @@ impl NameService {
     fn on_rank_exited(&mut self, proc: Proc) {
         self.store
             .remove(|name| name.publisher == proc && name.persistence == Persistence::Process);
-        for id in self.lookups_where(|search| search.lookup.asker == proc) {
-            self.end_lookup(id);
-        }
+        self.end_lookups_of(|asker| asker == proc);
     }
 
     /// Until when the job's nodes should stay after its ranks have ended. Another job may be between
@@ -418,9 +406,7 @@ impl NameService {
     pub fn on_child_ended(&mut self, cx: &mut Context, job: Namespace, port: Option<String>) {
         self.store
             .remove(|name| name.publisher.job == job && name.persistence != Persistence::FirstRead);
-        for id in self.lookups_where(|search| search.lookup.asker.job == job) {
-            self.end_lookup(id);
-        }
+        self.end_lookups_of(|asker| asker.job == job);
         if let Some(port) = port {
             self.note_port(port, PortOwner::Ended);
         }

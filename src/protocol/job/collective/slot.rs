@@ -144,11 +144,9 @@ impl Slot {
 
     /// A caller whose own time-out is about to end the wait gets that instead.
     pub fn give_up(&mut self, cx: &Context, gone: Rank) {
+        let is_far = |deadline| deadline > cx.after(TIMEOUT_NEAR);
         if let Some(entry) = self.entries.front_mut()
-            && cx
-                .requests
-                .time_of(entry.ticket)
-                .is_none_or(|deadline| deadline > cx.after(TIMEOUT_NEAR))
+            && cx.requests.time_of(entry.ticket).is_none_or(is_far)
         {
             entry.quitting.get_or_insert(Quit::Gone(gone));
         }
@@ -237,10 +235,8 @@ impl Slot {
             // Another job has ended, or all of this node's members have died.
             Err(refusal) => {
                 let (last_round, highest_stamp) = (self.last_round.take(), self.highest_stamp);
-                for entry in
-                    std::mem::replace(self, Self { last_round, highest_stamp, ..Self::default() })
-                        .entries
-                {
+                let emptied = Self { last_round, highest_stamp, ..Self::default() };
+                for entry in std::mem::replace(self, emptied).entries {
                     cx.answer(entry.ticket, Err(refusal));
                 }
             }
