@@ -16,8 +16,9 @@ use crate::model::{Ending, Failure, Namespace, Notification, Proc};
 pub fn give(library: &'static Library, notification: Notification) -> Result<()> {
     match notification {
         Notification::Raised(event) => {
-            let attributes = Unpacked::new(library, &event.attributes)?;
-            notify(library, event.code, event.source, event.range, attributes.into())
+            let mut infos = Infos::default();
+            infos.append(Unpacked::new(library, &event.attributes)?);
+            notify(library, event.code, event.source, event.range, infos)
         }
         Notification::Death { to, dead, ending } => death(library, dead, ending, to),
         Notification::JobDeath { to, dead, size } => job_death(library, dead, size, to),

@@ -6,13 +6,12 @@ use bytes::Bytes;
 use flux_pmix_libpmix::sys::*;
 use flux_pmix_libpmix::{serves_groups, version_text};
 
-use super::directives::check_required;
 use super::group_info;
-use super::request::submit;
+use super::request::{check_required, submit, unsupported};
 use crate::model::{Client, Collective, Kind, Level, Refusal, Reply, Request};
 use crate::pmix::completion::{Completion, joined, status_of};
 use crate::pmix::guard::catch_panic;
-use crate::pmix::inbox::{Upcall, post};
+use crate::pmix::inbox::log;
 use crate::pmix::library::Library;
 use crate::pmix::sockets::{self, Reported};
 use crate::pmix::values::infos::Infos;
@@ -90,11 +89,8 @@ pub unsafe extern "C" fn connect<const CONNECT: bool>(
     catch_panic(SUCCESS, || {
         // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
         let (procs, infos, done) = unsafe {
-            (
-                view::slice(procs, proc_count),
-                View::new(infos, info_count),
-                Completion::status(callback, data),
-            )
+            let done = Completion::status(callback, data);
+            (view::slice(procs, proc_count), View::new(infos, info_count), done)
         };
         submit_collective(done, data, infos, || {
             barrier(if CONNECT { Kind::Connect } else { Kind::Disconnect }, procs, infos)
@@ -106,8 +102,7 @@ fn barrier(kind: Kind, procs: &[pmix_proc_t], infos: View) -> Result<(Collective
     check_required(&kind.to_string(), infos, &COLLECTIVE_DIRECTIVES)?;
     if infos.timeout().is_some() && kind != Kind::Disconnect && !sockets::is_observing() {
         let text = format!("refused {kind}: its PMIX_TIMEOUT needs the hook on libpmix's sockets");
-        post(Upcall::Log(Level::Error, text));
-        return Err(Refusal::NotSupported);
+        return unsupported(text);
     }
     let what = Collective { kind, members: view::members(procs)? };
     Ok((what, Bytes::new()))
@@ -143,29 +138,24 @@ pub unsafe extern "C" fn group(
             }
         };
         // SAFETY: the callback is this upcall's, and we return success.
-        submit_collective(
-            unsafe { Completion::infos(callback, data, describe) },
-            data,
-            infos,
-            || {
-                check_group_format()?;
-                let kind = Kind::Group(name.unwrap_or_default());
-                if !group_info::is_served() {
-                    return barrier(kind, procs, infos);
-                }
-                let known = [&COLLECTIVE_DIRECTIVES[..], &[PMIX_GROUP_INFO]].concat();
-                check_required(&kind.to_string(), infos, &known)?;
-                let data = group_info::pack(infos).map_err(log_lost_group_info);
-                let data = data.map_err(|()| Refusal::BadParameter)?;
-                let what = Collective { kind, members: view::members(procs)? };
-                Ok((what, data))
-            },
-        )
+        let done = unsafe { Completion::infos(callback, data, describe) };
+        submit_collective(done, data, infos, || {
+            check_group_format()?;
+            let kind = Kind::Group(name.unwrap_or_default());
+            if !group_info::is_served() {
+                return barrier(kind, procs, infos);
+            }
+            let known = [&COLLECTIVE_DIRECTIVES[..], &[PMIX_GROUP_INFO]].concat();
+            check_required(&kind.to_string(), infos, &known)?;
+            let data = group_info::pack(infos).map_err(log_lost_group_info);
+            let data = data.map_err(|()| Refusal::BadParameter)?;
+            Ok((Collective { kind, members: view::members(procs)? }, data))
+        })
     })
 }
 
 fn log_lost_group_info(error: anyhow::Error) {
-    post(Upcall::Log(Level::Error, format!("cannot pass PMIX_GROUP_INFO on: {error:#}")));
+    log(Level::Error, format!("cannot pass PMIX_GROUP_INFO on: {error:#}"));
 }
 
 /// A client that misreads the answer would hang, or give all its communicators one id; see
@@ -178,10 +168,8 @@ fn check_group_format() -> Result<(), Refusal> {
         return Ok(());
     };
     let (server, client) = (version_text(server), version_text(client));
-    let text = format!(
+    unsupported(format!(
         "MPI Sessions need PMIx groups, which this job's OpenPMIx {server} cannot serve to ranks that use {client}; \
          name the ranks' own libpmix with -o pmix.library=PATH"
-    );
-    post(Upcall::Log(Level::Error, text));
-    Err(Refusal::NotSupported)
+    ))
 }

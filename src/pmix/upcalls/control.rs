@@ -4,8 +4,7 @@ use std::ffi::{CStr, c_void};
 
 use flux_pmix_libpmix::sys::*;
 
-use super::directives::check_required;
-use super::request::submit;
+use super::request::{check_required, submit};
 use crate::model::{Client, Refusal, Request};
 use crate::pmix::completion::Completion;
 use crate::pmix::guard::catch_panic;

@@ -6,7 +6,6 @@
 
 mod collective;
 mod control;
-mod directives;
 mod events;
 mod group_info;
 mod health;

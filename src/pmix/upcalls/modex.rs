@@ -6,8 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use flux_pmix_libpmix::sys::*;
 
-use super::directives::check_required;
-use super::request::submit;
+use super::request::{check_required, submit};
 use crate::model::{Client, Namespace, Request};
 use crate::pmix::completion::Completion;
 use crate::pmix::guard::catch_panic;

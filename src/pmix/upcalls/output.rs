@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use flux_pmix_libpmix::sys::*;
 
-use super::directives::check_required;
+use super::request::check_required;
 use crate::model::{Client, Level, Refusal, Reply, Stream};
 use crate::pmix::completion::Completion;
 use crate::pmix::guard::catch_panic;

@@ -4,15 +4,14 @@ use std::ffi::{CStr, c_char, c_void};
 
 use flux_pmix_libpmix::sys::*;
 
-use super::directives::check_required;
-use super::request::submit;
+use super::request::{check_required, is_among, submit};
 use crate::model::{
     Answer, Client, Level, Lookup, NameRequest, Persistence, Published, Refusal, Reply, Request,
     Scope,
 };
 use crate::pmix::completion::{Completion, status_of};
 use crate::pmix::guard::catch_panic;
-use crate::pmix::inbox::{Upcall, post};
+use crate::pmix::inbox::log;
 use crate::pmix::library::Library;
 use crate::pmix::values::view::{self, Unpacked, View};
 
@@ -53,9 +52,8 @@ pub unsafe extern "C" fn publish(
             for (_, directive) in infos.each().filter(|(key, _)| key.starts_with("pmix.")) {
                 check_required("PMIx_Publish", directive, &DIRECTIVES)?;
             }
-            let is_directive =
-                |key: &str| DIRECTIVES.iter().any(|known| known.to_bytes() == key.as_bytes());
-            let names = infos.each().filter(|(key, _)| !key.is_empty() && !is_directive(key));
+            let names =
+                infos.each().filter(|(key, _)| !key.is_empty() && !is_among(key, &DIRECTIVES));
             let names = names.map(|(key, name)| {
                 let packed = name.pack().map_err(|_| Refusal::BadParameter)?;
                 Ok(Published { key, packed, text: name.text(), publisher, scope, persistence })
@@ -86,10 +84,7 @@ pub unsafe extern "C" fn lookup(
             let (status, values) = match unpack(&answer) {
                 Ok(values) => (status_of(&answer), values),
                 Err(error) => {
-                    post(Upcall::Log(
-                        Level::Error,
-                        format!("cannot read a published name: {error:#}"),
-                    ));
+                    log(Level::Error, format!("cannot read a published name: {error:#}"));
                     (PMIX_ERR_UNPACK_FAILURE, Vec::new())
                 }
             };
@@ -114,13 +109,8 @@ pub unsafe extern "C" fn lookup(
                 (None, Some(count @ 1..)) => keys.len().min(count as usize),
                 _ => keys.len(),
             };
-            let lookup = Lookup {
-                asker: asker.rank()?,
-                keys,
-                scope: scope(infos)?,
-                wait_for,
-                timeout: infos.timeout(),
-            };
+            let (asker, scope, timeout) = (asker.rank()?, scope(infos)?, infos.timeout());
+            let lookup = Lookup { asker, keys, scope, wait_for, timeout };
             Ok(Request::Names(NameRequest::Lookup(lookup)))
         })
     })
@@ -147,12 +137,8 @@ pub unsafe extern "C" fn unpublish(
     catch_panic(SUCCESS, || {
         // SAFETY: these are libpmix's arguments, valid for this call, and we return success.
         let (publisher, keys, infos, done) = unsafe {
-            (
-                Client::of(proc),
-                view::strings(keys),
-                View::new(infos, info_count),
-                Completion::status(callback, data),
-            )
+            let done = Completion::status(callback, data);
+            (Client::of(proc), view::strings(keys), View::new(infos, info_count), done)
         };
         submit(publisher, done, || {
             check_required("PMIx_Unpublish", infos, &DIRECTIVES)?;

@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use flux_pmix_libpmix::fixed;
 use flux_pmix_libpmix::sys::*;
 
-use super::directives::check_required;
-use super::request::submit;
+use super::request::{check_required, submit};
 use crate::model::{
     Client, Command, Ending, IdSet, Namespace, Proc, ProcInfo, Query, QueryResults, Refusal, Reply,
     Request,
@@ -43,6 +42,7 @@ enum Key {
 
 impl Key {
     fn read(key: &CStr, qualifiers: View) -> Option<Self> {
+        let text = |key| qualifiers.string(key).unwrap_or_default();
         let keys = [
             (PMIX_QUERY_NAMESPACES, Self::Namespaces),
             (PMIX_QUERY_NAMESPACE_INFO, Self::NamespaceInfo),
@@ -52,12 +52,9 @@ impl Key {
             (PMIX_QUERY_LOCAL_PROC_TABLE, Self::LocalProcTable),
             (PMIX_QUERY_NUM_PSETS, Self::NumPsets),
             (PMIX_QUERY_PSET_NAMES, Self::PsetNames),
-            (
-                PMIX_QUERY_PSET_MEMBERSHIP,
-                Self::PsetMembers(qualifiers.string(PMIX_PSET_NAME).unwrap_or_default()),
-            ),
+            (PMIX_QUERY_PSET_MEMBERSHIP, Self::PsetMembers(text(PMIX_PSET_NAME))),
             (RESOLVE_NODES, Self::Nodes),
-            (RESOLVE_PEERS, Self::PeersOn(qualifiers.string(PMIX_HOSTNAME).unwrap_or_default())),
+            (RESOLVE_PEERS, Self::PeersOn(text(PMIX_HOSTNAME))),
         ];
         keys.into_iter().find(|(known, _)| *known == key).map(|(_, key)| key)
     }
@@ -112,10 +109,8 @@ impl Key {
                 let (Some(ranks), Some(&job)) = (psets.get(name), namespaces.first()) else {
                     return;
                 };
-                infos.procs(
-                    PMIX_QUERY_PSET_MEMBERSHIP,
-                    ranks.iter().map(|rank| Proc { job, rank }.into()).collect(),
-                )
+                let members = ranks.iter().map(|rank| Proc { job, rank }.into());
+                infos.procs(PMIX_QUERY_PSET_MEMBERSHIP, members.collect())
             }
             Self::Nodes => infos.string(RESOLVE_NODES, nodes.join(",")),
             Self::PeersOn(_) => {
@@ -137,15 +132,7 @@ pub unsafe extern "C" fn query<const GUARDED: bool>(
     catch_panic(SUCCESS, || {
         // SAFETY: these are libpmix's arguments, valid for this call.
         let (request, keys) = match unsafe { read(view::slice(queries, count)) } {
-            Ok((request, keys))
-                if GUARDED
-                    || matches!(
-                        request,
-                        Request::Query(Query::JobSize(_) | Query::Nodes(_) | Query::Peers { .. })
-                    ) =>
-            {
-                (Ok(request), keys)
-            }
+            Ok((request, keys)) if GUARDED || is_about_places(&request) => (Ok(request), keys),
             Ok(_) => (Err(Refusal::NotSupported), Vec::new()),
             Err(refusal) => (Err(refusal), Vec::new()),
         };
@@ -159,6 +146,10 @@ pub unsafe extern "C" fn query<const GUARDED: bool>(
         // SAFETY: the callback is this upcall's, and we return success.
         submit(client, unsafe { Completion::infos(callback, data, describe) }, || request)
     })
+}
+
+fn is_about_places(request: &Request) -> bool {
+    matches!(request, Request::Query(Query::JobSize(_) | Query::Nodes(_) | Query::Peers { .. }))
 }
 
 /// One request of ours, and the keys that its results can answer.

@@ -1,11 +1,13 @@
-//! What all upcalls share: who has called, and queueing what they ask.
+//! What all upcalls share: who has called, what they require, and queueing what they ask.
+
+use std::ffi::CStr;
 
 use flux_pmix_libpmix::sys::*;
 
-use crate::model::{Client, Proc, Refusal, Request};
+use crate::model::{Client, Level, Proc, Refusal, Request};
 use crate::pmix::completion::Completion;
-use crate::pmix::inbox::{Upcall, post};
-use crate::pmix::values::view;
+use crate::pmix::inbox::{Upcall, log, post};
+use crate::pmix::values::view::{self, View};
 
 impl Client {
     /// # Safety
@@ -21,6 +23,24 @@ impl Client {
     pub(super) fn rank(self) -> Result<Proc, Refusal> {
         if let Self::Rank(proc) = self { Ok(proc) } else { Err(Refusal::NotSupported) }
     }
+}
+
+/// PMIx has a host meet the directives that a caller marks as required, or refuse the request.
+/// `met` are those that we or libpmix carry out for this `call`.
+pub fn check_required(call: &str, directives: View, met: &[&CStr]) -> Result<(), Refusal> {
+    let Some(key) = directives.required_keys().find(|key| !is_among(key, met)) else {
+        return Ok(());
+    };
+    unsupported(format!("refused {call}: its required directive {key} is not supported"))
+}
+
+pub fn is_among(key: &str, known: &[&CStr]) -> bool {
+    known.iter().any(|known| known.to_bytes() == key.as_bytes())
+}
+
+pub fn unsupported<T>(why: String) -> Result<T, Refusal> {
+    log(Level::Error, why);
+    Err(Refusal::NotSupported)
 }
 
 /// Queues a request. Even a refusal goes through the callback: an error returned from the upcall

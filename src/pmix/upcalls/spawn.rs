@@ -8,15 +8,14 @@ use anyhow::{Context, Result};
 use flux_pmix_libpmix::fixed;
 use flux_pmix_libpmix::sys::*;
 
-use super::directives::check_required;
-use super::request::submit;
+use super::request::{check_required, is_among, submit, unsupported};
 use crate::model::{
     App, Client, HostFile, IdSet, Level, Mapping, Refusal, Reply, Request, Spawn, Variables,
 };
 use crate::placement::{Unimplemented, hostfile};
 use crate::pmix::completion::{Completion, status_of};
 use crate::pmix::guard::catch_panic;
-use crate::pmix::inbox::{Upcall, post};
+use crate::pmix::inbox::log;
 use crate::pmix::values::view::{self, View};
 
 const DIRECTIVES: [&CStr; 11] = [
@@ -94,10 +93,8 @@ pub unsafe extern "C" fn spawn(
             // SAFETY: as above.
             let read = apps.iter().try_for_each(|app| unsafe { add_app(&mut spawn, app, of_job) });
             read.map(|()| Request::Spawn(spawn)).map_err(|error| {
-                post(Upcall::Log(
-                    Level::Error,
-                    format!("cannot start what rank {} spawned: {error:#}", parent.rank),
-                ));
+                let rank = parent.rank;
+                log(Level::Error, format!("cannot start what rank {rank} spawned: {error:#}"));
                 Refusal::BadParameter
             })
         })
@@ -106,12 +103,10 @@ pub unsafe extern "C" fn spawn(
 
 fn refuse_colocation(directives: View) -> Result<(), Refusal> {
     let Some(key) = COLOCATION.into_iter().find(|key| directives.has(key)) else { return Ok(()) };
-    let text = format!(
+    unsupported(format!(
         "refused PMIx_Spawn: co-location ({}) is not supported; name the hosts with PMIX_HOST",
         key.to_string_lossy()
-    );
-    post(Upcall::Log(Level::Error, text));
-    Err(Refusal::NotSupported)
+    ))
 }
 
 /// # Safety
@@ -186,9 +181,7 @@ fn read_hints(spawn: &mut Spawn, of_app: View, of_job: View) -> Result<Mapping> 
             read(&mut mapping, &value).with_context(|| format!("{name}={value}"))?;
         spawn.ignored.extend(unimplemented.iter().map(|word| format!("{name}={word}")));
     }
-    let is_known = |key: &String| {
-        DIRECTIVES.iter().chain(&ROUTINE_KEYS).any(|known| known.to_bytes() == key.as_bytes())
-    };
+    let is_known = |key: &str| is_among(key, &DIRECTIVES) || is_among(key, &ROUTINE_KEYS);
     let keys = of_app.each().chain(of_job.each()).map(|(key, _)| key);
     spawn.ignored.extend(keys.filter(|key| !key.is_empty() && !is_known(key)));
     Ok(mapping)

@@ -121,12 +121,6 @@ impl Infos {
     }
 }
 
-impl From<Unpacked> for Infos {
-    fn from(unpacked: Unpacked) -> Self {
-        Self { items: unpacked.items().to_vec(), pointees: vec![Box::new(unpacked)] }
-    }
-}
-
 impl From<Proc> for pmix_proc_t {
     fn from(proc: Proc) -> Self {
         Self { nspace: fixed(proc.job.to_string().as_bytes()), rank: proc.rank }

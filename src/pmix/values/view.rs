@@ -131,11 +131,7 @@ impl<'a> View<'a> {
     }
 
     pub fn flag(self, key: &CStr) -> Option<bool> {
-        if u32::from(self.get(key)?.type_) == PMIX_BOOL {
-            Some(self.number(key)? != 0)
-        } else {
-            None
-        }
+        (u32::from(self.get(key)?.type_) == PMIX_BOOL).then_some(self.number(key)? != 0)
     }
 
     /// The value of the only attribute, if it is a string.
