@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::call::{c_text, checked};
+use super::call::{c_text, checked, owned_text};
 use super::library::{self, flux};
 use super::log::catch_panic;
 use super::sys::*;
@@ -65,28 +65,18 @@ impl Broker {
     /// It may wait for the broker, so it is for the time before tasks run.
     pub fn attribute(self, name: &CStr) -> Option<String> {
         // SAFETY: the handle is valid, and lends a C string or returns null.
-        unsafe {
-            let value = (flux().flux_attr_get)(self.0, name.as_ptr());
-            (!value.is_null()).then(|| CStr::from_ptr(value).to_string_lossy().into_owned())
-        }
+        unsafe { owned_text((flux().flux_attr_get)(self.0, name.as_ptr())) }
     }
 
     /// Sends bytes and expects no answer.
     pub fn post(self, topic: &str, broker: u32, bytes: &[u8]) -> Result<()> {
-        let (start, flags) = (bytes.as_ptr().cast(), ABI_RPC_NORESPONSE as c_int);
+        let (topic, flags) = (c_text(topic), ABI_RPC_NORESPONSE as c_int);
+        let (start, length) = (bytes.as_ptr().cast(), bytes.len());
         // SAFETY: the handle is valid, and the topic and bytes are copied.
         unsafe {
-            checked!(flux().flux_rpc_raw(
-                self.0,
-                c_text(topic).as_ptr(),
-                start,
-                bytes.len(),
-                broker,
-                flags
-            ))
+            checked!(flux().flux_rpc_raw(self.0, topic.as_ptr(), start, length, broker, flags))
         }
-        .map(Future)
-        .map(drop)
+        .map(|future| drop(Future(future)))
     }
 
     pub fn call(self, topic: &str, broker: u32, request: &Value) -> Result<Future> {
@@ -108,16 +98,15 @@ impl Broker {
 
     /// Stores a value in the job's KVS namespace. This and the next block.
     pub fn put(self, key: &CStr, value: &str) -> Result<()> {
+        let value = c_text(value);
         // SAFETY: the transaction lives from here to its destruction, and copies the C strings.
         let committed = unsafe {
             let transaction = checked!(flux().flux_kvs_txn_create())?;
-            let committed = checked!(flux().flux_kvs_txn_put(
-                transaction,
-                0,
-                key.as_ptr(),
-                c_text(value).as_ptr()
-            ))
-            .and_then(|_| checked!(flux().flux_kvs_commit(self.0, ptr::null(), 0, transaction)));
+            let put =
+                checked!(flux().flux_kvs_txn_put(transaction, 0, key.as_ptr(), value.as_ptr()));
+            let committed = put.and_then(|_| {
+                checked!(flux().flux_kvs_commit(self.0, ptr::null(), 0, transaction))
+            });
             (flux().flux_kvs_txn_destroy)(transaction);
             committed
         };
@@ -125,22 +114,13 @@ impl Broker {
     }
 
     pub fn await_value(self, key: &CStr) -> Result<String> {
-        let mut value = ptr::null();
+        let (mut value, flags) = (ptr::null(), ABI_KVS_WAITCREATE as c_int);
         // SAFETY: the handle is valid, and the future lends a C string or null for as long as it lives.
         unsafe {
-            let future = checked!(flux().flux_kvs_lookup(
-                self.0,
-                ptr::null(),
-                ABI_KVS_WAITCREATE as c_int,
-                key.as_ptr(),
-            ))?;
-            let future = Future(future);
+            let future =
+                Future(checked!(flux().flux_kvs_lookup(self.0, ptr::null(), flags, key.as_ptr()))?);
             checked!(flux().flux_kvs_lookup_get(future.0, &mut value))?;
-            Ok(if value.is_null() {
-                String::new()
-            } else {
-                CStr::from_ptr(value).to_string_lossy().into_owned()
-            })
+            Ok(owned_text(value).unwrap_or_default())
         }
     }
 
@@ -194,24 +174,16 @@ impl Future {
     pub fn job_id(&self) -> Result<JobId> {
         let mut id = 0;
         // SAFETY: the future is valid, and the call only writes the id.
-        if unsafe { (flux().flux_job_submit_get_id)(self.0, &mut id) } < 0 {
-            Err(self.error())
-        } else {
-            Ok(id)
-        }
+        let status = unsafe { (flux().flux_job_submit_get_id)(self.0, &mut id) };
+        if status < 0 { Err(self.error()) } else { Ok(id) }
     }
 
     /// Why the call that was just made on this future failed.
     fn error(&self) -> anyhow::Error {
         let cause = anyhow::Error::from(io::Error::last_os_error());
         // SAFETY: the future is valid, and lends a C string or null.
-        let text = unsafe {
-            Some((flux().flux_future_error_string)(self.0))
-                .filter(|text| !text.is_null())
-                .map(|text| CStr::from_ptr(text))
-        };
-        match text.map(CStr::to_string_lossy) {
-            Some(text) => cause.context(text.into_owned()),
+        match unsafe { owned_text((flux().flux_future_error_string)(self.0)) } {
+            Some(text) => cause.context(text),
             None => cause,
         }
     }
@@ -281,15 +253,9 @@ pub fn parse_job_id(text: &str) -> Result<JobId> {
 /// A job id as Flux shows it, in ASCII.
 pub fn job_name(job: JobId) -> String {
     let mut buffer = [0u8; 32];
+    let (start, size) = (buffer.as_mut_ptr().cast(), buffer.len());
     // SAFETY: Flux writes a C string of at most the given size.
-    unsafe {
-        (flux().flux_job_id_encode)(
-            job,
-            c"f58plain".as_ptr(),
-            buffer.as_mut_ptr().cast(),
-            buffer.len(),
-        )
-    };
+    unsafe { (flux().flux_job_id_encode)(job, c"f58plain".as_ptr(), start, size) };
     CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned()
 }
 

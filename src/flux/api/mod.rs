@@ -11,6 +11,7 @@ mod sys;
 pub mod task;
 
 pub use broker::{ANY_BROKER, Broker, KeptRequest, Request};
+pub use call::owned_text;
 pub use reactor::{Timer, Watcher};
 pub use shell::{Arguments, Shell};
 pub use sys::flux_plugin_t as Plugin;

@@ -30,50 +30,35 @@ unsafe extern "C" fn on_ready(
 impl Watcher {
     pub fn while_readable(broker: Broker, descriptor: &impl AsFd, callback: fn()) -> Result<Self> {
         let (descriptor, events) = (descriptor.as_fd().as_raw_fd(), ABI_POLLIN as c_int);
+        let (reactor, argument) = (broker.reactor(), callback as _);
         // SAFETY: the broker's reactor is valid, and only hands the argument back.
         unsafe {
-            let watcher = checked!(flux_fd_watcher_create(
-                broker.reactor(),
-                descriptor,
-                events,
-                Some(on_ready),
-                callback as _,
-            ))?;
-            flux_watcher_start(watcher);
-            Ok(Self(watcher))
+            checked!(flux_fd_watcher_create(reactor, descriptor, events, Some(on_ready), argument))
         }
+        .map(Self::started)
     }
 
     /// The shell's own watcher of the signal is called as well.
     pub fn on_signal(broker: Broker, signal: c_int, callback: fn()) -> Result<Self> {
+        let (reactor, argument) = (broker.reactor(), callback as _);
         // SAFETY: the broker's reactor is valid, and only hands the argument back.
-        unsafe {
-            let watcher = checked!(flux_signal_watcher_create(
-                broker.reactor(),
-                signal,
-                Some(on_ready),
-                callback as _
-            ))?;
-            flux_watcher_start(watcher);
-            Ok(Self(watcher))
-        }
+        unsafe { checked!(flux_signal_watcher_create(reactor, signal, Some(on_ready), argument)) }
+            .map(Self::started)
+    }
+
+    fn started(watcher: *mut flux_watcher_t) -> Self {
+        // SAFETY: both callers have just created the watcher.
+        unsafe { flux_watcher_start(watcher) };
+        Self(watcher)
     }
 }
 
 impl Timer {
     pub fn new(broker: Broker, callback: fn()) -> Result<Self> {
+        let (reactor, argument) = (broker.reactor(), callback as _);
         // SAFETY: the broker's reactor is valid, and only hands the argument back.
-        unsafe {
-            checked!(flux_timer_watcher_create(
-                broker.reactor(),
-                0.0,
-                0.0,
-                Some(on_ready),
-                callback as _
-            ))
-        }
-        .map(Watcher)
-        .map(Self)
+        unsafe { checked!(flux_timer_watcher_create(reactor, 0.0, 0.0, Some(on_ready), argument)) }
+            .map(|watcher| Self(Watcher(watcher)))
     }
 
     /// Flux counts from the start of the reactor's turn, so the call may come early.

@@ -100,13 +100,8 @@ impl Shell {
         // SAFETY: the caller's promise. The strings are static, and the argument is only handed back.
         unsafe {
             checked!(flux_plugin_set_name(plugin, NAME.as_ptr()))?;
-            for topic in topics {
-                checked!(flux_plugin_add_handler(
-                    plugin,
-                    topic.as_ptr(),
-                    Some(on_topic),
-                    handler as _
-                ))?;
+            for topic in topics.iter().map(|topic| topic.as_ptr()) {
+                checked!(flux_plugin_add_handler(plugin, topic, Some(on_topic), handler as _))?;
             }
             checked!(flux_plugin_get_shell(plugin)).map(Self)
         }
@@ -186,30 +181,18 @@ impl Shell {
 
     /// Only the job's user and the instance's owner can reach the method.
     pub fn serve(self, method: &CStr, handler: fn(Request)) -> Result<()> {
+        let (name, argument) = (method.as_ptr(), handler as _);
         // SAFETY: the shell is valid and copies the name. It only hands the argument back.
-        unsafe {
-            checked!(flux_shell_service_register(
-                self.0,
-                method.as_ptr(),
-                Some(on_message),
-                handler as _
-            ))
-        }
-        .map(drop)
+        unsafe { checked!(flux_shell_service_register(self.0, name, Some(on_message), argument)) }
+            .map(drop)
     }
 
     /// For the events that Flux sends to all of the job's shells.
     pub fn listen(self, event: &CStr, handler: fn(Request)) -> Result<()> {
+        let (name, argument) = (event.as_ptr(), handler as _);
         // SAFETY: the shell is valid and copies the name. It only hands the argument back.
-        unsafe {
-            checked!(flux_shell_add_event_handler(
-                self.0,
-                event.as_ptr(),
-                Some(on_message),
-                handler as _
-            ))
-        }
-        .map(drop)
+        unsafe { checked!(flux_shell_add_event_handler(self.0, name, Some(on_message), argument)) }
+            .map(drop)
     }
 
     /// Adds bytes to a local task's `stdout` or `stderr`, wherever the job sends that.

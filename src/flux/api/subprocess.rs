@@ -59,15 +59,8 @@ impl Subprocess<'_> {
             let command = checked!(flux_cmd_create(count, words, environment_list.as_mut_ptr()))?;
             let started =
                 checked!(flux_cmd_setcwd(command, c_text(self.cwd).as_ptr())).and_then(|_| {
-                    let started = flux_local_exec_ex(
-                        broker.reactor(),
-                        0,
-                        command,
-                        &ops,
-                        &hooks,
-                        None,
-                        ptr::null_mut(),
-                    );
+                    let (reactor, none) = (broker.reactor(), ptr::null_mut());
+                    let started = flux_local_exec_ex(reactor, 0, command, &ops, &hooks, None, none);
                     ptr::NonNull::new(started).ok_or_else(|| std::io::Error::last_os_error().into())
                 });
             flux_cmd_destroy(command);

@@ -66,12 +66,9 @@ impl Children {
             let current = children.broker.call("job-info.lookup", ANY_BROKER, &lookup)?;
             children.then(name, current, move |children, current| {
                 let draft = Draft::new(&info, &current.get()?, &parent, child)?;
-                let has_time_limit = draft.has_time_limit();
-                children
-                    .states
-                    .borrow_mut()
-                    .entry(name)
-                    .and_modify(|state| state.has_time_limit = has_time_limit);
+                if let Some(state) = children.states.borrow_mut().get_mut(&name) {
+                    state.has_time_limit = draft.has_time_limit();
+                }
                 let status = children.broker.call("resource.sched-status", 0, &json!({}))?;
                 children.then(name, status, move |children, status| {
                     let submitted =
@@ -114,10 +111,8 @@ impl Children {
     /// For a shell whose reactor has stopped for good, so that the answers have to be waited for.
     pub fn cancel_all(&self) -> Result<()> {
         let states = self.states.borrow();
-        states
-            .values()
-            .filter_map(|state| state.id)
-            .try_for_each(|id| self.cancel_job(id).map(|answer| _ = answer.get()))
+        let mut ids = states.values().filter_map(|state| state.id);
+        ids.try_for_each(|id| self.cancel_job(id).map(|answer| _ = answer.get()))
     }
 
     fn cancel_job(&self, id: JobId) -> Result<Future> {
@@ -221,13 +216,7 @@ fn pass_on(entry: &Value, job: JobId, owner: OutputOwner) {
         let stream = if context["stream"] == "stdout" { Stream::Stdout } else { Stream::Stderr };
         mailbox::post(Mail::Output(owner, stream, decoded.unwrap_or_else(|| data.into())));
     } else if context["level"].as_u64().is_some_and(|level| levels.contains(&level)) {
-        log(
-            Level::Notice,
-            &format!(
-                "spawned job {}: {}",
-                job_name(job),
-                context["message"].as_str().unwrap_or_default()
-            ),
-        );
+        let message = context["message"].as_str().unwrap_or_default();
+        log(Level::Notice, &format!("spawned job {}: {message}", job_name(job)));
     }
 }

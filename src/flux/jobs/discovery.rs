@@ -109,12 +109,10 @@ impl Discovery {
                 Presence::There(wire::VERSION) => (true, true),
                 Presence::There(_) => {
                     let job = job_name(id);
-                    log(
-                        Level::Warning,
-                        &format!(
-                            "lookups leave out job {job}, which runs another version of flux-pmix"
-                        ),
+                    let text = format!(
+                        "lookups leave out job {job}, which runs another version of flux-pmix"
                     );
+                    log(Level::Warning, &text);
                     (false, true)
                 }
                 Presence::Absent => (false, settled),

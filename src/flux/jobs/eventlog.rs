@@ -66,19 +66,15 @@ impl Follower {
     }
 
     fn interrupted(mut self, broker: Broker, error: &anyhow::Error) {
-        if matches!(errno_of(error), Some(libc::ENODATA | libc::ENOENT)) {
-            return (self.on_event)(None);
-        }
         // Another user's job is none that ours could meet.
-        if errno_of(error) == Some(libc::EPERM) && self.delivered == 0 {
+        let is_foreign = errno_of(error) == Some(libc::EPERM) && self.delivered == 0;
+        if is_foreign || matches!(errno_of(error), Some(libc::ENODATA | libc::ENOENT)) {
             return (self.on_event)(None);
         }
         if !std::mem::replace(&mut self.warned, true) {
             let (eventlog, job) = (self.eventlog.to_string_lossy(), job_name(self.job));
-            log(
-                Level::Warning,
-                &format!("lost the {eventlog} of job {job} ({error:#}); trying again"),
-            );
+            let text = format!("lost the {eventlog} of job {job} ({error:#}); trying again");
+            log(Level::Warning, &text);
         }
         mailbox::post(Mail::After(PAUSE, Box::new(move || self.watch(broker))));
     }
