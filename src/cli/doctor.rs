@@ -100,10 +100,9 @@ fn flux_version(banner: Option<&str>) -> Finding {
             problem("flux", format!("{} is too old", version_text(version)), WHERE)
         }
         Some(version) if version < (0, 84, 0) => {
-            let detail = format!(
-                "{}: a job that is aborted fails, but not with its own code",
-                version_text(version)
-            );
+            let version = version_text(version);
+            let detail =
+                format!("{version}: a job that is aborted fails, but not with its own code");
             limited("flux", detail, "flux-core 0.84 has that")
         }
         Some(version) => fine("flux", version_text(version)),
@@ -195,11 +194,10 @@ fn small_job(has_flux: bool, library_option: Option<&str>) -> Result<Vec<Finding
     let unserved = ran.as_ref().is_err_and(|error| error.contains(NO_SERVER));
     let installed = Installation::find().map(|installation| installation.plugin());
     let plugin = match (&installed, has_flux) {
-        (None, true) if unserved => {
-            problem("plugin", "Flux's shell does not find it", HOW_TO_INSTALL)
-        }
-        (Some(_), true) if unserved => {
-            problem("plugin", "Flux's shell does not find it", "run: eval \"$(flux-pmix env)\"")
+        (_, true) if unserved => {
+            let cure =
+                if installed.is_some() { "run: eval \"$(flux-pmix env)\"" } else { HOW_TO_INSTALL };
+            problem("plugin", "Flux's shell does not find it", cure)
         }
         (_, true) if ran.is_ok() => fine("plugin", "Flux's shell finds a plugin that serves PMIx"),
         (Some(path), _) => fine("plugin", format!("installed as {}", path.display())),

@@ -4,7 +4,8 @@ use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::json;
 
 use crate::cli::running_job::RunningJob;
 use crate::flux::api::broker::{Broker, job_name};
@@ -64,12 +65,10 @@ pub fn stacks(Stacks { ranks, threads, full, dot, json, jobid }: Stacks) -> Resu
     let options = StackOptions { ranks: ranks.clone(), all_threads: threads, full_depth: full };
     let report = RunningJob::named(broker, &jobid)?.command(broker, Command::Stacks(options))?;
     check_ranks(&report, ranks)?;
-    let form = if json {
-        as_json
-    } else if dot {
-        report::as_dot
-    } else {
-        report::as_tree
+    let form = match (json, dot) {
+        (true, _) => as_json,
+        (_, true) => report::as_dot,
+        _ => report::as_tree,
     };
     let has_stacks = report.jobs.iter().any(|job| !job.stacks.is_empty());
     Ok(show(&report, form)?.max((!has_stacks).into()))
@@ -92,8 +91,8 @@ fn check_ranks(report: &Report, ranks: Option<IdSet>) -> Result<()> {
     Ok(())
 }
 
-fn as_json(report: &Report) -> String {
-    format!("{}\n", json!(report))
+fn as_json(data: &impl Serialize) -> String {
+    format!("{}\n", json!(data))
 }
 
 /// The status is 1 if a node is missing.
@@ -119,11 +118,7 @@ fn list(broker: Broker, json: bool) -> Result<u8> {
         let remark = if answers { "" } else { "  (no answer comes from its first shell)" };
         rows.push([id, name, ntasks.to_string(), nodelist + remark]);
     }
-    let entries = Value::from(entries);
-    print(&if json {
-        format!("{}\n", json!({ "jobs": entries }))
-    } else {
-        report::columns(&rows)
-    })?;
+    let text = if json { as_json(&json!({ "jobs": entries })) } else { report::columns(&rows) };
+    print(&text)?;
     Ok(0)
 }

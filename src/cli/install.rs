@@ -32,22 +32,19 @@ impl Installation {
         let root = if self.prefix == Path::new("/usr") { Path::new("/") } else { &self.prefix };
         root.join("etc/flux/shell/lua.d")
     }
-
-    fn search_paths(&self) -> [(&'static str, PathBuf); 4] {
-        [
-            ("PATH", self.prefix.join("bin")),
-            ("FLUX_SHELL_RC_PATH", self.rc_dir()),
-            ("FLUX_PMI_CLIENT_SEARCHPATH", self.flux_libdir.join("upmi/plugins")),
-            ("FLUX_EXEC_PATH_PREPEND", self.prefix.join("libexec/flux/cmd")),
-        ]
-    }
 }
 
 /// Lines for a POSIX shell to `eval`. They keep what the variables hold already.
 pub fn print_exports(with_mpirun: bool) -> Result<()> {
     let installation = Installation::find().context(HOW_TO_INSTALL)?;
     let mpirun = with_mpirun.then(|| ("PATH", installation.prefix.join("libexec/flux-pmix/bin")));
-    for (name, dir) in installation.search_paths().into_iter().chain(mpirun) {
+    let search_paths = [
+        ("PATH", installation.prefix.join("bin")),
+        ("FLUX_SHELL_RC_PATH", installation.rc_dir()),
+        ("FLUX_PMI_CLIENT_SEARCHPATH", installation.flux_libdir.join("upmi/plugins")),
+        ("FLUX_EXEC_PATH_PREPEND", installation.prefix.join("libexec/flux/cmd")),
+    ];
+    for (name, dir) in search_paths.into_iter().chain(mpirun) {
         let dir = dir.to_str().with_context(|| format!("{} is not UTF-8", dir.display()))?;
         println!("export {name}={}\"${{{name}:+:${name}}}\"", shlex::try_quote(dir)?);
     }

@@ -13,17 +13,16 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, Parser, value_parser};
+use clap::{CommandFactory, Parser};
 
 use crate::local;
-use crate::model::Rules;
 
 /// Run MPI and PMIx programs with flux-pmix
 #[derive(Parser)]
 #[command(name = "flux-pmix", version)]
 enum Command {
     /// Run a job on this machine, without Flux
-    Run(Run),
+    Run(local::Launch),
     /// Run an mpirun command line, in this Flux instance or else on this machine
     Mpiexec,
     /// Show the states of a running job's ranks
@@ -60,25 +59,6 @@ enum Command {
     Node { link: RawFd },
 }
 
-#[derive(Args)]
-struct Run {
-    /// Number of pretend nodes, each with a PMIx server of its own
-    #[arg(short = 'N', long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-    nodes: u32,
-    /// Number of ranks [default: one for each node]
-    #[arg(short = 'n', long = "ntasks", value_name = "RANKS", value_parser = value_parser!(u32).range(1..))]
-    ranks: Option<u32>,
-    /// Set an option as for `flux run`: cpu-affinity, verbose or pmix.*
-    #[arg(short = 'o', long = "setopt", value_name = "KEY[=VALUE]")]
-    options: Vec<String>,
-    /// Start each line of output with its rank
-    #[arg(short = 'l', long)]
-    label_io: bool,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-    command: Vec<OsString>,
-}
-
 pub fn main() -> ExitCode {
     let (name, outcome) = match mpirun_words() {
         Some(words) => ("mpiexec", mpiexec::run(words)),
@@ -104,19 +84,7 @@ fn mpirun_words() -> Option<Vec<OsString>> {
 
 fn execute(command: Command) -> Result<u8> {
     match command {
-        Command::Run(Run { nodes, ranks, options, label_io, command }) => {
-            let ranks = ranks.unwrap_or(nodes);
-            local::launch(local::Launch {
-                nodes,
-                ranks,
-                options,
-                label_io,
-                command,
-                apps: Vec::new(),
-                rules: Rules::default(),
-                stdin: Some(0),
-            })
-        }
+        Command::Run(launch) => local::launch(launch),
         Command::Doctor { json, program } => doctor::examine(json, program.as_deref()),
         Command::Ps(ps) => inspect::ps(ps),
         Command::Stacks(stacks) => inspect::stacks(stacks),

@@ -22,7 +22,8 @@ const SHELLS_TRIED: usize = 4;
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 
 const ATTRIBUTES: [&str; 6] = ["userid", "state", "name", "ranks", "nodelist", "ntasks"];
-const STATE_RUN: u32 = 16;
+/// `FLUX_JOB_STATE_RUN`. The states before it are lower.
+pub const STATE_RUN: u32 = 16;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -54,11 +55,9 @@ impl RunningJob {
     /// The user's running jobs that use PMIx, or may: `false` for one whose first shell is silent.
     pub fn of_user(instance: Broker) -> Result<Vec<(Self, bool)>> {
         let request = service::running_jobs_request(&ATTRIBUTES);
-        let jobs = Vec::<Self>::deserialize(
-            &instance.ask("job-list.list", ANY_BROKER, &request)?["jobs"],
-        )?;
+        let answer = instance.ask("job-list.list", ANY_BROKER, &request)?;
         let mut listed = Vec::new();
-        for job in jobs {
+        for job in Vec::<Self>::deserialize(&answer["jobs"])? {
             match job.ping(instance, job.brokers()?.first().unwrap_or(0)) {
                 Err(Some(libc::ENOSYS)) => {}
                 answer => listed.push((job, answer.is_ok())),

@@ -13,8 +13,8 @@ use super::process;
 use super::ranks::Ranks;
 use crate::model::report::Report;
 use crate::model::{
-    Address, Child, Failure, JobId, JobMap, JobSpec, Level, Namespace, NodeIndex, OutputOwner,
-    Stream, Ticket, Time,
+    Address, Child, Failure, JobId, JobMap, JobSpec, Level, Namespace, OutputOwner, Stream, Ticket,
+    Time,
 };
 use crate::node::{Host, RankLaunch};
 use crate::placement::{self, Candidate, Placement, Program};
@@ -50,8 +50,7 @@ impl Host for LocalHost {
 
     fn log(&mut self, level: Level, text: &str) {
         if level != Level::Debug || self.verbose {
-            let _ =
-                process::write_line(Stream::Stderr, "flux-pmix: ", format!("{text}\n").as_bytes());
+            process::say(text);
         }
     }
 
@@ -71,11 +70,8 @@ impl Host for LocalHost {
     /// Nothing is queued here: the child gets pretend nodes of its own, named as the parent's are.
     fn submit(&mut self, parent: &JobSpec, mut child: Child) -> Result<bool> {
         let machine = gethostname()?.to_string_lossy().into_owned();
-        let nodes: Vec<NodeIndex> = match child.apps.iter().all(|app| app.mapping.is_indifferent())
-        {
-            true => vec![parent.node],
-            false => parent.map.node_indexes().collect(),
-        };
+        let stays = child.apps.iter().all(|app| app.mapping.is_indifferent());
+        let nodes = if stays { vec![parent.node] } else { parent.map.node_indexes().collect() };
         let names = |&node| vec![parent.map.host_name(node).to_owned(), machine.clone()];
         let candidates: Vec<_> = nodes
             .iter()
@@ -84,15 +80,8 @@ impl Host for LocalHost {
         child.apps.iter_mut().for_each(|app| _ = app.mapping.oversubscribe.get_or_insert(true));
         let programs: Vec<_> = child.apps.iter().map(Program::from).collect();
         let Placement { nodes: used, layout, .. } = placement::place(&programs, &candidates, 0)?;
-        let used = used.iter().map(|&(place, _)| nodes[place]);
-        let map = JobMap {
-            id: link::id_of(child.origin.name),
-            name: child.origin.name,
-            layout,
-            nodes: used.clone().filter_map(|node| Some(parent.map.broker_of(node)?.0)).collect(),
-            hosts: used.map(|node| parent.map.host_name(node).to_owned()).collect(),
-            fault_tolerant: parent.map.fault_tolerant,
-        };
+        let (name, used) = (child.origin.name, used.iter().map(|&(place, _)| nodes[place]));
+        let map = JobMap { id: link::id_of(name), ..parent.map.for_child(name, layout, used) };
         self.tell(&ToLauncher::Spawn(Box::new((map, child))));
         Ok(true)
     }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
+use clap::{Args, value_parser};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::gethostname;
 
@@ -19,7 +20,7 @@ use super::signals::{self, Reaction};
 use super::{process, settings};
 use crate::model::{
     Address, App, BrokerRank, ChildEvent, Ending, Failure, IdSet, JobId, JobMap, Layout, Namespace,
-    NodeIndex, Options, Rank, Rules, Stream, hostlist,
+    NodeIndex, Options, Rank, Rules, hostlist,
 };
 use crate::process::scratch::ScratchDir;
 
@@ -29,16 +30,30 @@ const KILL_DELAY: Duration = Duration::from_secs(2);
 /// Each node is a process with a server of its own.
 const MAX_NODES: u32 = 1024;
 
+#[derive(Args)]
 pub struct Launch {
+    /// Number of pretend nodes, each with a PMIx server of its own
+    #[arg(short = 'N', long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     pub nodes: u32,
-    pub ranks: u32,
+    /// Number of ranks [default: one for each node]
+    #[arg(short = 'n', long = "ntasks", value_name = "RANKS", value_parser = value_parser!(u32).range(1..))]
+    pub ranks: Option<u32>,
+    /// Set an option as for `flux run`: cpu-affinity, verbose or pmix.*
+    #[arg(short = 'o', long = "setopt", value_name = "KEY[=VALUE]")]
     pub options: Vec<String>,
+    /// Start each line of output with its rank
+    #[arg(short = 'l', long)]
     pub label_io: bool,
-    /// The command of all ranks, unless there are `apps`.
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     pub command: Vec<OsString>,
+    /// If there are any, they take the place of `command`.
+    #[arg(skip)]
     pub apps: Vec<App>,
+    #[arg(skip)]
     pub rules: Rules,
     /// The rank of the first node that reads our input.
+    #[arg(skip = Some(0))]
     pub stdin: Option<Rank>,
 }
 
@@ -77,7 +92,7 @@ struct Running {
 /// Runs a job to its end, and returns the exit status that `flux run` would.
 pub fn launch(launch: Launch) -> Result<u8> {
     ensure!(launch.nodes <= MAX_NODES, "one machine can pretend to be {MAX_NODES} nodes at most");
-    let layout = Layout::even(launch.nodes, launch.ranks)?;
+    let layout = Layout::even(launch.nodes, launch.ranks.unwrap_or(launch.nodes))?;
     let options = settings::parse(&launch.options)?;
     ensure!(options["pmi"] != "off", "pmi=off needs Flux: this launcher always serves PMIx");
     let fault_tolerant = Options::parse(&options["pmix"])?.fault_tolerant;
@@ -91,20 +106,17 @@ pub fn launch(launch: Launch) -> Result<u8> {
     // Jobs that it spawns add their index.
     let id = JobId::from(std::process::id()) * 100_000;
     let name = Namespace::of_leader(Address { job: id, node: 0 });
-    let hosts = hostlist::distinct(vec![
-        gethostname()?.to_string_lossy().into_owned();
-        launch.nodes as usize
-    ]);
+    let machine = gethostname()?.to_string_lossy().into_owned();
+    let hosts = hostlist::distinct(vec![machine; launch.nodes as usize]);
     let map = JobMap { id, name, layout, nodes: IdSet::below(launch.nodes), hosts, fault_tolerant };
     let argv = launch.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let cwd = env::current_dir().context("the current directory is gone")?.display().to_string();
+    let mut apps = launch.apps;
+    if apps.is_empty() {
+        apps.push(App { ranks: map.all_ranks(), argv, cwd, ..App::default() });
+    }
     let plan = NodeLaunch {
-        apps: match launch.apps {
-            apps if apps.is_empty() => {
-                vec![App { ranks: map.all_ranks(), argv, cwd, ..App::default() }]
-            }
-            apps => apps,
-        },
+        apps,
         map,
         rules: launch.rules,
         stdin: launch.stdin,
@@ -137,13 +149,12 @@ impl Launcher {
             failure: None,
             kill_at: None,
         };
-        let started: Result<()> =
-            plan.map.node_indexes().zip(plan.map.nodes.iter()).try_for_each(|(node, broker)| {
-                let broker = BrokerRank(broker);
-                job.nodes
-                    .insert(broker, self.start_node(broker, NodeLaunch { node, ..plan.clone() })?);
-                Ok(())
-            });
+        let mut nodes = plan.map.node_indexes().zip(plan.map.nodes.iter().map(BrokerRank));
+        let started = nodes.try_for_each(|(node, broker)| {
+            let process = self.start_node(broker, NodeLaunch { node, ..plan.clone() })?;
+            job.nodes.insert(broker, process);
+            anyhow::Ok(())
+        });
         self.jobs.insert(id, job);
         if let Err(error) = started {
             self.fail(id, Failure::new(format!("{error:#}")), Signal::SIGTERM);
@@ -187,7 +198,7 @@ impl Launcher {
                 Err(_) => {
                     for job in self.jobs.values_mut().filter(|job| job.kill_at == next_kill) {
                         job.kill_at = None;
-                        if interrupted { job.hang_up() } else { job.signal(Signal::SIGKILL) }
+                        if interrupted { job.hang_up() } else { job.signal(Signal::SIGKILL, true) }
                     }
                 }
             }
@@ -196,11 +207,7 @@ impl Launcher {
 
     /// Returns whether the signal is one that does not end the job.
     fn pass_on(&self, signal: Signal) -> bool {
-        let forward = |signal| {
-            self.jobs.values().for_each(|job| {
-                job.tell(&ToNode::Signal { signal: signal as i32, terminates: false })
-            })
-        };
+        let forward = |signal| self.jobs.values().for_each(|job| job.signal(signal, false));
         match signals::reaction_to(signal) {
             Reaction::End => return false,
             Reaction::Forward => forward(signal),
@@ -230,11 +237,8 @@ impl Launcher {
                 });
             }
             ToLauncher::Cancel(name) => {
-                self.fail(
-                    id_of(name),
-                    Failure::new("no longer wanted by its parent"),
-                    Signal::SIGTERM,
-                );
+                let failure = Failure::new("no longer wanted by its parent");
+                self.fail(id_of(name), failure, Signal::SIGTERM);
             }
             ToLauncher::Watch(id) => match self.jobs.get_mut(&id) {
                 Some(Running { watchers, failure: None, .. }) => _ = watchers.insert(from),
@@ -278,11 +282,10 @@ impl Launcher {
         self.note_status(id, ending.status());
         match ending.status() {
             0 => {}
-            status if address == leader => self.fail(
-                id,
-                Failure { status, note: format!("the first node {ending}") },
-                Signal::SIGTERM,
-            ),
+            status if address == leader => {
+                let note = format!("the first node {ending}");
+                self.fail(id, Failure { status, note }, Signal::SIGTERM)
+            }
             _ => self.tell(leader, &ToNode::Lost(node)),
         }
         self.retire_if_empty(id);
@@ -297,7 +300,7 @@ impl Launcher {
             other.watchers.retain(|watcher| watcher.job != id);
         }
         if let (None, Some(note)) = (&job.failure, &job.first_killed) {
-            say(note);
+            process::say(note);
         }
         let failure = job.failure.or(Failure::of_status(job.worst));
         job.watchers
@@ -314,9 +317,9 @@ impl Launcher {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.failure.is_none()) else { return };
         // A spawned job's failure is for its parent to report.
         if job.spawner.is_none() {
-            say(&failure.note);
+            process::say(&failure.note);
         }
-        job.signal(signal);
+        job.signal(signal, true);
         (job.failure, job.kill_at) = (Some(failure.clone()), Some(Instant::now() + KILL_DELAY));
         for node in std::mem::take(&mut job.watchers) {
             self.tell(node, &ToNode::JobEnded(id, Some(failure.clone())));
@@ -338,15 +341,8 @@ impl Running {
         self.nodes.values().for_each(|(_, link)| _ = link.shutdown(Shutdown::Write));
     }
 
-    fn signal(&self, signal: Signal) {
-        self.tell(&ToNode::Signal { signal: signal as i32, terminates: true });
+    fn signal(&self, signal: Signal, terminates: bool) {
+        let frame = ToNode::Signal { signal: signal as i32, terminates };
+        self.nodes.values().for_each(|(_, link)| _ = link::write(link, &frame));
     }
-
-    fn tell(&self, frame: &ToNode) {
-        self.nodes.values().for_each(|(_, link)| _ = link::write(link, frame));
-    }
-}
-
-fn say(note: &str) {
-    let _ = process::write_line(Stream::Stderr, "flux-pmix: ", format!("{note}\n").as_bytes());
 }

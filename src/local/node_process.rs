@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::fd::RawFd;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -49,7 +49,7 @@ pub fn serve(descriptor: RawFd) -> Result<()> {
         (signals::forward(&signals, sender.clone(), Event::Signal)?, sender.clone());
     let mut host = LocalHost {
         link,
-        ranks: Ranks::new(mask, plan.label_io, move || _ = drained.send(Event::Drained)),
+        ranks: Ranks::new(mask, plan.label_io, Arc::new(move || _ = drained.send(Event::Drained))),
         cores: count_on_this_machine(Object::Core, &own_cpus()?),
         verbose,
         started: Instant::now(),
@@ -93,10 +93,8 @@ fn run(
     process::kill_descendants(&[]);
     node.stop(host);
     let remaining = events.iter().take_while(|event| !matches!(event, Event::Launcher(None)));
-    remaining
-        .filter(|event| matches!(event, Event::Drained))
-        .take(host.ranks.undrained)
-        .for_each(drop);
+    let drained = remaining.filter(|event| matches!(event, Event::Drained));
+    drained.take(host.ranks.undrained).for_each(drop);
     Ok(())
 }
 
@@ -106,13 +104,10 @@ fn describe(
     cores: u32,
     [tmpdir, shm_dir]: &[PathBuf; 2],
 ) -> Result<NodeSpec> {
-    let create = |dir: &Path| {
-        DirBuilder::new()
-            .mode(0o700)
-            .create(dir)
-            .with_context(|| format!("cannot create {}", dir.display()))
-    };
-    create(tmpdir).and_then(|()| create(shm_dir))?;
+    for dir in [tmpdir, shm_dir] {
+        let created = DirBuilder::new().mode(0o700).create(dir);
+        created.with_context(|| format!("cannot create {}", dir.display()))?;
+    }
     let each_node = (gethostname()?.to_string_lossy().into_owned(), cores);
     let allocation = Allocation { nodes: vec![each_node; plan.map.hosts.len()], cores_per_rank: 1 };
     let (cpus, settings) = (own_cpus()?, Options::parse(&options["pmix"])?);
@@ -193,10 +188,8 @@ fn supervise(node: &mut Node, host: &mut LocalHost, events: &Receiver<Event>) {
                 continue;
             }
             Ok(Event::Signal(signal)) => {
-                host.fail(Failure {
-                    status: 128 + signal as u8,
-                    note: format!("a node got {signal}"),
-                });
+                let note = format!("a node got {signal}");
+                host.fail(Failure { status: 128 + signal as u8, note });
                 continue;
             }
             Ok(Event::Drained) => {

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::{fs, thread};
+use std::thread;
 
 use anyhow::{Context, Result};
 use nix::sched::sched_setaffinity;
@@ -16,6 +16,7 @@ use nix::unistd::{Pid, getpid, getppid};
 
 use crate::machine::binding::cpu_set;
 use crate::model::{Ending, IdSet, Stream};
+use crate::process::sampling::processes::ProcessTree;
 
 /// Output without a newline is passed on in pieces of this size.
 const LONGEST_LINE: u64 = 1 << 16;
@@ -28,7 +29,8 @@ pub fn adopt_orphans() -> Result<()> {
 /// Kills and reaps every descendant but the `spared` children.
 pub fn kill_descendants(spared: &[u32]) {
     loop {
-        let mut children = children();
+        let tree = ProcessTree::read();
+        let mut children: Vec<_> = tree.children_of(getpid().as_raw()).map(Pid::from_raw).collect();
         children.retain(|pid| !spared.contains(&(pid.as_raw() as u32)));
         // A child that we may not signal would keep us waiting for ever.
         children.retain(|&pid| kill(pid, Signal::SIGKILL).is_ok());
@@ -37,19 +39,6 @@ pub fn kill_descendants(spared: &[u32]) {
         }
         children.into_iter().for_each(|pid| _ = waitpid(pid, None));
     }
-}
-
-/// Reads each process's parent, as not every kernel lists a process's children.
-fn children() -> Vec<Pid> {
-    let is_child = |pid: &i32| {
-        let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
-        let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
-        let parent = String::from_utf8_lossy(after_name).split_whitespace().nth(1).map(str::parse);
-        parent == Some(Ok(getpid().as_raw()))
-    };
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter(is_child).map(Pid::from_raw).collect()
 }
 
 /// A child that has ended, if there is one.
@@ -117,6 +106,10 @@ pub fn write_line(stream: Stream, label: &str, line: &[u8]) -> io::Result<()> {
         }
         Stream::Stderr => io::stderr().write_all(&line),
     }
+}
+
+pub fn say(note: &str) {
+    let _ = write_line(Stream::Stderr, "flux-pmix: ", format!("{note}\n").as_bytes());
 }
 
 /// Copies a rank's output to ours, and then calls `done`. If ours is closed, so is the rank's, and its

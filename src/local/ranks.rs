@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -17,30 +17,22 @@ use crate::model::{Proc, Rank, Runner, Stream};
 use crate::node::RankLaunch;
 use crate::process::terminal::Terminal;
 
+/// Called on another thread when one stream has all been written.
+type OnDrained = Arc<dyn Fn() + Send + Sync>;
+
 pub struct Ranks {
     pub running: HashMap<Pid, (Proc, Runner)>,
     /// The streams that may still hold output that the launcher wants.
     pub undrained: usize,
     label_io: bool,
-    /// Called on another thread when one stream has all been written.
-    on_drained: Arc<dyn Fn() + Send + Sync>,
+    on_drained: OnDrained,
     /// The signal mask that the node was started with.
     mask: SigSet,
 }
 
 impl Ranks {
-    pub fn new(
-        mask: SigSet,
-        label_io: bool,
-        on_drained: impl Fn() + Send + Sync + 'static,
-    ) -> Self {
-        Self {
-            running: HashMap::new(),
-            undrained: 0,
-            label_io,
-            on_drained: Arc::new(on_drained),
-            mask,
-        }
+    pub fn new(mask: SigSet, label_io: bool, on_drained: OnDrained) -> Self {
+        Self { running: HashMap::new(), undrained: 0, label_io, on_drained, mask }
     }
 
     pub fn label(&self, rank: Rank) -> String {
@@ -80,24 +72,13 @@ impl Ranks {
         let mut child = command.spawn().with_context(failure)?;
         let pid = Pid::from_raw(child.id() as i32);
         self.running.insert(pid, (Proc { job: job.map.name, rank }, job.runner));
-        self.pump(pid, File::from(stdout), Stream::Stdout, label.clone())?;
-        if let Some(stderr) = child.stderr.take() {
-            self.pump(pid, stderr, Stream::Stderr, label)?;
+        let stderr = child.stderr.take().map(|pipe| (pipe.into(), Stream::Stderr));
+        for (pipe, stream) in [(stdout, Stream::Stdout)].into_iter().chain(stderr) {
+            let on_drained = self.on_drained.clone();
+            process::pump(pid, File::from(pipe), stream, label.clone(), move || on_drained())?;
+            self.undrained += 1;
         }
         Ok(pid.as_raw())
-    }
-
-    fn pump(
-        &mut self,
-        rank: Pid,
-        pipe: impl Read + Send + 'static,
-        to: Stream,
-        label: String,
-    ) -> Result<()> {
-        let on_drained = self.on_drained.clone();
-        process::pump(rank, pipe, to, label, move || on_drained())?;
-        self.undrained += 1;
-        Ok(())
     }
 
     /// For the ranks of the host's job. The node signals those of its children.

@@ -1,7 +1,6 @@
 //! What mpirun does where its command line is silent, and the job that results.
 
 use std::env;
-use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -23,10 +22,8 @@ pub struct Placed {
 
 impl Invocation {
     pub fn programs(&self) -> Vec<Program<'_>> {
-        self.programs
-            .iter()
-            .map(|line| Program { ranks: line.ranks, mapping: &line.mapping })
-            .collect()
+        let lines = self.programs.iter();
+        lines.map(|line| Program { ranks: line.ranks, mapping: &line.mapping }).collect()
     }
 
     /// `cpus` are those of this machine that stand for any node's. `localhost` is its first name.
@@ -103,8 +100,7 @@ impl Invocation {
             );
             for &place in places {
                 let slots = host.slots.unwrap_or(pool.eventually[place].free_cores * threads);
-                let so_far: Option<u32> = given[place];
-                given[place] = Some(so_far.map_or(slots, |so_far| so_far.saturating_add(slots)));
+                given[place] = Some(slots.saturating_add(given[place].unwrap_or(0)));
             }
         }
         let only_named = self.programs.iter().all(|line| !line.mapping.hosts.is_empty());
@@ -120,11 +116,8 @@ impl Invocation {
                 });
             nodes.collect()
         };
-        Ok(Pool {
-            brokers: pool.brokers.clone(),
-            eventually: scaled(&pool.eventually),
-            now: scaled(&pool.now),
-        })
+        let (eventually, now) = (scaled(&pool.eventually), scaled(&pool.now));
+        Ok(Pool { brokers: pool.brokers.clone(), eventually, now })
     }
 
     fn choose_binding(&mut self, size: u32, shares_cpus: bool) {
@@ -152,12 +145,8 @@ impl Invocation {
         let apps = self.programs.iter().zip(&placement.ranks_of_programs).map(|(line, &ranks)| {
             let cwd = here.join(line.cwd.as_deref().unwrap_or_default());
             ensure!(cwd.is_dir(), "the working directory {} does not exist", cwd.display());
-            let cwd = cwd
-                .components()
-                .as_path()
-                .to_str()
-                .context("the working directory is not UTF-8")?
-                .to_owned();
+            let cwd = cwd.components().as_path().to_str();
+            let cwd = cwd.context("the working directory is not UTF-8")?.to_owned();
             first += ranks;
             let mut app = App {
                 ranks: IdSet::span(first - ranks, ranks),
@@ -171,10 +160,8 @@ impl Invocation {
                 app.variables.insert("PWD".into(), app.cwd.clone());
             }
             let dirs = line.path.iter().flat_map(|path| path.split(':'));
-            if let Some(file) = dirs
-                .map(|dir| here.join(dir).join(Path::new(&app.argv[0])))
-                .find(|file| file.is_file())
-            {
+            let mut files = dirs.map(|dir| here.join(dir).join(&app.argv[0]));
+            if let Some(file) = files.find(|file| file.is_file()) {
                 app.argv[0] = file.display().to_string();
             }
             search_directory_too(&mut app, environment);
@@ -207,10 +194,8 @@ fn apply_parameters(line: &mut super::parse::ProgramLine, environment: &Variable
         parameter(&["hwloc_default_binding_policy", "hwloc_base_binding_policy"])
         && line.mapping.bind_to.is_none()
     {
-        line.mapping
-            .read_bind_to(policy)
-            .and_then(implemented)
-            .with_context(|| format!("{name}={policy}"))?;
+        let read = line.mapping.read_bind_to(policy).and_then(implemented);
+        read.with_context(|| format!("{name}={policy}"))?;
     }
     Ok(())
 }

@@ -26,18 +26,16 @@ pub fn run(words: Vec<OsString>) -> Result<u8> {
             .map_err(|word| anyhow!("{word:?} is not UTF-8, which a job's command must be"))
     };
     let mut environment = locate::own_variables();
-    let mut invocation =
-        match parse::parse(words.into_iter().map(text).collect::<Result<_>>()?, &environment)? {
-            Parsed::Run(invocation) => invocation,
-            Parsed::Help => return print_help(),
-            Parsed::Version => {
-                println!(
-                    "mpiexec (flux-pmix) {}\n\nIt takes the flags of Open MPI 5's mpirun.",
-                    env!("CARGO_PKG_VERSION")
-                );
-                return Ok(0);
-            }
-        };
+    let words = words.into_iter().map(text).collect::<Result<_>>()?;
+    let mut invocation = match parse::parse(words, &environment)? {
+        Parsed::Run(invocation) => invocation,
+        Parsed::Help => return print_help(),
+        Parsed::Version => {
+            let version = env!("CARGO_PKG_VERSION");
+            println!("mpiexec (flux-pmix) {version}\n\nIt takes the flags of Open MPI 5's mpirun.");
+            return Ok(0);
+        }
+    };
     environment.extend(invocation.variables.clone());
     if environment.contains_key("FLUX_URI") {
         under_flux::run(&mut invocation, environment)
@@ -56,10 +54,8 @@ fn print_help() -> Result<u8> {
 
 fn on_this_machine(invocation: &mut Invocation, environment: &Variables) -> Result<u8> {
     let (host, cpus) = (gethostname()?.to_string_lossy().into_owned(), own_cpus()?);
-    let machine = vec![Candidate {
-        names: vec![host.clone()],
-        free_cores: count_on_this_machine(Object::Core, &cpus),
-    }];
+    let free_cores = count_on_this_machine(Object::Core, &cpus);
+    let machine = vec![Candidate { names: vec![host.clone()], free_cores }];
     let pool = Pool { brokers: vec![0], eventually: machine.clone(), now: machine };
     let placed = invocation.place(&pool, &host, &cpus, environment)?;
     for (name, value) in &invocation.variables {
@@ -67,14 +63,11 @@ fn on_this_machine(invocation: &mut Invocation, environment: &Variables) -> Resu
         unsafe { env::set_var(name, value) };
     }
     let ranks = placed.placement.layout.size();
+    let options = placed.pmix_options.iter().map(|(key, value)| format!("pmix.{key}={value}"));
     let launch = local::Launch {
         nodes: 1,
-        ranks,
-        options: placed
-            .pmix_options
-            .iter()
-            .map(|(key, value)| format!("pmix.{key}={value}"))
-            .collect(),
+        ranks: Some(ranks),
+        options: options.collect(),
         label_io: invocation.output.needs_labels(),
         command: Vec::new(),
         apps: placed.apps,

@@ -7,9 +7,9 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, PipeReader, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::thread::{self, JoinHandle};
+use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail};
 use flux_pmix_libpmix::without_signals;
@@ -24,11 +24,6 @@ pub struct OutputOptions {
     pub file: Option<PathBuf>,
     /// Whether what goes to the files goes nowhere else.
     no_copy: bool,
-}
-
-struct Diversion {
-    originals: [OwnedFd; 2],
-    copiers: Vec<JoinHandle<Result<()>>>,
 }
 
 struct Copier {
@@ -73,12 +68,6 @@ impl OutputOptions {
         if !self.needs_labels() {
             return launch();
         }
-        let diversion = self.divert(ranks)?;
-        let status = launch();
-        diversion.finish().and(status)
-    }
-
-    fn divert(&self, ranks: u32) -> Result<Diversion> {
         let originals = [
             io::stdout().as_fd().try_clone_to_owned()?,
             io::stderr().as_fd().try_clone_to_owned()?,
@@ -87,10 +76,8 @@ impl OutputOptions {
         if let Some(file) = &self.file {
             let dir = file.parent().unwrap_or(file);
             fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
-            stem = Some((
-                file.with_added_extension(format!("mpiexec-{}", std::process::id())),
-                (ranks - 1).to_string().len(),
-            ));
+            let name = file.with_added_extension(format!("mpiexec-{}", std::process::id()));
+            stem = Some((name, (ranks - 1).to_string().len()));
         }
         let mut copiers = Vec::new();
         for (place, stream) in ["stdout", "stderr"].into_iter().enumerate() {
@@ -106,17 +93,13 @@ impl OutputOptions {
             if place == 0 { dup2_stdout(writer) } else { dup2_stderr(writer) }?;
             copiers.push(without_signals(|| thread::spawn(move || copier.run(reader)))?);
         }
-        Ok(Diversion { originals, copiers })
-    }
-}
-
-impl Diversion {
-    fn finish(self) -> Result<()> {
-        dup2_stdout(&self.originals[0])?;
-        dup2_stderr(&self.originals[1])?;
-        self.copiers
-            .into_iter()
-            .try_for_each(|copier| copier.join().map_err(|_| anyhow!("output was lost"))?)
+        let status = launch();
+        dup2_stdout(&originals[0])?;
+        dup2_stderr(&originals[1])?;
+        for copier in copiers {
+            copier.join().map_err(|_| anyhow!("output was lost"))??;
+        }
+        status
     }
 }
 
@@ -144,13 +127,10 @@ impl Copier {
             if self.files.len() >= 256 {
                 self.files.clear();
             }
+            let create = || File::options().create(true).append(true).open(&path);
             let file = match self.files.entry(rank) {
                 Entry::Occupied(open) => Ok(open.into_mut()),
-                Entry::Vacant(place) => File::options()
-                    .create(true)
-                    .append(true)
-                    .open(&path)
-                    .map(|file| place.insert(file)),
+                Entry::Vacant(place) => create().map(|file| place.insert(file)),
             };
             file.and_then(|file| file.write_all(&line))
                 .with_context(|| format!("cannot write {}", path.display()))?;

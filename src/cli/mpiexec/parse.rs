@@ -100,11 +100,8 @@ impl Parser<'_> {
                 let mut values = Vec::from_iter(attached.map(str::to_owned));
                 ensure!(values.len() <= spec.values.len(), "{word} takes no value");
                 while values.len() < spec.values.len() {
-                    values.push(
-                        words
-                            .pop_front()
-                            .with_context(|| format!("{word} needs {}", spec.values.join(" ")))?,
-                    );
+                    let needs = || format!("{word} needs {}", spec.values.join(" "));
+                    values.push(words.pop_front().with_context(needs)?);
                 }
                 match spec.flag {
                     Flag::Help => return Ok(Some(Parsed::Help)),

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::parse::Invocation;
 use crate::cli::install::Installation;
+use crate::cli::running_job::STATE_RUN;
 use crate::flux::api::broker::{ANY_BROKER, Broker, DEFAULT_URGENCY, job_name};
 use crate::flux::formats::events::fatal_exception;
 use crate::flux::formats::plan::{self, Plan};
@@ -91,9 +92,8 @@ fn job_environment(mut environment: Variables) -> Variables {
         eprintln!("mpiexec: warning: the ranks do not get {name}, as it is not UTF-8");
         environment.remove(&*name);
     }
-    if let Some(dir) =
-        Installation::find().map(|installation| installation.rc_dir().display().to_string())
-    {
+    if let Some(installation) = Installation::find() {
+        let dir = installation.rc_dir().display().to_string();
         let dirs = environment.entry("FLUX_SHELL_RC_PATH".into()).or_default();
         if !dirs.split(':').any(|known| known == dir) {
             *dirs = if dirs.is_empty() { dir } else { format!("{dirs}:{dir}") };
@@ -119,12 +119,9 @@ impl Job {
 
     fn attach(&self, invocation: &Invocation) -> Result<Child> {
         let mut command = self.helper("flux");
-        command
-            .args(["job", "attach"])
-            .args(invocation.output.needs_labels().then_some("--label-io"));
-        command
-            .arg(format!("--stdin-ranks={}", invocation.stdin.unwrap_or(0)))
-            .arg(self.id.to_string());
+        let labels = invocation.output.needs_labels().then_some("--label-io");
+        let stdin_ranks = format!("--stdin-ranks={}", invocation.stdin.unwrap_or(0));
+        command.args(["job", "attach"]).args(labels).arg(stdin_ranks).arg(self.id.to_string());
         command.env("FLUX_ATTACH_NONINTERACTIVE", "1").stdin(match invocation.stdin {
             None => Stdio::null(),
             Some(_) if io::stdin().is_terminal() => Stdio::piped(),
@@ -151,11 +148,9 @@ impl Job {
             match signals.recv_timeout(patience) {
                 Err(RecvTimeoutError::Timeout) => {
                     patience = Duration::MAX;
-                    if self.listed("state")?.as_u64().is_some_and(|state| state < RUN_STATE) {
-                        eprintln!(
-                            "mpiexec: job {} is waiting for resources (see flux jobs)",
-                            job_name(self.id)
-                        );
+                    if self.state()?.is_some_and(|state| state < STATE_RUN.into()) {
+                        let name = job_name(self.id);
+                        eprintln!("mpiexec: job {name} is waiting for resources (see flux jobs)");
                     }
                 }
                 Ok(Signal::SIGCHLD) | Err(RecvTimeoutError::Disconnected) => {}
@@ -177,36 +172,24 @@ impl Job {
 
     /// Flux refuses this and the next only for a job that is not running, or is over.
     fn signal(&self, signal: Signal) {
-        let _ = self.broker.ask(
-            "job-manager.kill",
-            ANY_BROKER,
-            &json!({ "id": self.id, "signum": signal as i32 }),
-        );
+        let request = json!({ "id": self.id, "signum": signal as i32 });
+        let _ = self.broker.ask("job-manager.kill", ANY_BROKER, &request);
     }
 
     fn cancel(&self, note: &str) {
         let _ = self.broker.raise(self.id, "cancel", note, None).and_then(|answer| answer.get());
     }
 
-    fn listed(&self, attribute: &str) -> Result<Value> {
-        let request = json!({ "id": self.id, "attrs": [attribute] });
-        Ok(self.broker.ask("job-list.list-id", ANY_BROKER, &request)?["job"][attribute].take())
+    fn state(&self) -> Result<Option<u64>> {
+        let request = json!({ "id": self.id, "attrs": ["state"] });
+        Ok(self.broker.ask("job-list.list-id", ANY_BROKER, &request)?["job"]["state"].as_u64())
     }
 
     fn has_exception(&self) -> Result<bool> {
-        let found = self.broker.ask(
-            "job-info.lookup",
-            ANY_BROKER,
-            &json!({ "id": self.id, "keys": ["eventlog"], "flags": 0 }),
-        )?;
-        let mut events = found["eventlog"]
-            .as_str()
-            .unwrap_or_default()
-            .lines()
-            .flat_map(serde_json::from_str::<Value>);
+        let request = json!({ "id": self.id, "keys": ["eventlog"], "flags": 0 });
+        let found = self.broker.ask("job-info.lookup", ANY_BROKER, &request)?;
+        let eventlog = found["eventlog"].as_str().unwrap_or_default();
+        let mut events = eventlog.lines().flat_map(serde_json::from_str::<Value>);
         Ok(events.any(|event| fatal_exception(&event).is_some()))
     }
 }
-
-/// `FLUX_JOB_STATE_RUN`. The states before it are lower.
-const RUN_STATE: u64 = 16;

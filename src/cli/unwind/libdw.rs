@@ -1,11 +1,13 @@
 //! What we use of elfutils' libdw, which is loaded at run time so that building needs none.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow};
 use flux_pmix_libpmix::{Handle, functions};
+
+use crate::flux::api::owned_text;
 
 /// Any of libdw's opaque types.
 pub type Opaque = *mut c_void;
@@ -86,13 +88,6 @@ impl Libdw {
 
     pub fn last_error(&self) -> anyhow::Error {
         // SAFETY: -1 asks for the last error, whose text is static.
-        anyhow!("libdw: {}", unsafe { text((self.dwfl_errmsg)(-1)) }.unwrap_or_default())
+        anyhow!("libdw: {}", unsafe { owned_text((self.dwfl_errmsg)(-1)) }.unwrap_or_default())
     }
-}
-
-/// # Safety
-/// `pointer` is null or a C string.
-pub unsafe fn text(pointer: *const c_char) -> Option<String> {
-    // SAFETY: the caller's promise.
-    (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned())
 }

@@ -12,7 +12,8 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use anyhow::{Result, ensure};
 use flux_pmix_libpmix::catch_panic;
 
-use super::libdw::{FileCallbacks, LOADED, Libdw, Opaque, ThreadCallbacks, text};
+use super::libdw::{FileCallbacks, LOADED, Libdw, Opaque, ThreadCallbacks};
+use crate::flux::api::owned_text;
 use crate::process::sampling::Snapshot;
 
 /// Endless recursion is one way to hang.
@@ -93,22 +94,15 @@ impl Process {
         let (mut start, mut end, none) = (0, 0, null_mut());
         // SAFETY: the session is ours. The second call takes a null module, and lends a C string.
         let (handle, path) = unsafe {
-            let handle = (self.libdw.dwfl_addrmodule)(self.session, address);
-            (
-                handle,
-                text((self.libdw.dwfl_module_info)(
-                    handle, none, &mut start, &mut end, none, none, none, none,
-                ))?,
-            )
+            let Libdw { dwfl_addrmodule, dwfl_module_info, .. } = self.libdw;
+            let handle = dwfl_addrmodule(self.session, address);
+            let name = dwfl_module_info(handle, none, &mut start, &mut end, none, none, none, none);
+            (handle, owned_text(name)?)
         };
         // libdw puts the process id into this one's name.
         let path = if path.starts_with("[vdso") { "[vdso]".to_owned() } else { path };
-        (start..end).contains(&address).then(|| Module {
-            handle,
-            path,
-            start,
-            _process: self.clone(),
-        })
+        let module = Module { handle, path, start, _process: self.clone() };
+        (start..end).contains(&address).then_some(module)
     }
 }
 

@@ -5,8 +5,9 @@ use std::ptr::null_mut;
 
 use cpp_demangle::Symbol;
 
-use super::libdw::{Attribute, Die, Libdw, text};
+use super::libdw::{Attribute, Die, Libdw};
 use super::process::Module;
+use crate::flux::api::owned_text;
 use crate::model::Frame;
 
 const DW_TAG_INLINED_SUBROUTINE: c_int = 0x1d;
@@ -40,16 +41,9 @@ fn function_at(libdw: &Libdw, module: &Module, address: u64) -> Option<String> {
     // SAFETY: all zeros is a valid symbol. The module is alive, and lends the name.
     let (name, offset, size) = unsafe {
         let (mut offset, mut symbol, none) = (0, std::mem::zeroed(), null_mut());
-        let name = (libdw.dwfl_module_addrinfo)(
-            module.handle,
-            address,
-            &mut offset,
-            &mut symbol,
-            none,
-            none,
-            none,
-        );
-        (text(name)?, offset, symbol.st_size)
+        let describe = libdw.dwfl_module_addrinfo;
+        let name = describe(module.handle, address, &mut offset, &mut symbol, none, none, none);
+        (owned_text(name)?, offset, symbol.st_size)
     };
     // In a stripped file the nearest symbol is often another function's. A version follows the `@`.
     name.split('@').next().filter(|_| offset < size).map(str::to_owned)
@@ -60,7 +54,7 @@ fn source_at(libdw: &Libdw, module: &Module, address: u64) -> (Option<String>, O
     // SAFETY: the module is alive, and lends the name. The second call takes a null row.
     let file = unsafe {
         let row = (libdw.dwfl_module_getsrc)(module.handle, address);
-        text((libdw.dwfl_lineinfo)(row, none, &mut line, none, none, none))
+        owned_text((libdw.dwfl_lineinfo)(row, none, &mut line, none, none, none))
     };
     (file, (line > 0).then_some(line as u32))
 }
@@ -79,11 +73,9 @@ fn inlined_at(libdw: &Libdw, module: &Module, address: u64) -> Vec<Frame> {
         let count = (libdw.dwarf_getscopes_die)(innermost, &mut scopes);
         (libdw.dwarf_getsrcfiles)(unit, &mut files, &mut 0);
         let string = |die: *mut Die, name| {
-            text((libdw.dwarf_formstring)((libdw.dwarf_attr_integrate)(
-                die,
-                name,
-                &mut Attribute::default(),
-            )))
+            let mut attribute = Attribute::default();
+            let found = (libdw.dwarf_attr_integrate)(die, name, &mut attribute);
+            owned_text((libdw.dwarf_formstring)(found))
         };
         let number = |die: *mut Die, name| {
             let (mut attribute, mut value) = (Attribute::default(), 0);
@@ -97,7 +89,7 @@ fn inlined_at(libdw: &Libdw, module: &Module, address: u64) -> Vec<Frame> {
                 .or_else(|| string(die, DW_AT_NAME))
                 .map_or("(inlined)".into(), demangled),
             file: number(die, DW_AT_CALL_FILE).and_then(|index| {
-                text((libdw.dwarf_filesrc)(files, index as usize, null_mut(), null_mut()))
+                owned_text((libdw.dwarf_filesrc)(files, index as usize, null_mut(), null_mut()))
             }),
             line: number(die, DW_AT_CALL_LINE).map(|line| line as u32),
         });

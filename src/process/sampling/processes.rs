@@ -9,6 +9,7 @@ use memchr::memmem;
 pub struct ProcessTree(BTreeMap<i32, Vec<i32>>);
 
 impl ProcessTree {
+    /// Reads each process's parent, as not every kernel lists a process's children.
     pub fn read() -> Self {
         let mut children = BTreeMap::<_, Vec<_>>::new();
         for pid in numbers_in("/proc") {
@@ -17,6 +18,10 @@ impl ProcessTree {
             }
         }
         Self(children)
+    }
+
+    pub fn children_of(&self, pid: i32) -> impl Iterator<Item = i32> {
+        self.0.get(&pid).into_iter().flatten().copied()
     }
 
     /// The nearest to the rank's own process that has loaded MPI or PMIx, or else the farthest,
@@ -32,7 +37,7 @@ impl ProcessTree {
             let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
             if ["/libmpi", "/libpmix"]
                 .iter()
-                .any(|name| memmem::find(&maps, name.as_bytes()).is_some())
+                .any(|name| memmem::find(&maps, name.as_ref()).is_some())
             {
                 return pid;
             }
@@ -40,7 +45,7 @@ impl ProcessTree {
             if !maps.is_empty() {
                 farthest = pid;
             }
-            queue.extend(self.0.get(&pid).into_iter().flatten());
+            queue.extend(self.children_of(pid));
         }
         farthest
     }

@@ -83,12 +83,10 @@ impl Unwinder {
             let mut word = [0; 8];
             message = match frames::read(&mut link)? {
                 FromUnwinder::Stack(stack) => return Ok(stack),
-                FromUnwinder::Read(address) => ToUnwinder::Word(
-                    memory
-                        .read_exact_at(&mut word, address)
-                        .ok()
-                        .map(|()| u64::from_ne_bytes(word)),
-                ),
+                FromUnwinder::Read(address) => {
+                    let read = memory.read_exact_at(&mut word, address);
+                    ToUnwinder::Word(read.ok().map(|()| u64::from_ne_bytes(word)))
+                }
             };
         }
     }
