@@ -7,9 +7,6 @@ mod links;
 pub mod locate;
 pub mod sys;
 
-/// The name under which [`catch_panic`] was released.
-pub use boundary::catch_panic as panic_fence;
 pub use boundary::{catch_panic, fixed, is_outer_contact, without_signals};
 pub use library::{Handle, Loaded, Version, parse_version, serves_groups, version_text};
-#[doc(hidden)]
 pub use links::preload_needs_of;

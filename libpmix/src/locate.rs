@@ -93,7 +93,6 @@ pub fn executable(word: &str, cwd: &Path, variables: &Variables) -> Option<PathB
 }
 
 /// The file of the library that a program links under a name with this start.
-#[doc(hidden)]
 pub fn linked_by(program: &Path, name: &str, variables: &Variables) -> Option<PathBuf> {
     Closure::of(program, variables).find_named(|needed| needed.starts_with(name))?.path
 }

@@ -117,7 +117,13 @@ impl Node {
                         &format!("rank {} gets no PMIX_PROC_PID: {error:#}", proc.rank),
                     );
                 }
+                if self.jobs.spec(proc.job).and_then(|job| job.local_ranks().last())
+                    == Some(proc.rank)
+                {
+                    self.server.admit_ranks();
+                }
             }
+            Input::Launched(_) => self.server.admit_ranks(),
             Input::Exited(proc, _) => {
                 self.server.rank_exited(proc);
                 self.jobs.cores.rank_exited(proc);
@@ -149,7 +155,6 @@ impl Node {
                 let job = self.jobs.spec(source.job).unwrap_or(&self.job);
                 host.output(job.output_owner(source.rank), stream, &as_line(text));
             }
-            Upcall::Rendezvous(waiter) => drop(waiter),
             Upcall::Log(level, text) => host.log(level, &text),
             Upcall::Broken(cause) => self.fail(&cause, host),
         }

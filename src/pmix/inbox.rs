@@ -1,7 +1,7 @@
 //! The queue from libpmix's thread to the host's own.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::completion::Completion;
 use super::guard::{self, Waker};
@@ -18,8 +18,6 @@ pub enum Upcall {
         text: String,
     },
     Log(Level, String),
-    /// Another thread waits until the host has come this far and drops this.
-    Rendezvous(mpsc::Sender<()>),
     /// The server cannot go on, for this reason.
     Broken(String),
 }
@@ -60,13 +58,6 @@ pub fn log(level: Level, text: String) {
     post(Upcall::Log(level, text));
 }
 
-/// Returns when the host has collected its upcalls, or never will.
-pub fn await_host() {
-    let (sender, dropped) = mpsc::channel();
-    post(Upcall::Rendezvous(sender));
-    let _ = dropped.recv();
-}
-
 pub fn collect() -> VecDeque<Upcall> {
     let mut upcalls = inbox().as_mut().map(std::mem::take).unwrap_or_default();
     upcalls.extend(guard::take_panic().map(Upcall::Broken));
@@ -75,6 +66,8 @@ pub fn collect() -> VecDeque<Upcall> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::mpsc;
+
     use super::*;
 
     #[test]

@@ -112,10 +112,12 @@ impl Server {
         self.topology.as_ref().map(|topology| topology.machine.clone()).unwrap_or_default()
     }
 
-    /// Registers a job that has ranks here.
+    /// Registers a job that has ranks here. New connections then wait for [`Server::admit_ranks`], as
+    /// libpmix gives all of a job's ranks the keys that it had when the first connected.
     pub fn add_job(&mut self, job: &JobSpec, placement: &LocalPlacement) -> Result<()> {
         let (name, ranks) = (job.map.name, job.local_ranks());
         ensure!(ranks.len() <= 1 << 16, "PMIx cannot number {} ranks on one node", ranks.len());
+        sockets::hold_connections(true);
         let mut keys =
             keys::of_job(self.library, job, &self.first_job, self.topology.as_ref(), placement);
         if job.options.hold {
@@ -130,6 +132,10 @@ impl Server {
             self.library.check("PMIx_server_register_client", status)?;
         }
         Ok(())
+    }
+
+    pub fn admit_ranks(&self) {
+        sockets::hold_connections(false);
     }
 
     /// Frees all that libpmix holds of a job that has ended, and leaves it known as a remote one.
@@ -214,10 +220,8 @@ impl Server {
         self.library.check("PMIx_server_register_nspace", status)
     }
 
-    /// The variables by which a rank finds this server. It is not served before the next call of
-    /// [`Server::upcalls`], by when it has its process id.
+    /// The variables by which a rank finds this server.
     pub fn contact_variables(&self, proc: Proc) -> Result<Vec<(String, String)>> {
-        sockets::set_forking(true);
         let mut list: *mut *mut c_char = ptr::null_mut();
         // SAFETY: libpmix builds a null-terminated array with malloc, all of which is ours to free.
         let (status, entries) = unsafe {
@@ -238,7 +242,6 @@ impl Server {
     }
 
     pub fn upcalls(&self) -> VecDeque<Upcall> {
-        sockets::set_forking(false);
         inbox::collect()
     }
 

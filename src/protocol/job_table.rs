@@ -12,7 +12,7 @@ use lru::LruCache;
 
 use super::allocation::AllocationPart;
 use super::engine::wire::{self, Envelope};
-use super::engine::{Context, Effect, EventId, JobState, Notice};
+use super::engine::{Change, Context, Effect, EventId, JobState, Notice};
 use super::job::{Delivery, JobPart};
 use crate::model::{
     Address, Answer, Client, Collective, Command, Failure, Findings, IdSet, Input, JobSpec, Level,
@@ -295,6 +295,9 @@ impl Protocol {
 
     fn collect_from_allocation(&mut self) {
         loop {
+            while let Some(Change::Failed(failure)) = self.allocation.cx.next_change() {
+                self.effects.push_back(Effect::Fail(failure));
+            }
             self.allocation.cx.take_effects().into_iter().for_each(|effect| self.on_effect(effect));
             let Some(notice) = self.allocation.cx.notices.pop_front() else { return };
             self.on_notice(self.allocation.cx.job.name, notice);

@@ -7,8 +7,7 @@
 use std::collections::VecDeque;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use nix::errno::Errno;
@@ -20,7 +19,7 @@ use super::owner::Owners;
 use super::requests::{self, HEADER_BYTES};
 use crate::model::Level;
 use crate::pmix::guard::catch_panic;
-use crate::pmix::inbox::{Upcall, await_host, post};
+use crate::pmix::inbox::{Upcall, post};
 
 /// Most greetings follow their connection within this many milliseconds, and need no thread.
 const PROMPT_MILLISECONDS: u8 = 1;
@@ -31,17 +30,18 @@ const MAX_AWAITED_BYTES: usize = 16 << 10;
 struct Admission {
     owners: Owners,
     warned_of_stranger: bool,
+    is_holding: bool,
     /// Connections whose greeting came late, and has come.
     greeted: VecDeque<TcpStream>,
 }
 
 static ADMISSION: Mutex<Option<Admission>> = Mutex::new(None);
 
-/// Whether a rank may be running whose `PMIX_PROC_PID` libpmix does not have yet.
-static FORKING: AtomicBool = AtomicBool::new(false);
+static HOLD_ENDED: Condvar = Condvar::new();
 
-pub fn set_forking(forking: bool) {
-    FORKING.store(forking, Ordering::SeqCst);
+pub fn hold_connections(hold: bool) {
+    admission().iter_mut().for_each(|admission| admission.is_holding = hold);
+    HOLD_ENDED.notify_all();
 }
 
 fn admission() -> MutexGuard<'static, Option<Admission>> {
@@ -49,8 +49,9 @@ fn admission() -> MutexGuard<'static, Option<Admission>> {
 }
 
 pub fn open() -> anyhow::Result<()> {
-    let owners = Owners::open()?;
-    *admission() = Some(Admission { owners, warned_of_stranger: false, greeted: VecDeque::new() });
+    let (owners, greeted) = (Owners::open()?, VecDeque::new());
+    *admission() =
+        Some(Admission { owners, warned_of_stranger: false, is_holding: false, greeted });
     Ok(())
 }
 
@@ -66,7 +67,7 @@ impl Admission {
             let _ = client.set_nodelay(true);
             let _ =
                 poll(&mut [PollFd::new(client.as_fd(), PollFlags::POLLIN)], PROMPT_MILLISECONDS);
-            if has_greeted(&client, MsgFlags::MSG_DONTWAIT) && !FORKING.load(Ordering::SeqCst) {
+            if has_greeted(&client, MsgFlags::MSG_DONTWAIT) && !self.is_holding {
                 return Some(client);
             }
             let waiter = thread::Builder::new().stack_size(128 << 10);
@@ -100,10 +101,9 @@ fn await_greeting(client: TcpStream) {
     else {
         return;
     };
-    if FORKING.load(Ordering::SeqCst) {
-        await_host();
-    }
-    if let Some(admission) = admission().as_mut() {
+    let is_holding = |state: &mut Option<Admission>| state.as_ref().is_some_and(|it| it.is_holding);
+    let waited = HOLD_ENDED.wait_while(admission(), is_holding);
+    if let Some(admission) = waited.unwrap_or_else(PoisonError::into_inner).as_mut() {
         admission.greeted.push_back(client);
     }
     // An empty connection makes libpmix call accept, which then gives it the client instead.

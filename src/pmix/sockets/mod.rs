@@ -27,7 +27,7 @@ use flux_pmix_libpmix::Version;
 
 use super::library::Library;
 use crate::model::{Members, Namespace, Proc, Wait};
-pub use admit::set_forking;
+pub use admit::hold_connections;
 use hook::with_observer;
 use observe::Observer;
 pub use observe::Reported;
