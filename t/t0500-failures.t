@@ -78,7 +78,7 @@ test_expect_success 'a lost shell, whose directory in memory is gone after the n
 test_expect_success 'ranks, and what they have started, do not outlive a killed shell' '
     rm -f pids.* && in_background -N2 -n2 sh -c "sleep 50 & echo \$PPID \$\$ \$! >new.\$\$; mv new.\$\$ pids.\$PMIX_RANK; wait" &&
     eventually test -e pids.0 -a -e pids.1 && read -r shell rank child <pids.1 && kill -KILL "$shell" &&
-    eventually gone "$rank" "$child" && kill -KILL "$(cut -d" " -f1 pids.0)" && ! finished
+    eventually gone "$rank" "$child" && { ! under_flux || flux cancel "$(flux job last)"; } && ! finished
 '
 
 test_expect_success 'ranks that never use PMIx may end when they like' '

@@ -15,15 +15,7 @@ cat >cpus <<'END'
 #!/bin/sh
 awk '/Cpus_allowed_list/ { print $2 }' /proc/self/status
 END
-# It prints the pipes that signal it, which have O_ASYNC set.
-cat >lifeline <<'END'
-#!/bin/bash
-for info in /proc/$$/fdinfo/*; do
-    flags=$(awk '/^flags/ { print $2 }' "$info" 2>/dev/null)
-    ((!(flags & 020000))) || readlink "${info/fdinfo/fd}"
-done
-END
-chmod +x cpus lifeline
+chmod +x cpus
 
 test_expect_success 'children run in a job that holds the whole instance, and share its memory' '
     run -N4 "$mpi" near 4 ppr:1:node && printed 2{,,,,,,,} && test_must_be_empty err
@@ -97,13 +89,10 @@ test_expect_success 'nothing is left of a child when its node is killed' '
     eventually test -e pids && read -r node child grandchild <pids && kill -KILL "$node" &&
     ! finished && eventually gone "$child" "$grandchild"
 '
-if under_flux; then
-    # Before Linux 5.6, a process that closes a pipe has all others on it killed.
-    test_expect_success 'no two processes share the pipe by which they die with their shell' '
-        run -N1 "${inside[@]}" sh -c "./lifeline && exec $client launch 1 pmix.mapby=:OVERSUBSCRIBE 3 ./lifeline" &&
-        test "$(grep pipe out | sort -u | wc -l)" = 4
-    '
-fi
+# Before Linux 5.6, a process that closes a pipe signals all others on it that have O_ASYNC set.
+test_expect_success 'no rank holds the pipe by which it dies with its shell' '
+    run -N1 "${inside[@]}" "${launch[@]}" pmix.mapby=:OVERSUBSCRIBE 2 ls -1 /proc/self/fd && printed {0..3}{,} "ended 0"
+'
 test_expect_success 'the universe may be the slots of the job, which a pool then fills' '
     run -N2 -o pmix.universe-size=allocation "$mpi" environment && printed "0 0 $((2 * cores))" "1 0 $((2 * cores))" &&
     run -N1 -o pmix.universe-size=allocation "${inside[@]}" "$TEST_PYTHON" "$top/t/src/pool.py" && printed "$((cores - 1)) 55"{,}

@@ -10,16 +10,19 @@ use super::host::{Host, RankLaunch};
 use crate::machine::{CoreMap, LocalPlacement};
 use crate::model::{JobSpec, Level, Namespace, Proc, Spawn};
 use crate::pmix::Server;
+use crate::process::lifeline::Lifeline;
 use crate::process::{environment, spawned};
 
 pub struct LocalJobs {
     jobs: BTreeMap<Namespace, (Arc<JobSpec>, LocalPlacement)>,
+    /// They last as long as their job, and then kill whatever its ranks have left running.
+    lifelines: Vec<(Namespace, Lifeline)>,
     pub cores: CoreMap,
 }
 
 impl LocalJobs {
     pub fn new(cores: CoreMap) -> Self {
-        Self { jobs: BTreeMap::new(), cores }
+        Self { jobs: BTreeMap::new(), lifelines: Vec::new(), cores }
     }
 
     pub fn spec(&self, name: Namespace) -> Option<&JobSpec> {
@@ -59,6 +62,16 @@ impl LocalJobs {
         Ok(RankLaunch { job, rank: proc.rank, environment, cpus })
     }
 
+    pub fn rank_forked(&mut self, server: &Server, proc: Proc, pid: i32) -> Result<()> {
+        let stored = server.rank_forked(proc, pid);
+        if self.spec(proc.job).and_then(|job| job.local_ranks().last()) == Some(proc.rank) {
+            server.admit_ranks();
+        }
+        let lifeline = Lifeline::of(pid).context("it may outlive its host")?;
+        self.lifelines.extend(lifeline.map(|lifeline| (proc.job, lifeline)));
+        stored.context("it gets no PMIX_PROC_PID")
+    }
+
     pub fn complete(&self, spawn: &mut Spawn) -> Result<()> {
         let parent = self.spec(spawn.parent.job).context("its job has ended");
         let completed = parent.and_then(|parent| spawned::complete(spawn, parent, &self.cores));
@@ -68,6 +81,7 @@ impl LocalJobs {
     /// The host removes whatever a rank's own children keep us from removing.
     pub fn remove(&mut self, server: &mut Server, name: Namespace) -> Result<()> {
         self.cores.remove_job(name);
+        self.lifelines.retain(|&(job, _)| job != name);
         let Some((job, _)) = self.jobs.remove(&name) else { return Ok(()) };
         let removed = server.remove_job(&job.map);
         [&job.tmpdir, &job.shm_dir].iter().for_each(|dir| _ = fs::remove_dir_all(dir));

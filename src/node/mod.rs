@@ -111,16 +111,8 @@ impl Node {
     fn note_process(&mut self, input: &Input, host: &mut impl Host) {
         match *input {
             Input::Forked(proc, pid) => {
-                if let Err(error) = self.server.rank_forked(proc, pid) {
-                    host.log(
-                        Level::Warning,
-                        &format!("rank {} gets no PMIX_PROC_PID: {error:#}", proc.rank),
-                    );
-                }
-                if self.jobs.spec(proc.job).and_then(|job| job.local_ranks().last())
-                    == Some(proc.rank)
-                {
-                    self.server.admit_ranks();
+                if let Err(error) = self.jobs.rank_forked(&self.server, proc, pid) {
+                    host.log(Level::Warning, &format!("rank {}: {error:#}", proc.rank));
                 }
             }
             Input::Launched(_) => self.server.admit_ranks(),

@@ -1,40 +1,35 @@
-//! Has the kernel kill a process group when the shell ends, however it ends.
+//! Has the kernel kill a rank's process group when its host ends, however that ends.
 //!
-//! The group holds the reading end of a pipe that only the shell can write to, and has asked for
-//! SIGKILL in place of SIGIO when that is closed. Each group needs a pipe of its own: before Linux
-//! 5.6, a reader that closes a pipe signals all of its other readers too.
+//! The host holds both ends of a pipe, each of which is set to send the group SIGKILL in place of
+//! SIGIO. Whichever end is closed first signals through the other. The rank itself holds nothing.
 
-use std::ffi::CString;
-use std::io::{self, PipeWriter};
+use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::AsRawFd;
 
 use anyhow::Result;
+use nix::errno::Errno;
+use nix::unistd::{Pid, getpgid};
 
 const F_SETSIG: libc::c_int = 10;
 
+/// Dropping it kills the group.
 pub struct Lifeline {
-    /// Flux closes all descriptors before our hook runs, so the pipe is opened again through this.
-    path: CString,
-    _writer: PipeWriter,
+    _ends: (PipeReader, PipeWriter),
 }
 
 impl Lifeline {
-    pub fn new() -> Result<Self> {
-        let (_, writer) = io::pipe()?;
-        let path = CString::new(format!("/proc/{}/fd/{}", std::process::id(), writer.as_raw_fd()))?;
-        Ok(Self { path, _writer: writer })
-    }
-
-    /// For a new process, before it runs its program. Without /proc, or unless it comes to lead a
-    /// process group, only that process is killed.
-    pub fn attach(&self) {
-        // SAFETY: these are system calls on a C string and plain numbers.
-        unsafe {
-            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-            let reader = libc::open(self.path.as_ptr(), libc::O_RDONLY | libc::O_NONBLOCK);
-            libc::fcntl(reader, libc::F_SETOWN, -libc::getpid());
-            libc::fcntl(reader, F_SETSIG, libc::SIGKILL);
-            libc::fcntl(reader, libc::F_SETFL, libc::O_ASYNC | libc::O_NONBLOCK);
+    /// Unless the process leads a group, it alone is killed. There is none for one that has gone.
+    pub fn of(pid: i32) -> Result<Option<Self>> {
+        let Ok(group) = getpgid(Some(Pid::from_raw(pid))) else { return Ok(None) };
+        let (owner, ends) = (if group.as_raw() == pid { -pid } else { pid }, io::pipe()?);
+        let settings =
+            [(libc::F_SETOWN, owner), (F_SETSIG, libc::SIGKILL), (libc::F_SETFL, libc::O_ASYNC)];
+        for end in [ends.0.as_raw_fd(), ends.1.as_raw_fd()] {
+            for (command, value) in settings {
+                // SAFETY: the descriptor is ours, and each of these commands takes one number.
+                Errno::result(unsafe { libc::fcntl(end, command, value) })?;
+            }
         }
+        Ok(Some(Self { _ends: ends }))
     }
 }

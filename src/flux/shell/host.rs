@@ -7,8 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::installed;
-use super::spawned_ranks::SpawnedRanks;
+use super::{installed, spawned_ranks};
 use crate::flux::api::{Broker, KeptRequest, Shell};
 use crate::flux::formats::service::{MESSAGE, topic};
 use crate::flux::jobs::children::Children;
@@ -32,7 +31,6 @@ pub struct FluxHost {
     pub children: Children,
     /// The users' commands that are under way, by their tickets.
     pub commands: BTreeMap<Ticket, KeptRequest>,
-    spawned_ranks: SpawnedRanks,
     forwards_signals: bool,
     watches: Watches,
     discovery: Discovery,
@@ -51,7 +49,6 @@ impl FluxHost {
             job,
             started: Instant::now(),
             address,
-            spawned_ranks: SpawnedRanks::default(),
             commands: BTreeMap::new(),
             forwards_signals: false,
             own_topic: topic(job, MESSAGE),
@@ -150,7 +147,7 @@ impl Host for FluxHost {
 
     fn start_rank(&mut self, launch: RankLaunch) -> Result<i32> {
         self.forward_signals()?;
-        self.spawned_ranks.start(self.shell, launch)
+        spawned_ranks::start(self.shell, launch)
     }
 
     fn cancel(&mut self, child: Namespace) -> Result<()> {

@@ -26,7 +26,6 @@ use crate::model::{
     Ending, Failure, IdSet, Input, JobId, Level, NodeIndex, Origin, Proc, Rank, Time,
 };
 use crate::node::{Host, Node};
-use crate::process::lifeline::Lifeline;
 use crate::process::line_buffering;
 use crate::process::shm_dir::ShmDir;
 
@@ -55,8 +54,6 @@ pub struct Plugin {
     wakeups: Arc<EventFd>,
     /// The CPUs to bind the task to which is being started, if Flux does not know of them.
     task_cpus: Option<IdSet>,
-    /// One for each task. The last is that of the task which is being started.
-    lifelines: Vec<Lifeline>,
     _shm_dir: ShmDir,
 }
 
@@ -122,7 +119,6 @@ pub fn start(shell: Shell) -> Result<()> {
         _watchers: watchers,
         wakeups,
         task_cpus: None,
-        lifelines: Vec::new(),
         _shm_dir: shm_dir,
     };
     let followed = if job.options.stacks { plugin.follow_time_limit() } else { Ok(()) };
@@ -179,7 +175,6 @@ pub fn before_exec() -> Result<()> {
         if options.line_buffered == Some(true) {
             line_buffering::insert_terminal()?;
         }
-        plugin.lifelines.last().inspect(|lifeline| lifeline.attach());
         let Some(cpus) = &plugin.task_cpus else { return Ok(()) };
         sched_setaffinity(Pid::from_raw(0), &cpu_set(cpus)?)
             .with_context(|| format!("cannot bind a rank to CPUs {cpus}"))
@@ -261,7 +256,6 @@ impl Plugin {
 
     pub fn prepare_task(&mut self) -> Result<()> {
         let (task, Proc { rank, .. }, _) = self.current_task()?;
-        self.lifelines.push(Lifeline::new()?);
         self.set_program(&task, rank)?;
         let launch = self.node.launch_of(rank)?;
         self.task_cpus = launch.cpus.filter(|_| launch.job.is_bound_by_mapping()).cloned();

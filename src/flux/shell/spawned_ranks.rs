@@ -1,82 +1,57 @@
 //! Starts the ranks of children that run on the job's own cores. They are no tasks, so what Flux does
 //! for those is done here.
 
-use std::rc::{Rc, Weak};
-
 use anyhow::{Context, Result};
 
 use crate::flux::api::Shell;
 use crate::flux::api::subprocess::{Event, Subprocess};
 use crate::flux::mailbox::{self, Mail};
 use crate::machine::binding::cpu_set;
-use crate::model::{Ending, IdSet, Input, Namespace, Proc, Stream, Variables};
+use crate::model::{Ending, IdSet, Input, Proc, Stream, Variables};
 use crate::node::RankLaunch;
-use crate::process::lifeline::Lifeline;
 use crate::process::{line_buffering, setxid};
 
-/// The lifelines of one job's local ranks. The last of those to end drops them, which kills whatever
-/// they have left running, as the end of a shell does for its tasks.
-type Lifelines = std::cell::RefCell<Vec<Lifeline>>;
-
-#[derive(Default)]
-pub struct SpawnedRanks {
-    /// The job whose ranks are being started.
-    starting: Option<(Namespace, Weak<Lifelines>)>,
-}
-
-impl SpawnedRanks {
-    /// The shell stays for as long as the process does.
-    pub fn start(&mut self, shell: Shell, launch: RankLaunch) -> Result<i32> {
-        let (job, cpus) = (launch.job, launch.cpus.map(cpu_set).transpose()?);
-        let (proc, owner) =
-            (Proc { job: job.map.name, rank: launch.rank }, job.output_owner(launch.rank));
-        let (_, app) = job.app_of(proc.rank).context("a rank has no program")?;
-        let environment: Vec<_> = environment(shell, launch)?
-            .iter()
-            .map(|(name, value)| format!("{name}={value}"))
-            .collect();
-        let lifeline = Lifeline::new()?;
-        let before_exec = || {
-            if job.options.line_buffered == Some(true)
-                && let Err(error) = line_buffering::insert_terminal()
-            {
-                eprintln!("pmix: {error:#}");
-            }
-            lifeline.attach();
-            setxid::restore();
-            if let Some(cpus) = &cpus {
-                // These are among the shell's own CPUs, so it cannot fail.
-                let _ = nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), cpus);
-            }
-        };
-        let of_job = self.starting.take().filter(|(name, _)| *name == proc.job);
-        let lifelines = of_job.and_then(|(_, lifelines)| lifelines.upgrade()).unwrap_or_default();
-        self.starting = Some((proc.job, Rc::downgrade(&lifelines)));
-        let mut share = Some(lifelines.clone());
-        let on_event = move |event: Event| match event {
-            Event::Line(stream, line) => {
-                let stream = if stream == c"stdout" { Stream::Stdout } else { Stream::Stderr };
-                mailbox::post(Mail::Output(owner, stream, line.to_vec()));
-            }
-            Event::Ended(status) => {
-                drop(share.take());
-                mailbox::deliver(Input::Exited(proc, Ending::from_wait_status(status)));
-                mailbox::or_fail(shell.let_go());
-            }
-        };
-        let subprocess = Subprocess {
-            argv: &app.argv,
-            environment: &environment,
-            cwd: &app.cwd,
-            before_exec: &before_exec,
-        };
-        let program = app.argv.first().map_or("", String::as_str);
-        let pid = subprocess.start(shell.broker()?, on_event).with_context(|| {
-            format!("rank {} on {} cannot run {program}", proc.rank, job.host())
-        })?;
-        lifelines.borrow_mut().push(lifeline);
-        shell.hold().map(|()| pid)
-    }
+/// The shell stays for as long as the process does.
+pub fn start(shell: Shell, launch: RankLaunch) -> Result<i32> {
+    let (job, cpus) = (launch.job, launch.cpus.map(cpu_set).transpose()?);
+    let (proc, owner) =
+        (Proc { job: job.map.name, rank: launch.rank }, job.output_owner(launch.rank));
+    let (_, app) = job.app_of(proc.rank).context("a rank has no program")?;
+    let environment: Vec<_> =
+        environment(shell, launch)?.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    let before_exec = || {
+        if job.options.line_buffered == Some(true)
+            && let Err(error) = line_buffering::insert_terminal()
+        {
+            eprintln!("pmix: {error:#}");
+        }
+        setxid::restore();
+        if let Some(cpus) = &cpus {
+            // These are among the shell's own CPUs, so it cannot fail.
+            let _ = nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), cpus);
+        }
+    };
+    let on_event = move |event: Event| match event {
+        Event::Line(stream, line) => {
+            let stream = if stream == c"stdout" { Stream::Stdout } else { Stream::Stderr };
+            mailbox::post(Mail::Output(owner, stream, line.to_vec()));
+        }
+        Event::Ended(status) => {
+            mailbox::deliver(Input::Exited(proc, Ending::from_wait_status(status)));
+            mailbox::or_fail(shell.let_go());
+        }
+    };
+    let subprocess = Subprocess {
+        argv: &app.argv,
+        environment: &environment,
+        cwd: &app.cwd,
+        before_exec: &before_exec,
+    };
+    let program = app.argv.first().map_or("", String::as_str);
+    let pid = subprocess
+        .start(shell.broker()?, on_event)
+        .with_context(|| format!("rank {} on {} cannot run {program}", proc.rank, job.host()))?;
+    shell.hold().map(|()| pid)
 }
 
 fn environment(
