@@ -6,7 +6,7 @@ static void spawn_case (char *name, char *argument, int ranks, pmix_nspace_t chi
 {
     pmix_app_t app = { .cmd = program, .argv = (char *[]){ program, name, argument, NULL }, .maxprocs = ranks };
     pmix_info_t here[] = { info (PMIX_HOST, "localhost", PMIX_STRING), info (PMIX_MAPBY, ":OVERSUBSCRIBE", PMIX_STRING) };
-    MUST (PMIx_Spawn (here, ranks > 1 ? 2 : 0, &app, 1, child));
+    MUST (PMIx_Spawn (ranks > 1 ? here : NULL, ranks > 1 ? 2 : 0, &app, 1, child));
 }
 
 /* Prints how many ranks this node has, of one job or of all. */
