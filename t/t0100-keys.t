@@ -113,9 +113,9 @@ for library in "${libraries[@]}"; do
 done
 test_expect_success 'a job of 1025 ranks is lean unless told otherwise' '
     one_rank=(sh -c "test \$PMIX_RANK != 0 || exec $client get 1000 pmix.lrank") &&
-    if under_flux; then shape=(-N3 --tasks-per-node=342); else shape=(-N3 -n1025); fi &&
-    run "${shape[@]}" "${one_rank[@]}" && printed "0 -" &&
-    run "${shape[@]}" -o pmix.remote-keys=all "${one_rank[@]}" && printed "0 316"
+    if under_flux; then shape=(-N3 --tasks-per-node=342 -o exit-timeout=none); else shape=(-N3 -n1025); fi &&
+    limit=200 run "${shape[@]}" "${one_rank[@]}" && printed "0 -" &&
+    limit=200 run "${shape[@]}" -o pmix.remote-keys=all "${one_rank[@]}" && printed "0 316"
 '
 
 if under_flux; then

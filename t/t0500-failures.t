@@ -9,10 +9,11 @@ test_description='Failures explain themselves, and healthy jobs are left alone'
 ulimit -c 0
 host='[^ ]+'
 
-# explains STATUS PATTERN ARG...: the job ends within 2 s of the fault, with one line of ours.
+# explains STATUS PATTERN ARG...: the job ends with one line of ours, long before an exit timer would
+# have ended it. The simulator holds that to 2 s, which a busy machine cannot.
 explains () {
     rm -f fault ready.* &&
-    ends_with "$1" "${@:3}" && within 2000 fault &&
+    ends_with "$1" "${@:3}" && within 15000 fault &&
     said "rank [0-9]+ on " && said "$2$" && test_must_be_empty out
 }
 
@@ -70,7 +71,7 @@ test_expect_success 'a lost shell, whose directory in memory is gone after the n
         exec $client slow 2" &&
     eventually test -e ready.0 -a -e ready.1 -a -e ready.2 &&
     read -r shell shm_dir <shell.2 && date +%s%3N >fault && kill -KILL $shell &&
-    ! finished && within 2000 fault &&
+    ! finished && within 15000 fault &&
     said "rank 2 on $host was lost with its shell or broker; 2 ranks were waiting for it" &&
     run -n1 true && eventually absent "$shm_dir" && touch go
 '

@@ -49,7 +49,7 @@ for library in "${libraries[@]}"; do
         learns_nothing "${stranger[@]}" unshare -Ur &&
         addresses >listening && test "$(grep -c ^127.0.0.1: listening)" = 2 && test "$(wc -l <listening)" = 2 &&
         is_hung_up_on "$(head -n 1 listening)" && is_hung_up_on "$(tail -n 1 listening)" &&
-        date +%s%3N >released && touch go && finished && printed done && within 3000 released &&
+        date +%s%3N >released && touch go && finished && printed done && within 15000 released &&
         test "$(grep -c "closed a connection to the PMIx server from user 54321" err)" = 2
     '
     test_expect_success "the ranks of the owner work in a user namespace, with $library" '

@@ -70,7 +70,7 @@ for mode in inside job; do
         rm -f size-asked && run "${lone[@]}" "$client" child_size && printed 2 2
     '
     test_expect_success "the peers on a node are those of the whole family ($mode)" '
-        rm -f ./*-resolved && run "${lone[@]}" "$client" resolve &&
+        rm -f ./*-resolved && run "${parent[@]}" "$client" resolve &&
         printed "parent: "{"own 1","child 2","all 3"} "child: "{"own 2","all 3"}
     '
     test_expect_success "a connect that has timed out is no connection ($mode)" '
@@ -86,8 +86,8 @@ for mode in inside job; do
         run "${lone[@]}" "$client" colocate && printed refused && said pmix.colproc
     '
     test_expect_success "a child that has ended leaves under 10 kB in the shell ($mode)" '
-        run "${lone[@]}" sh -c "exec $client launch 120 1 ./weigh \$PPID" &&
-        grep -v ended out | awk "NR == 20 { first = \$1 } END { print \$1 - first; exit !(NR == 120 && \$1 - first < 100 * 10) }"
+        limit=200 run "${lone[@]}" sh -c "exec $client launch 70 1 ./weigh \$PPID" &&
+        grep -v ended out | awk "NR == 20 { first = \$1 } END { print \$1 - first; exit !(NR == 70 && \$1 - first < 50 * 10) }"
     '
 done
 

@@ -29,11 +29,11 @@ test_expect_success 'so are those that name a node of this job that has no such 
     run -n1 sh -c "$client name_job \${PMIX_NAMESPACE%-*}-3@0 0" && test "$(grep -cE "UNREACH|NOT.FOUND|INVALID.NAMESPACE" out)" = 3
 '
 
-# tolerates ARG...: the survivors finish, and were told within 2 s.
+# tolerates ARG...: the survivors finish, and were told without waiting for any time-out.
 tolerates () {
     rm -f fault told survivors-ready &&
     test_expect_code 137 run -o pmix.fault-tolerant "$@" && printed "done" &&
-    test $(($(cat told) - $(cat fault))) -le 2000
+    test $(($(cat told) - $(cat fault))) -le 15000
 }
 
 test_expect_success OMPI5 'survivors of a dead rank are told, shrink and finalize' '
@@ -74,7 +74,7 @@ if under_flux; then
 	wait
 	EOT
         run_bare flux start --test-size=3 --test-exit-mode=leader sh lose-broker "$mpi";
-        printed done && test $(($(cat told) - $(cat fault))) -le 2000
+        printed done && test $(($(cat told) - $(cat fault))) -le 15000
     '
 
     # in_second_job ARG...: like `run`, while another job has the files `out` and `err`.

@@ -93,6 +93,11 @@ flux_watcher_t *flux_fd_watcher_create (flux_reactor_t *r, int fd, int e, flux_w
     return &watchers[watcher_count++];
 }
 
+flux_watcher_t *flux_signal_watcher_create (flux_reactor_t *r, int signal, flux_watcher_f f, void *a)
+{
+    return flux_fd_watcher_create (r, -1, 0, f, a);
+}
+
 flux_watcher_t *flux_timer_watcher_create (flux_reactor_t *r, double after, double repeat, flux_watcher_f f, void *a)
 {
     watchers[watcher_count] = (struct flux_watcher){ timerfd_create (CLOCK_MONOTONIC, TFD_CLOEXEC), f, a, true };

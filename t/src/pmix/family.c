@@ -23,11 +23,13 @@ CASE (resolve)
 {
     pmix_nspace_t child;
     join ();
-    spawn_case ("resolve_in_child", NULL, 2, child);
-    print_peers ("parent: own", self.nspace);
-    print_peers ("parent: child", child);
-    print_peers ("parent: all", NULL);
-    create_file ("parent-resolved");
+    if (self.rank == 0) {
+        spawn_case ("resolve_in_child", NULL, 2, child);
+        print_peers ("parent: own", self.nspace);
+        print_peers ("parent: child", child);
+        print_peers ("parent: all", NULL);
+        create_file ("parent-resolved");
+    }
     await_file ("child-resolved");
     MUST (PMIx_Finalize (NULL, 0));
 }
