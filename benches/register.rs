@@ -12,11 +12,11 @@ use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use flux_pmix::machine::binding::own_cpus;
 use flux_pmix::model::report::Report;
 use flux_pmix::model::spawn::{Child, OutputOwner};
 use flux_pmix::model::*;
 use flux_pmix::node::{Host, Node, RankLaunch};
+use flux_pmix::process::cpus::own_cpus;
 use serde_json::json;
 
 const PER_NODE: u32 = 100;
@@ -37,6 +37,10 @@ impl Host for Alone {
     fn fail(&mut self, failure: Failure) {
         eprintln!("{}", failure.note);
     }
+    fn engage(&mut self, _: &JobSpec) -> Result<()> {
+        Ok(())
+    }
+    fn end_at_exit_timeout(&mut self, _: &JobSpec, _: Rank, _: Option<Ending>) {}
     fn release(&mut self) {}
     fn start_rank(&mut self, _: RankLaunch) -> Result<i32> {
         bail!("no spawn here")
@@ -71,7 +75,9 @@ fn main() -> Result<()> {
     let spec =
         describe(ranks.parse()?, Options::parse(&json!({ "remote-keys": keys }))?, dir.path())?;
     let began = Instant::now();
-    let node = Node::new(&spec, Box::new(|| ()), &mut Alone)?;
+    let mut node = Node::new(spec, Box::new(|| ()), &mut Alone)?;
+    // The job is registered when its last local rank has started, and no process has this id.
+    node.handle(Input::Forked(Proc { job: node.job().map.name, rank: 1 }, i32::MAX), &mut Alone);
     let took = began.elapsed();
 
     let output =
@@ -116,5 +122,7 @@ fn describe(size: u32, options: Options, dir: &Path) -> Result<NodeSpec> {
         // Flux has this ready. Without it, most of the time would go to looking at the machine.
         topology: env::var("TOPOLOGY").ok().map(fs::read_to_string).transpose()?,
         user_commands: UserCommands::default(),
+        serves_at_once: true,
+        refusal: None,
     })
 }

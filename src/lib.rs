@@ -10,7 +10,7 @@ pub mod model;
 pub mod node;
 mod placement;
 mod pmix;
-mod process;
+pub mod process;
 pub mod protocol;
 
 /// The shell's entry point.

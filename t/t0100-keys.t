@@ -7,7 +7,7 @@ test_description='What each rank is told about its job'
 . "$(dirname "$0")/lib.sh"
 
 test_expect_success 'job-wide keys' '
-    run -N2 -n3 "$client" get job pmix.job.size pmix.univ.size pmix.max.size pmix.num.nodes \
+    run -N2 -n3 -o pmix.universe-size=3 "$client" get job pmix.job.size pmix.univ.size pmix.max.size pmix.num.nodes \
         pmix.job.napps pmix.local.size pmix.lpeers pmix.srv.rank pmix.tdir.rmclean &&
     printed "0 3 3 3 2 1 2 0,1 0 true" "1 3 3 3 2 1 2 0,1 0 true" "2 3 3 3 2 1 1 2 1 true"
 '
@@ -38,8 +38,8 @@ test_expect_success 'the command, its directory and the Omni-Path key' '
     test "$(cut -d" " -f2- out | sort -u | wc -l)" = 1
 '
 test_expect_success 'the processes and the memory of the node, and how ranks were placed' '
-    run -N2 -n3 "$client" get job pmix.lprocs pmix.pmem pmix.rankby pmix.bindto &&
-    rest="$(($(getconf _PHYS_PAGES) * $(getconf PAGESIZE))) SLOT NONE" &&
+    run -N2 -n3 "$client" get job pmix.lprocs pmix.pmem pmix.rankby &&
+    rest="$(($(getconf _PHYS_PAGES) * $(getconf PAGESIZE))) SLOT" &&
     printed {0,1}" 2-of-PMIX_PROC $rest" "2 1-of-PMIX_PROC $rest"
 '
 test_expect_success OMPI5 'the keys of the node of another rank' '
@@ -70,7 +70,7 @@ test_expect_success 'no two nodes or jobs share a directory for shared memory' '
     test "$(sort -u first out | wc -l)" = 4
 '
 test_expect_success 'the variables that mpirun sets' '
-    run -N2 -n3 sh -c "echo \$OMPI_COMM_WORLD_RANK \$OMPI_COMM_WORLD_SIZE \
+    run -N2 -n3 -o pmix.universe-size=3 sh -c "echo \$OMPI_COMM_WORLD_RANK \$OMPI_COMM_WORLD_SIZE \
         \$OMPI_COMM_WORLD_LOCAL_RANK \$OMPI_COMM_WORLD_LOCAL_SIZE \$OMPI_COMM_WORLD_NODE_RANK \
         \$OMPI_UNIVERSE_SIZE \$OMPI_COMMAND" &&
     printed "0 3 0 2 0 3 sh" "1 3 1 2 1 3 sh" "2 3 0 1 0 3 sh"
@@ -91,6 +91,10 @@ for affinity in on off per-task 'map:1;0'; do
         succeeds -n1 -o "cpu-affinity=$affinity" "$client" binding
     '
 done
+test_expect_success 'an unbound rank has no CPU set, and a bound one has' '
+    run -n1 -o cpu-affinity=off "$client" get self pmix.cpuset && printed "0 -" &&
+    run -n1 -o cpu-affinity=map:1 "$client" get self pmix.cpuset && printed "0 1"
+'
 test_expect_success 'ranks are told when they outnumber the CPUs, and only then' '
     run -n1 "$client" get job pmix.ndosub && printed "0 -" &&
     if under_flux; then many=--tasks-per-node; else many=--ntasks; fi &&
@@ -111,11 +115,13 @@ for library in "${libraries[@]}"; do
         done
     '
 done
-test_expect_success 'a job of 1025 ranks is lean unless told otherwise' '
-    one_rank=(sh -c "test \$PMIX_RANK != 0 || exec $client get 1000 pmix.lrank") &&
+test_expect_success OMPI5 'a job of 1025 ranks is lean only for Open MPI 5' '
+    libmpi=$(ldd "$mpi" | awk "/libmpi\\.so/ { print \$3 }") &&
+    one_rank=(sh -c "test \$PMIX_RANK != 0 || LD_PRELOAD=\$0 exec $client get 1000 pmix.lrank") &&
     if under_flux; then shape=(-N3 --tasks-per-node=342 -o exit-timeout=none); else shape=(-N3 -n1025); fi &&
-    limit=200 run "${shape[@]}" "${one_rank[@]}" && printed "0 -" &&
-    limit=200 run "${shape[@]}" -o pmix.remote-keys=all "${one_rank[@]}" && printed "0 316"
+    shape+=(-o pmix.line-buffered=0) &&
+    limit=200 run "${shape[@]}" "${one_rank[@]}" "" && printed "0 316" &&
+    if under_flux; then limit=200 run "${shape[@]}" "${one_rank[@]}" "$libmpi" && printed "0 -"; fi
 '
 
 if under_flux; then

@@ -7,12 +7,11 @@ test_description='Choosing the library, failing to start, and teardown'
 . "$(dirname "$0")/lib.sh"
 
 test_expect_success OMPI5 'the library is that of the Open MPI on PATH, and debug output says so' '
-    run -n1 -o verbose true &&
+    run_bare flux-pmix run -n1 -o verbose true &&
     said "serving with OpenPMIx [0-9.]+ from $(realpath "$TEST_LIBPMIX") \(used by .*ompi_info\)"
 '
 test_expect_success 'with no Open MPI on PATH it is that of the system' '
-    PATH=$TEST_STAGE/bin:$(dirname "$(command -v "${launcher[0]}")"):/usr/bin:/bin \
-        run -N2 -o verbose sh -c "$client exchange 10" &&
+    PATH=$TEST_STAGE/bin:/usr/bin:/bin run_bare flux-pmix run -N2 -o verbose sh -c "$client exchange 10" &&
     grep "serving with OpenPMIx [0-9.]* from libpmix.so.2 " err
 '
 for library in "${libraries[@]}"; do
@@ -27,7 +26,7 @@ for library in "${libraries[@]}"; do
 done
 test_expect_success OMPI5 'an interpreter off PATH gets the libpmix that is installed with it' '
     mkdir -p env/bin && cp /bin/true env/bin/python && ln -s "$(command -v ompi_info)" env/bin/ &&
-    run -n1 -o verbose env/bin/python && said "used by $PWD/env/bin/ompi_info"
+    run_bare flux-pmix run -n1 -o verbose env/bin/python && said "used by $PWD/env/bin/ompi_info"
 '
 test_expect_success 'links are followed through the directories of the system' '
     echo "int main () { }" | gcc -xc - -xnone -Wl,--no-as-needed -l:libmpi.so.40 -o distribution &&
@@ -54,22 +53,22 @@ test_expect_success 'a library that is missing, or is no libpmix, fails the job 
 '
 test_expect_success 'teardown deregisters handlers, then the job, then finalizes' '
     spy order.so "-DSPY_LOG=\\\"order\\\"" &&
-    run -n1 -o "pmix.library=$PWD/order.so" hostname &&
+    run -n1 -o "pmix.library=$PWD/order.so" "$client" barrier &&
     printf "%s\n" handler job finalize >expected && test_cmp expected order
 '
-test_expect_success 'the order is the same when the program cannot be run' '
-    rm order &&
-    test_expect_code 127 run -n1 -o "pmix.library=$PWD/order.so" /no/such/program &&
-    eventually test_cmp expected order
+test_expect_success OMPI5 'the order is the same when the program cannot be run' '
+    rm order && cp "$mpi" broken && sed -i "s|/ld-|/no-|" broken &&
+    test_expect_code 127 run -n1 -o "pmix.library=$PWD/order.so" ./broken &&
+    printf "%s\n" handler finalize >expected && eventually test_cmp expected order
 '
 test_expect_success 'a finalize that hangs costs neither the job nor its status' '
     spy hang.so -DSPY_HANG &&
-    test_expect_code 3 run -N2 -o "pmix.library=$PWD/hang.so" sh -c "exit 3" &&
+    test_expect_code 3 run -N2 -o "pmix.library=$PWD/hang.so" sh -c "$client barrier; exit 3" &&
     grep "libpmix did not stop" err
 '
 ! under_flux || test_expect_success 'a signal during teardown does not keep the shell from cleaning up' '
     rm finalizing &&
-    in_background -n1 -o "pmix.library=$PWD/hang.so" sh -c "echo \$PPID \$FLUX_JOB_TMPDIR >shell" &&
+    in_background -n1 -o "pmix.library=$PWD/hang.so" sh -c "echo \$PPID \$FLUX_JOB_TMPDIR >shell; $client barrier" &&
     eventually test -e finalizing && read -r shell tmpdir <shell && kill -TERM $shell &&
     finished && absent "$tmpdir"
 '

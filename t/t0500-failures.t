@@ -131,18 +131,16 @@ test_expect_success 'a debug build of libpmix has its hangs found, and its jobs 
     said "rank 1 on $host was killed by SIGSEGV before PMIx_Init; 1 rank was waiting for it" &&
     as_debug_build succeeds -n2 "$client" reconnect
 '
-for setting in UNHOOKABLE UNSEEN; do
-    test_expect_success "with a libpmix that is $setting, the warning says what is lost, and no fence lacks a rank" '
-        spy blind.so -DSPY_$setting && blind=(-o "pmix.library=$PWD/blind.so") &&
-        run -n2 "${blind[@]}" "$client" exchange 10 && printed done && said . && said "a wait is reported or ended only" &&
-        for shape in "-N1 -n2" "-N2 -n4"; do
-            rm -f fault ready.* && ends_with 137 $shape "${blind[@]}" "$client" fault connected -9 late-fence &&
-            said "rank [13] on $host was killed by SIGKILL" && test_must_be_empty out &&
-            rm -f fault ready.* && ends_with 137 $shape "${blind[@]}" "$client" fault connected -9 fence &&
-            ! grep "carried on" out || return 1
-        done
-    '
-done
+test_expect_success 'when the hook loses track, the warning says what is lost, and no fence lacks a rank' '
+    spy blind.so -DSPY_UNSEEN && blind=(-o "pmix.library=$PWD/blind.so") &&
+    run -n2 "${blind[@]}" "$client" exchange 10 && printed done && said . && said "a wait is reported or ended only" &&
+    for shape in "-N1 -n2" "-N2 -n4"; do
+        rm -f fault ready.* && ends_with 137 $shape "${blind[@]}" "$client" fault connected -9 late-fence &&
+        said "rank [13] on $host was killed by SIGKILL" && test_must_be_empty out &&
+        rm -f fault ready.* && ends_with 137 $shape "${blind[@]}" "$client" fault connected -9 fence &&
+        ! grep "carried on" out || return 1
+    done
+'
 test_expect_success 'cancelled jobs blame no rank, and say nothing of file descriptors' '
     for _ in $(seq 20); do
         rm -f ready.* && in_background -N2 -n4 "$client" busy eager && eventually test -e ready.0 -a -e ready.3 &&

@@ -6,16 +6,16 @@ test_description='Signals, descriptors, options and variables stay where they be
 # shellcheck source=t/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-test_expect_success 'PSM is kept off SIGSEGV by default, and UCX on request' '
+test_expect_success 'PSM and UCX are kept off SIGSEGV by default' '
     show="echo \$IPATH_NO_BACKTRACE,\$HFI_NO_BACKTRACE,\$UCX_ERROR_SIGNALS" &&
-    run -n1 sh -c "$show" && printed "1,1," &&
-    run -n1 -o pmix.signals=runtime sh -c "$show" && printed "1,1,SIGILL,SIGBUS,SIGFPE" &&
+    run -n1 -o pmix.signals=default sh -c "$show" && printed "1,1," &&
+    run -n1 sh -c "$show" && printed "1,1,SIGILL,SIGBUS,SIGFPE" &&
     IPATH_NO_BACKTRACE= HFI_NO_BACKTRACE=0 UCX_ERROR_SIGNALS=SIGSEGV \
-        run -n1 -o pmix.signals=runtime sh -c "$show" && printed ",0,SIGSEGV"
+        run -n1 sh -c "$show" && printed ",0,SIGSEGV"
 '
 test_expect_success 'a runtime keeps its SIGSEGV handler across MPI_Init' '
     libmpi=$(ldd "$mpi" | awk "/libmpi\\.so/ { print \$3 }") &&
-    UCX_HANDLE_ERRORS=bt run -N2 -o pmix.signals=runtime "$TEST_BUILD/safepoint" "$libmpi" &&
+    UCX_HANDLE_ERRORS=bt run -N2 "$TEST_BUILD/safepoint" "$libmpi" &&
     printed ours ours
 '
 

@@ -57,13 +57,13 @@ for library in "${libraries[@]}"; do
         succeeds -N2 -o "pmix.library=$library" unshare -U --map-user=777 --map-group=777 "$client" exchange 10
     '
 done
-test_expect_success 'where connections cannot be checked, the job is warned and runs' '
+test_expect_success 'where connections cannot be checked, nobody is served, and the job says why' '
     spy unhookable.so -DSPY_UNHOOKABLE &&
-    run -N2 -o "pmix.library=$PWD/unhookable.so" "$client" exchange 10 && printed done &&
-    grep "other users of this node can reach its PMIx server" err
+    ! run -N2 -o "pmix.library=$PWD/unhookable.so" "$client" exchange 10 && test_must_be_empty out &&
+    grep "refusing to serve, as other users" err
 '
 test_expect_success 'the hosts listen on no Unix socket, and the directories are private' '
-    run -n1 sh -c "! ss -Hlxp | grep pid=\$PPID, &&
+    run -n1 sh -c "! ss -Hlxp | grep LISTEN.*pid=\$PPID, &&
         stat -c %a \"\$PMIX_SERVER_TMPDIR\" \"\$OMPI_MCA_btl_sm_backing_directory\"" &&
     printed 700 700
 '

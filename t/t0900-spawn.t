@@ -17,7 +17,7 @@ test_expect_success 'children get the environment and directory, and print into 
     test_must_be_empty err
 '
 test_expect_success 'they get the options, and a directory of their own for shared memory' '
-    run -n1 -o pmix.signals=runtime "$mpi" spawn 1 UCX_ERROR_SIGNALS && grep "with SIGILL" out &&
+    run -n1 -o pmix.signals=default "$mpi" spawn 1 UCX_ERROR_SIGNALS && grep "with" out && ! grep SIGILL out &&
     run -n1 sh -c "echo \$OMPI_MCA_btl_sm_backing_directory; exec $mpi spawn 1 OMPI_MCA_btl_sm_backing_directory" &&
     test "$(grep -o "/[^ ]*flux-pmix-.*" out | sort -u | wc -l)" = 2
 '
@@ -85,8 +85,8 @@ test_expect_success 'children do not outlive a cancelled parent' '
     fi &&
     ! finished && gone "$(cat child.pid)"
 '
-test_expect_success 'the universe is the job, unless an option says otherwise' '
-    run -n2 "$mpi" environment && printed "0 0 2" "1 0 2" &&
+test_expect_success 'the universe is as an option says' '
+    run -n2 -o pmix.universe-size=1 "$mpi" environment && printed "0 0 2" "1 0 2" &&
     run -n1 -o pmix.universe-size=5 "$mpi" environment && printed "0 0 5" &&
     if under_flux; then cores=$(flux resource list -s up -no {ncores}); else cores=$(nproc); fi &&
     run -n1 -o pmix.universe-size=instance "$mpi" environment && printed "0 0 $cores"

@@ -93,9 +93,9 @@ test_expect_success 'nothing is left of a child when its node is killed' '
 test_expect_success 'no rank holds the pipe by which it dies with its shell' '
     run -N1 "${inside[@]}" "${launch[@]}" pmix.mapby=:OVERSUBSCRIBE 2 ls -1 /proc/self/fd && printed {0..3}{,} "ended 0"
 '
-test_expect_success 'the universe may be the slots of the job, which a pool then fills' '
-    run -N2 -o pmix.universe-size=allocation "$mpi" environment && printed "0 0 $((2 * cores))" "1 0 $((2 * cores))" &&
-    run -N1 -o pmix.universe-size=allocation "${inside[@]}" "$TEST_PYTHON" "$top/t/src/pool.py" && printed "$((cores - 1)) 55"{,}
+test_expect_success 'the universe is the slots of the job, which a pool then fills' '
+    run -N2 "$mpi" environment && printed "0 0 $((2 * cores))" "1 0 $((2 * cores))" &&
+    run -N1 "${inside[@]}" "$TEST_PYTHON" "$top/t/src/pool.py" && printed "$((cores - 1)) 55"{,}
 '
 
 test_done

@@ -74,7 +74,7 @@ e"
 test_expect_success 'what a rank printed before it was killed arrives unchanged, and the rank is named' '
     printf "caf\351\r\n" >words &&
     ! runs -n 1 app last_words && cmp words out && grep -x apart err && said "rank 0 on .* was killed by SIGKILL" &&
-    ! run -n1 -o pmix.line-buffered "$mpi" last_words && cmp words out &&
+    ! run -n1 "$mpi" last_words && cmp words out &&
     ! run -n1 -o pmix.line-buffered=0 "$mpi" last_words && test_must_be_empty out &&
     ! run_bare flux-pmix run "$mpi" last_words && cmp words out && said "rank 0 on .* was killed by SIGKILL"
 '

@@ -136,7 +136,7 @@ fn used_by(program: &Path, variables: &Variables) -> Option<PathBuf> {
 }
 
 /// A library cannot be unloaded, so its age is told from a function that OpenPMIx 4.2 added.
-fn can_serve(libpmix: &Path) -> bool {
+pub fn can_serve(libpmix: &Path) -> bool {
     links::defines(libpmix, "PMIx_Value_destruct")
 }
 

@@ -129,9 +129,9 @@ fn library(choice: Choice) -> Finding {
 fn program_and_library(program: &Path, choice: Choice) -> Vec<Finding> {
     let name = program.display();
     let finding = if locate::links_open_mpi_5(program, &locate::own_variables()) {
-        fine("program", format!("{name} links Open MPI 5 or later: use -o mpi=openmpi@5"))
+        fine("program", format!("{name} links Open MPI 5 or later"))
     } else if choice.reason == Reason::OpenMpi(program.into()) {
-        fine("program", format!("{name} links libpmix: use -o pmi=pmix"))
+        fine("program", format!("{name} links libpmix"))
     } else {
         let detail = format!("{name} links neither Open MPI 5 nor libpmix, but may load them");
         limited("program", detail, &format!("if the libpmix below is not theirs, {MATCH}"))

@@ -99,9 +99,7 @@ impl RunningJob {
             silent.insert(broker);
         }
         if lacks_service {
-            bail!(
-                "job {name} does not use flux-pmix (-o mpi=openmpi@5), or is just starting or ending"
-            );
+            bail!("job {name} does not use flux-pmix, or is just starting or ending");
         }
         bail!(
             "no answer comes from the first shells of job {name}, which runs on {}",

@@ -18,6 +18,8 @@ pub enum Mail {
     /// A signal that `flux job kill` has sent to the whole job.
     JobSignal(i32),
     After(Duration, Work),
+    /// The job is now known to use PMIx.
+    Engaged,
     /// The job is ending, so the shell need not wait for the leader's word.
     Release,
     /// This node's broker can no longer reach the instance's first.

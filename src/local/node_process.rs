@@ -19,13 +19,14 @@ use super::host::LocalHost;
 use super::link::{self, NodeLaunch, ToLauncher, ToNode};
 use super::ranks::Ranks;
 use super::{process, settings, signals};
-use crate::machine::binding::{count_on_this_machine, own_cpus};
+use crate::machine::binding::count_on_this_machine;
 use crate::model::options::Universe;
 use crate::model::{
     Affinity, Allocation, Failure, Input, JobSpec, NodeSpec, Object, Options, Overlay, Proc, Rank,
     Runner, UserCommands,
 };
 use crate::node::{Host, Node};
+use crate::process::cpus::own_cpus;
 
 enum Event {
     /// `None` once the launcher is gone.
@@ -77,7 +78,7 @@ fn run(
     link::listen(&host.link, sender.clone(), Event::Launcher)?;
 
     let spec = describe(plan, options, host.cores, dirs)?;
-    let mut node = Node::new(&spec, Box::new(move || _ = sender.send(Event::Woken)), host)?;
+    let mut node = Node::new(spec.clone(), Box::new(move || _ = sender.send(Event::Woken)), host)?;
     match spec.job.local_ranks().iter().try_for_each(|rank| start_rank(plan, &mut node, host, rank))
     {
         Ok(()) => supervise(&mut node, host, &events),
@@ -138,6 +139,8 @@ fn describe(
         cpus,
         cores: None,
         topology: None,
+        serves_at_once: true,
+        refusal: None,
         user_commands: UserCommands { release, ..UserCommands::default() },
     })
 }

@@ -1,6 +1,6 @@
 //! The CPUs that each rank runs on.
 //!
-//! Flux binds a task after forking it and tells no plugin, so its choice is worked out again here.
+//! Under Flux they are read from each task. Without it, the launcher binds as Flux would.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -10,20 +10,6 @@ use nix::sched::CpuSet;
 
 use super::topology::{Machine, parse_cpuset};
 use crate::model::{Affinity, IdSet, Object};
-
-/// The CPUs that this process may run on, and its children will.
-pub fn own_cpus() -> Result<IdSet> {
-    // Unlike `sched_getaffinity` with its fixed set, this has no limit on the number of CPUs.
-    let status =
-        fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
-    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
-    let mut cpus: IdSet = list.context("the kernel names no allowed CPUs")?.trim().parse()?;
-    // That list includes CPUs that could be plugged in.
-    if let Ok(online) = fs::read_to_string("/sys/devices/system/cpu/online") {
-        cpus = cpus.intersection(&online.trim().parse()?);
-    }
-    Ok(cpus)
-}
 
 /// `cpus` as the kernel takes them.
 pub fn cpu_set(cpus: &IdSet) -> Result<CpuSet> {

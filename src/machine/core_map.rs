@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::cores::{Cores, TakenCores};
 use super::topology::Machine;
-use crate::model::{IdSet, JobSpec, Namespace, NodeSpec, Object, Proc, Rank, Runner};
+use crate::model::{Affinity, IdSet, JobSpec, Namespace, NodeSpec, Object, Proc, Rank, Runner};
 
 pub struct CoreMap {
     machine: Arc<Machine>,
@@ -42,10 +42,16 @@ impl CoreMap {
         self.cores.count(kind)
     }
 
-    pub fn add_job(&mut self, job: &JobSpec) -> Result<LocalPlacement> {
+    /// `observed` has the CPUs of the ranks that run already, which then count as they are.
+    pub fn add_job(
+        &mut self,
+        job: &JobSpec,
+        observed: BTreeMap<Rank, IdSet>,
+    ) -> Result<LocalPlacement> {
         let (name, local) = (job.map.name, job.local_ranks());
-        let of_host = job.affinity.per_rank(&self.machine, &self.cpus, local.len() as usize)?;
-        let mut cpus: BTreeMap<_, _> = local.iter().zip(of_host).collect();
+        let affinity = if observed.is_empty() { &job.affinity } else { &Affinity::Inherited };
+        let of_host = affinity.per_rank(&self.machine, &self.cpus, local.len() as usize)?;
+        let mut cpus: BTreeMap<_, _> = local.iter().zip(of_host).chain(observed).collect();
         let is_placed_by_host = job.runner == Runner::Host && !job.is_bound_by_mapping();
         let per_task =
             self.cores_per_task.min(self.count(Object::Core) / local.len().max(1)).max(1);

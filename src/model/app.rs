@@ -22,3 +22,11 @@ pub struct App {
     /// The process set that its ranks form.
     pub pset: Option<String>,
 }
+
+impl App {
+    /// Whether the ranks are the brokers of a nested Flux instance.
+    pub fn starts_flux(&self) -> bool {
+        matches!(&self.argv[..], [program, command, ..]
+            if program.rsplit('/').next() == Some("flux") && (command == "broker" || command == "start"))
+    }
+}

@@ -1,5 +1,6 @@
 //! All that can happen to a node, as libpmix, the host and other nodes report it.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -24,6 +25,8 @@ pub enum Input {
     Received(Bytes),
     Request(Ticket, Client, Request),
 
+    /// The server has started, with the libpmix of this major version and path.
+    Serving(u8, PathBuf),
     /// All of the job's local ranks have been started.
     Launched(Namespace),
     /// With the process id.

@@ -18,13 +18,21 @@ pub struct Options {
     pub spawn_timeout: Duration,
     pub fault_tolerant: bool,
     pub universe: Universe,
-    /// The largest job whose ranks get keys about those on other nodes.
-    pub remote_keys_limit: u32,
+    pub remote_keys: RemoteKeys,
     pub spawn: SpawnMode,
     /// `None` leaves it to the host.
     pub line_buffered: Option<bool>,
     pub hold: bool,
     pub stacks: bool,
+}
+
+/// Whether ranks get keys about each rank on other nodes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RemoteKeys {
+    /// Unless the job is large, and its MPI is known to do without.
+    Auto,
+    All,
+    Omitted,
 }
 
 /// Where spawned ranks run.
@@ -40,7 +48,6 @@ pub enum SpawnMode {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Universe {
-    Job,
     Size(u32),
     /// The job's ranks, and as many more as one spawn could start.
     Instance,
@@ -52,12 +59,12 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             library: None,
-            runtime_signals: false,
+            runtime_signals: true,
             stall_warning: Duration::from_secs(60),
             spawn_timeout: Duration::from_secs(30),
             fault_tolerant: false,
-            universe: Universe::Job,
-            remote_keys_limit: REMOTE_KEYS_LIMIT,
+            universe: Universe::Allocation,
+            remote_keys: RemoteKeys::Auto,
             spawn: SpawnMode::Auto,
             line_buffered: None,
             hold: false,
@@ -72,9 +79,6 @@ pub struct Spec {
     /// `None` if the value is not accepted.
     set: fn(&mut Options, &Value) -> Option<()>,
 }
-
-/// Each rank with keys costs about 2 KiB and 10 µs, in the server and again in every local rank.
-const REMOTE_KEYS_LIMIT: u32 = 1024;
 
 const BOOLEAN: &str = "no value, 1, true, 0 or false";
 const DURATION: &str = "a duration such as 30, 30s or 2m, or off";
@@ -109,8 +113,9 @@ pub const SPECS: &[Spec] = &[
         key: "remote-keys",
         accepted: "auto, all or none",
         set: |options, value| {
-            let limits = [("auto", REMOTE_KEYS_LIMIT), ("all", u32::MAX), ("none", 0)];
-            one_of(value, &limits).map(|limit| options.remote_keys_limit = limit)
+            use RemoteKeys::*;
+            one_of(value, &[("auto", Auto), ("all", All), ("none", Omitted)])
+                .map(|keys| options.remote_keys = keys)
         },
     },
     Spec {
@@ -162,7 +167,6 @@ impl Options {
     /// universes that only the host knows.
     pub fn universe_size(&self, size: u32, count: impl FnOnce() -> Result<u32>) -> Result<u32> {
         Ok(size.max(match self.universe {
-            Universe::Job => size,
             Universe::Size(asked) => asked,
             Universe::Instance | Universe::Allocation => count().context("pmix.universe-size")?,
         }))
@@ -177,9 +181,7 @@ impl Options {
     pub fn parse(pmix: &Value) -> Result<Self> {
         let mut parsed = Self::default();
         if !pmix.is_null() && !pmix.is_object() {
-            bail!(
-                "-o pmix takes a key, as in -o pmix.signals=runtime; to switch PMIx on, use -o pmi=pmix"
-            );
+            bail!("-o pmix takes a key, as in -o pmix.hold; to switch PMIx on, use -o pmi=pmix");
         }
         for (key, value) in pmix.as_object().into_iter().flatten() {
             let spec = SPECS.iter().find(|spec| spec.key == key).with_context(|| unknown(key))?;
@@ -204,7 +206,7 @@ fn word(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
-fn boolean(value: &Value) -> Option<bool> {
+pub fn boolean(value: &Value) -> Option<bool> {
     let yes = ["1", "true", "yes", "on"].map(|word| (word, true));
     one_of(value, &[yes, ["0", "false", "no", "off"].map(|word| (word, false))].concat())
 }

@@ -13,10 +13,14 @@ use super::ids::{Address, BrokerRank, NodeIndex, Rank};
 use super::idset::IdSet;
 use super::map::JobMap;
 use super::mapping::BindTo;
-use super::options::Options;
+use super::options::{Options, RemoteKeys};
 use super::overlay::Overlay;
 use super::spawn::{Child, Origin, OutputOwner};
 
+/// Each rank with keys costs about 2 KiB and 10 µs, in the server and again in every local rank.
+const LARGEST_WITH_ALL_KEYS: u32 = 1024;
+
+#[derive(Clone)]
 pub struct NodeSpec {
     /// The job that the host has started, whose nodes are those of the allocation.
     pub job: Arc<JobSpec>,
@@ -29,6 +33,10 @@ pub struct NodeSpec {
     /// The machine as hwloc XML, if the host has that already.
     pub topology: Option<String>,
     pub user_commands: UserCommands,
+    /// Whether the server starts before the ranks do, and not at the first connection.
+    pub serves_at_once: bool,
+    /// Why no rank can be served, in a job that may well never ask to be.
+    pub refusal: Option<String>,
 }
 
 /// What the user types to look into the job or release it, where the host has a way.
@@ -51,6 +59,8 @@ pub struct JobSpec {
     /// For a job that a rank of another has spawned.
     pub origin: Option<Origin>,
     pub runner: Runner,
+    /// If not, it must run as it would without us until one of its ranks connects.
+    pub is_known_to_use_pmix: bool,
     pub universe_size: u32,
     pub options: Options,
     pub rules: Rules,
@@ -126,6 +136,7 @@ impl JobSpec {
             apps: Vec::new(),
             origin: None,
             runner: Runner::Host,
+            is_known_to_use_pmix: true,
             options: Options::default(),
             rules: Rules::default(),
             variables: Variables::new(),
@@ -149,6 +160,7 @@ impl JobSpec {
             apps,
             origin: Some(origin),
             runner: Runner::Node,
+            is_known_to_use_pmix: true,
             options: self.options.for_child(),
             rules: self.rules.for_child(),
             tmpdir: self.tmpdir.join(&directory),
@@ -175,9 +187,14 @@ impl JobSpec {
         self.map.ranks_of(self.node)
     }
 
-    /// Whether ranks get keys about each rank on other nodes.
-    pub fn has_remote_keys(&self) -> bool {
-        self.map.size() <= self.options.remote_keys_limit || self.map.nodes.len() == 1
+    /// Whether ranks do without keys about each rank on other nodes, given whether their MPI can.
+    pub fn omits_remote_keys(&self, can_do_without: impl FnOnce() -> bool) -> bool {
+        self.map.nodes.len() > 1
+            && match self.options.remote_keys {
+                RemoteKeys::Auto => self.map.size() > LARGEST_WITH_ALL_KEYS && can_do_without(),
+                RemoteKeys::All => false,
+                RemoteKeys::Omitted => true,
+            }
     }
 
     /// Whether the mapping of a program binds its ranks, which the host does not know of.

@@ -1,4 +1,4 @@
-//! The jobs that have ranks on this node, as libpmix and the file system know them.
+//! The jobs that have ranks on this node, as libpmix, the kernel and the file system know them.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,83 +6,149 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::host::{Host, RankLaunch};
+use super::host::RankLaunch;
 use crate::machine::{CoreMap, LocalPlacement};
-use crate::model::{JobSpec, Level, Namespace, Proc, Spawn};
+use crate::model::{IdSet, JobSpec, Namespace, Proc, Rank, Spawn};
 use crate::pmix::Server;
+use crate::process::cpus::cpus_of;
 use crate::process::lifeline::Lifeline;
 use crate::process::{environment, spawned};
 
+#[derive(Default)]
 pub struct LocalJobs {
-    jobs: BTreeMap<Namespace, (Arc<JobSpec>, LocalPlacement)>,
-    /// They last as long as their job, and then kill whatever its ranks have left running.
-    lifelines: Vec<(Namespace, Lifeline)>,
-    pub cores: CoreMap,
+    jobs: BTreeMap<Namespace, LocalJob>,
+    /// Reading the topology is left until a job has to be placed.
+    pub cores: Option<CoreMap>,
+    /// Whether ranks are to die with their host.
+    has_lifelines: bool,
+}
+
+struct LocalJob {
+    spec: Arc<JobSpec>,
+    placement: Option<LocalPlacement>,
+    is_registered: bool,
+    /// The ranks that have been started, and the CPUs that each had as its program began.
+    pids: BTreeMap<Rank, i32>,
+    observed: BTreeMap<Rank, IdSet>,
+    exited: IdSet,
+    /// They last as long as the job, and then kill whatever its ranks have left running.
+    lifelines: Vec<Lifeline>,
 }
 
 impl LocalJobs {
-    pub fn new(cores: CoreMap) -> Self {
-        Self { jobs: BTreeMap::new(), lifelines: Vec::new(), cores }
+    pub fn add(&mut self, spec: Arc<JobSpec>) {
+        let job = LocalJob {
+            spec,
+            placement: None,
+            is_registered: false,
+            pids: BTreeMap::new(),
+            observed: BTreeMap::new(),
+            exited: IdSet::default(),
+            lifelines: Vec::new(),
+        };
+        self.jobs.insert(job.spec.map.name, job);
     }
 
     pub fn spec(&self, name: Namespace) -> Option<&JobSpec> {
-        self.jobs.get(&name).map(|(job, _)| &**job)
+        self.jobs.get(&name).map(|job| &*job.spec)
     }
 
-    /// The job's local ranks can then be started.
-    pub fn add(
+    pub fn pids(&self) -> impl Iterator<Item = i32> {
+        self.jobs.values().flat_map(|job| job.pids.values().copied())
+    }
+
+    /// Gives the job's ranks their cores, unless they have them.
+    pub fn place(&mut self, name: Namespace) -> Result<()> {
+        let (job, cores) =
+            self.jobs.get_mut(&name).zip(self.cores.as_mut()).context("the job has ended")?;
+        match &mut job.placement {
+            Some(placement) => placement.cpus.extend(job.observed.clone()),
+            None => job.placement = Some(cores.add_job(&job.spec, job.observed.clone())?),
+        }
+        job.exited.iter().for_each(|rank| cores.rank_exited(Proc { job: name, rank }));
+        Ok(())
+    }
+
+    pub fn register(
         &mut self,
+        name: Namespace,
         server: &mut Server,
-        job: Arc<JobSpec>,
-        host: &mut impl Host,
+        omits_remote_keys: bool,
     ) -> Result<()> {
-        let placement = self.cores.add_job(&job)?;
-        let (job, placement) = self.jobs.entry(job.map.name).or_insert((job, placement));
+        self.place(name)?;
+        let Some(LocalJob { spec, placement: Some(placement), is_registered, pids, .. }) =
+            self.jobs.get_mut(&name)
+        else {
+            return Ok(());
+        };
         for dir in
-            job.local_ranks().iter().map(|rank| job.rank_dir(rank)).chain([job.shm_dir.clone()])
+            spec.local_ranks().iter().map(|rank| spec.rank_dir(rank)).chain([spec.shm_dir.clone()])
         {
             fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
         }
-        for (rank, cpus) in placement.cpus.iter().filter(|_| job.rules.reports_bindings) {
-            let binding =
-                if job.is_bound() { format!("bound to CPUs {cpus}") } else { "not bound".into() };
-            host.log(Level::Notice, &format!("rank {rank} on {} is {binding}", job.host()));
-        }
-        server.add_job(job, placement)
+        server.add_job(spec, placement, omits_remote_keys)?;
+        *is_registered = true;
+        pids.iter().try_for_each(|(&rank, &pid)| server.rank_forked(Proc { job: name, rank }, pid))
     }
 
-    pub fn launch_of(&self, server: &Server, proc: Proc) -> Result<RankLaunch<'_>> {
-        let (job, placement) = self.jobs.get(&proc.job).context("the job has ended")?;
+    /// After the directory in memory that holds those of all jobs has been made again.
+    pub fn restore_shm_dirs(&self) -> Result<()> {
+        Ok(self.jobs.values().try_for_each(|job| fs::create_dir_all(&job.spec.shm_dir))?)
+    }
+
+    /// Its environment lacks the variables by which it finds the server.
+    pub fn launch_of(&self, Proc { job, rank }: Proc) -> Result<RankLaunch<'_>> {
+        let LocalJob { spec: job, placement, .. } =
+            self.jobs.get(&job).context("the job has ended")?;
         let local_rank =
-            job.local_ranks().position(proc.rank).context("the rank is not on this node")?;
-        let node_rank = u32::from(placement.first_node_rank) + local_rank;
-        let mut environment = environment::for_rank(job, proc.rank, node_rank);
-        environment.set.extend(server.contact_variables(proc)?);
-        let cpus = placement.cpus.get(&proc.rank).filter(|_| job.is_bound());
-        Ok(RankLaunch { job, rank: proc.rank, environment, cpus })
+            job.local_ranks().position(rank).context("the rank is not on this node")?;
+        let first = placement.as_ref().map_or(0, |placement| placement.first_node_rank);
+        let environment = environment::for_rank(job, rank, u32::from(first) + local_rank);
+        let cpus = placement.as_ref().filter(|_| job.is_bound()).and_then(|it| it.cpus.get(&rank));
+        Ok(RankLaunch { job, rank, environment, cpus })
     }
 
-    pub fn rank_forked(&mut self, server: &Server, proc: Proc, pid: i32) -> Result<()> {
-        let stored = server.rank_forked(proc, pid);
-        if self.spec(proc.job).and_then(|job| job.local_ranks().last()) == Some(proc.rank) {
-            server.admit_ranks();
+    /// All of the host's plugins have bound the rank by now, and its own threads have yet to.
+    pub fn rank_forked(&mut self, server: Option<&Server>, proc: Proc, pid: i32) -> Result<()> {
+        let Some(job) = self.jobs.get_mut(&proc.job) else { return Ok(()) };
+        job.pids.insert(proc.rank, pid);
+        job.observed.extend(cpus_of(pid).map(|cpus| (proc.rank, cpus)));
+        if let Some(server) = server.filter(|_| job.is_registered) {
+            server.rank_forked(proc, pid).context("it gets no PMIX_PROC_PID")?;
         }
-        let lifeline = Lifeline::of(pid).context("it may outlive its host")?;
-        self.lifelines.extend(lifeline.map(|lifeline| (proc.job, lifeline)));
-        stored.context("it gets no PMIX_PROC_PID")
+        if self.has_lifelines {
+            job.lifelines.extend(Lifeline::of(pid).context("it may outlive its host")?);
+        }
+        Ok(())
+    }
+
+    /// For the ranks that run, and all later ones.
+    pub fn attach_lifelines(&mut self) -> Result<()> {
+        self.has_lifelines = true;
+        for job in self.jobs.values_mut() {
+            for (_, &pid) in job.pids.iter().filter(|&(&rank, _)| !job.exited.contains(rank)) {
+                job.lifelines.extend(Lifeline::of(pid).context("ranks may outlive their host")?);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn rank_exited(&mut self, proc: Proc) {
+        self.jobs.get_mut(&proc.job).into_iter().for_each(|job| job.exited.insert(proc.rank));
+        self.cores.iter_mut().for_each(|cores| cores.rank_exited(proc));
     }
 
     pub fn complete(&self, spawn: &mut Spawn) -> Result<()> {
-        let parent = self.spec(spawn.parent.job).context("its job has ended");
-        let completed = parent.and_then(|parent| spawned::complete(spawn, parent, &self.cores));
+        let parent =
+            self.spec(spawn.parent.job).zip(self.cores.as_ref()).context("its job has ended");
+        let completed = parent.and_then(|(parent, cores)| spawned::complete(spawn, parent, cores));
         completed.with_context(|| format!("cannot start what rank {} spawned", spawn.parent.rank))
     }
 
     /// The host removes whatever a rank's own children keep us from removing.
     pub fn remove(&mut self, server: &mut Server, name: Namespace) -> Result<()> {
-        self.cores.remove_job(name);
-        self.lifelines.retain(|&(job, _)| job != name);
-        let Some((job, _)) = self.jobs.remove(&name) else { return Ok(()) };
+        self.cores.iter_mut().for_each(|cores| cores.remove_job(name));
+        let Some(job) = self.jobs.remove(&name).map(|job| job.spec) else { return Ok(()) };
         let removed = server.remove_job(&job.map);
         [&job.tmpdir, &job.shm_dir].iter().for_each(|dir| _ = fs::remove_dir_all(dir));
         removed

@@ -6,33 +6,34 @@ mod examine;
 mod host;
 mod library;
 mod local_jobs;
+mod service;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use flux_pmix_libpmix::version_text;
 
-use crate::machine::CoreMap;
+use crate::machine::{CoreMap, Machine};
 use crate::model::{
-    Child, ChildEvent, Client, Command, Ending, Failure, IdSet, Input, JobSpec, Level, Namespace,
-    NodeSpec, Proc, Rank, Refusal, Reply, Request, Stream, Ticket, Time,
+    Child, ChildEvent, Client, Command, Committed, Ending, Failure, IdSet, Input, JobSpec, Level,
+    Namespace, NodeSpec, Proc, Rank, Refusal, Reply, Request, Stream, Ticket, Time,
 };
-use crate::pmix::{Completion, Library, Server, Upcall, Waker};
+use crate::pmix::{self, Completion, Port, Upcall, Waker};
+use crate::process::client::ClientProcess;
 use crate::process::sampling::processes;
-use crate::process::{environment, scratch};
+use crate::process::scratch;
 use crate::protocol::{Effect, Protocol};
 pub use host::{Host, RankLaunch};
 use local_jobs::LocalJobs;
+use service::Service;
 
 /// The host starts the ranks of its own job as [`Node::launch_of`] says. It calls [`Node::handle`]
-/// with each input, and with `Input::Tick` when woken or when [`Node::deadline`] comes. It ends with
+/// with each input, and with `Input::Tick` when woken or when [`Node::deadline`] comes. While there is
+/// a [`Node::unattended_port`], it calls [`Node::on_connection`] when that is readable. It ends with
 /// [`Node::stop`].
 pub struct Node {
-    /// The job that the host has started.
-    job: Arc<JobSpec>,
-    library: &'static Library,
-    server: Server,
+    spec: NodeSpec,
+    service: Service,
     protocol: Protocol,
     jobs: LocalJobs,
     /// The upcalls that wait for an answer. A get has the job that it reads from.
@@ -41,49 +42,113 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(spec: &NodeSpec, wake: Waker, host: &mut impl Host) -> Result<Self> {
-        let (job, library) = (spec.job.clone(), library::load_for(&spec.job)?);
-        let (version, choice) = (version_text(library.version), &library.choice);
-        let path = choice.path.display();
-        host.log(
-            Level::Debug,
-            &format!("serving with OpenPMIx {version} from {path} ({})", choice.reason),
-        );
-        if let Some(hazard) = environment::hazard(&job).filter(|_| job.is_leader()) {
-            host.log(Level::Warning, &hazard);
+    pub fn new(spec: NodeSpec, wake: Waker, host: &mut impl Host) -> Result<Self> {
+        pmix::open_inbox(wake);
+        let (job, service, protocol) =
+            (spec.job.clone(), Service::open(&spec)?, Protocol::new(&spec));
+        let (jobs, pending) = (LocalJobs::default(), BTreeMap::new());
+        let mut node = Self { spec, service, protocol, jobs, pending, last_ticket: 0 };
+        node.jobs.add(job.clone());
+        if job.is_known_to_use_pmix {
+            scratch::check_space(&job.tmpdir)?;
+            node.carry_out(Effect::Engage, host)?;
         }
-        scratch::check_space(&job.tmpdir)?;
-        let mut server = Server::start(library, spec, wake)?;
-        let mut jobs = LocalJobs::new(CoreMap::new(server.machine(), spec));
-        if let Err(error) = jobs.add(&mut server, job.clone(), host) {
-            // The first error is the one that explains.
-            return server.stop().or(Ok(())).and(Err(error));
+        if node.spec.serves_at_once {
+            node.start_server(None, host)?;
         }
-        let protocol = Protocol::new(spec, library.version.0 as u8);
-        Ok(Self { job, library, server, protocol, jobs, pending: BTreeMap::new(), last_ticket: 0 })
+        if job.is_bound_by_mapping() || job.is_bound() && node.spec.serves_at_once {
+            if let (None, Some(xml)) = (&node.jobs.cores, &node.spec.topology) {
+                node.jobs.cores = Some(CoreMap::new(Machine::parse(xml)?.into(), &node.spec));
+            }
+            if let Err(error) = node.jobs.place(job.map.name) {
+                node.stop(host);
+                return Err(error);
+            }
+        }
+        Ok(node)
     }
 
     pub fn job(&self) -> &JobSpec {
-        &self.job
+        &self.spec.job
     }
 
     /// For a local rank of the host's job.
     pub fn launch_of(&self, rank: Rank) -> Result<RankLaunch<'_>> {
-        self.jobs.launch_of(&self.server, Proc { job: self.job.map.name, rank })
+        self.launch_with_contact(Proc { job: self.job().map.name, rank })
+    }
+
+    fn launch_with_contact(&self, proc: Proc) -> Result<RankLaunch<'_>> {
+        let mut launch = self.jobs.launch_of(proc)?;
+        launch.environment.set.extend(self.service.port.contact_variables(self.job(), proc));
+        Ok(launch)
+    }
+
+    pub fn unattended_port(&self) -> Option<&Port> {
+        let Service { port, server, unserved, .. } = &self.service;
+        (server.is_none() && unserved.is_none()).then_some(port)
+    }
+
+    /// The first connection of the job's owner starts the server.
+    pub fn on_connection(&mut self, host: &mut impl Host) {
+        if let Err(error) = self.serve_first_client(host) {
+            // A job that did not use PMIx would be left to run.
+            let _ = host.engage(&self.spec.job);
+            self.fail(&format!("{error:#}"), host);
+        }
+        self.handle(Input::Tick, host);
+    }
+
+    fn serve_first_client(&mut self, host: &mut impl Host) -> Result<()> {
+        let Some(connection) = self.unattended_port().map(Port::accept).transpose()?.flatten()
+        else {
+            return Ok(());
+        };
+        let client = ClientProcess::find(connection.inode, self.jobs.pids());
+        self.service.unserved = Some(connection);
+        self.start_server(client.as_ref(), host)?;
+        self.register_own_job(client.as_ref())
+    }
+
+    fn start_server(&mut self, client: Option<&ClientProcess>, host: &mut impl Host) -> Result<()> {
+        let serving = self.service.start(&self.spec, client, host)?;
+        if let (None, Some(server)) = (&self.jobs.cores, &self.service.server) {
+            self.jobs.cores = Some(CoreMap::new(server.machine(), &self.spec));
+        }
+        self.protocol.handle(host.now(), serving);
+        Ok(())
+    }
+
+    /// Its local ranks have all been started.
+    fn register_own_job(&mut self, client: Option<&ClientProcess>) -> Result<()> {
+        let Some(server) = &mut self.service.server else { return Ok(()) };
+        let job = &self.spec.job;
+        self.jobs.register(job.map.name, server, library::omits_remote_keys(job, client))?;
+        self.service.unserved.take().into_iter().for_each(|first| server.take_over(first));
+        server.admit_ranks();
+        Ok(())
+    }
+
+    pub fn restore_shm_dirs(&self) -> Result<()> {
+        self.jobs.restore_shm_dirs()
     }
 
     pub fn handle(&mut self, input: Input, host: &mut impl Host) {
         self.note_process(&input, host);
         // Upcalls first: a rank finalizes before it exits, and must be seen to.
-        for upcall in self.server.upcalls() {
+        for upcall in pmix::collect_upcalls() {
             self.on_upcall(upcall, host);
         }
         self.protocol.handle(host.now(), input);
-        while let Some(effect) = self.protocol.poll_effect() {
+        while let Some(effect) = self.next_effect() {
             if let Err(error) = self.carry_out(effect, host) {
                 self.fail(&format!("{error:#}"), host);
             }
         }
+    }
+
+    fn next_effect(&mut self) -> Option<Effect> {
+        let deferred = self.service.server.as_ref().and_then(|_| self.service.deferred.pop_front());
+        deferred.or_else(|| self.protocol.poll_effect())
     }
 
     pub fn deadline(&self) -> Option<Time> {
@@ -99,28 +164,42 @@ impl Node {
 
     pub fn stop(self, host: &mut impl Host) {
         drop(self.pending);
-        if let Err(error) = self.server.stop() {
+        if let Some(Err(error)) = self.service.server.map(pmix::Server::stop) {
             host.log(Level::Warning, &format!("{error:#}"));
         }
     }
 
     fn fail(&self, cause: &str, host: &mut impl Host) {
-        host.fail(Failure::new(format!("PMIx failed on {}: {cause}", self.job.host())));
+        host.fail(Failure::new(format!("PMIx failed on {}: {cause}", self.job().host())));
     }
 
     fn note_process(&mut self, input: &Input, host: &mut impl Host) {
         match *input {
-            Input::Forked(proc, pid) => {
-                if let Err(error) = self.jobs.rank_forked(&self.server, proc, pid) {
-                    host.log(Level::Warning, &format!("rank {}: {error:#}", proc.rank));
-                }
-            }
-            Input::Launched(_) => self.server.admit_ranks(),
+            Input::Forked(proc, pid) => self.on_forked(proc, pid, host),
             Input::Exited(proc, _) => {
-                self.server.rank_exited(proc);
-                self.jobs.cores.rank_exited(proc);
+                self.service.server.iter().for_each(|server| server.rank_exited(proc));
+                self.jobs.rank_exited(proc);
             }
             _ => {}
+        }
+    }
+
+    fn on_forked(&mut self, proc: Proc, pid: i32, host: &mut impl Host) {
+        let rank = proc.rank;
+        if let Err(error) = self.jobs.rank_forked(self.service.server.as_ref(), proc, pid) {
+            host.log(Level::Warning, &format!("rank {rank}: {error:#}"));
+        }
+        if self.job().rules.reports_bindings
+            && let Ok(RankLaunch { job, cpus, .. }) = self.jobs.launch_of(proc)
+        {
+            let binding = cpus.map_or("not bound".into(), |cpus| format!("bound to CPUs {cpus}"));
+            host.log(Level::Notice, &format!("rank {rank} on {} is {binding}", job.host()));
+        }
+        if proc.job == self.job().map.name
+            && self.job().local_ranks().last() == Some(rank)
+            && let Err(error) = self.register_own_job(None)
+        {
+            self.fail(&format!("{error:#}"), host);
         }
     }
 
@@ -144,9 +223,12 @@ impl Node {
                 self.protocol.handle(host.now(), Input::Request(self.last_ticket, client, request));
             }
             Upcall::Output { source, stream, text } => {
-                let job = self.jobs.spec(source.job).unwrap_or(&self.job);
+                let job = self.jobs.spec(source.job).unwrap_or(&self.spec.job);
                 host.output(job.output_owner(source.rank), stream, &as_line(text));
             }
+            // A port scan is no concern of a job that does not use PMIx.
+            Upcall::Log(..)
+                if self.service.server.is_none() && !self.job().is_known_to_use_pmix => {}
             Upcall::Log(level, text) => host.log(level, &text),
             Upcall::Broken(cause) => self.fail(&cause, host),
         }
@@ -166,28 +248,19 @@ impl Node {
             Effect::Log(level, text) => host.log(level, &text),
             Effect::Print(owner, text) => host.output(owner, Stream::Stderr, &as_line(text)),
             Effect::AddJob(job) => self.start_job(job, host),
-            Effect::RemoveJob(name) => {
-                self.pending.retain(|_, (_, source)| *source != Some(name));
-                self.jobs.remove(&mut self.server, name)?
-            }
-            Effect::Register(name, map) => self.server.register_remote_job(name, map.as_deref())?,
-            Effect::Retire(name) if self.jobs.spec(name).is_some() => {}
-            Effect::Retire(name) => self.server.retire(name)?,
-            Effect::ReadCommitted { proc, ended } => self.server.read_committed(proc, ended)?,
-            Effect::ReadWaits(job) => {
-                self.protocol.handle(host.now(), Input::Waits(job, self.server.waits(job)))
-            }
-            Effect::Notify(notification) => self.server.notify(notification)?,
+            Effect::RemoveJob(_)
+            | Effect::Register(..)
+            | Effect::Retire(_)
+            | Effect::ReadCommitted { .. }
+            | Effect::ReadWaits(_)
+            | Effect::Notify(_) => self.ask_server(effect, host)?,
             Effect::Signal { pids, signal } => {
                 pids.into_iter().for_each(|pid| processes::signal(pid, signal))
             }
             Effect::Examine {
                 number, command: Command::ServerUri { .. }, mut findings, ..
             } => {
-                let mut variables =
-                    self.launch_of(self.job.local_ranks().first().unwrap_or(0))?.environment.set;
-                variables.retain(|(name, _)| name.starts_with("PMIX_SERVER_URI"));
-                findings.server_uri = variables.pop().map(|(_, uri)| uri);
+                findings.server_uri = Some(self.service.port.uri().to_owned());
                 self.protocol.handle(host.now(), Input::Examined(number, findings));
             }
             Effect::Examine { number, command, ranks, findings } => {
@@ -199,17 +272,58 @@ impl Node {
             Effect::Watch(job) => host.watch(job)?,
             Effect::ListJobs => host.list_jobs()?,
             Effect::Probe(node) => host.probe(node)?,
+            Effect::Engage => {
+                host.engage(&self.spec.job)?;
+                self.jobs
+                    .attach_lifelines()
+                    .unwrap_or_else(|error| host.log(Level::Warning, &format!("{error:#}")));
+            }
+            Effect::ExitTimedOut(rank, ending) => {
+                host.end_at_exit_timeout(self.job(), rank, ending)
+            }
             Effect::Fail(failure) => host.fail(failure),
             Effect::Release => host.release(),
         }
         Ok(())
     }
 
-    /// The child uses our libpmix too, whatever its own programs link.
-    fn submit(&mut self, mut child: Child, host: &mut impl Host) {
-        child.origin.library = Some(self.library.choice.path.clone());
+    fn ask_server(&mut self, effect: Effect, host: &mut impl Host) -> Result<()> {
+        let Some(server) = &mut self.service.server else {
+            match effect {
+                Effect::ReadCommitted { proc, ended: true } => {
+                    let nothing = Committed { data: None, last: true };
+                    self.protocol.handle(host.now(), Input::Committed(proc, nothing))
+                }
+                Effect::ReadWaits(job) => {
+                    self.protocol.handle(host.now(), Input::Waits(job, Vec::new()))
+                }
+                Effect::Register(..) | Effect::ReadCommitted { .. } | Effect::Notify(_) => {
+                    self.service.defer(effect)
+                }
+                _ => {}
+            }
+            return Ok(());
+        };
+        match effect {
+            Effect::RemoveJob(name) => {
+                self.pending.retain(|_, (_, source)| *source != Some(name));
+                self.jobs.remove(server, name)?
+            }
+            Effect::Register(name, map) => server.register_remote_job(name, map.as_deref())?,
+            Effect::Retire(name) if self.jobs.spec(name).is_none() => server.retire(name)?,
+            Effect::ReadCommitted { proc, ended } => server.read_committed(proc, ended)?,
+            Effect::ReadWaits(job) => {
+                self.protocol.handle(host.now(), Input::Waits(job, server.waits(job)))
+            }
+            Effect::Notify(notification) => server.notify(notification)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn submit(&mut self, child: Child, host: &mut impl Host) {
         let name = child.origin.name;
-        let event = match host.submit(&self.job, child) {
+        let event = match host.submit(self.job(), child) {
             Ok(false) => return,
             Ok(true) => ChildEvent::Placed,
             Err(error) => ChildEvent::Ended(Some(Failure::new(format!("{error:#}")))),
@@ -221,9 +335,9 @@ impl Node {
     fn start_job(&mut self, job: Arc<JobSpec>, host: &mut impl Host) {
         let (name, mut inputs) = (job.map.name, Vec::new());
         let procs: Vec<_> = job.local_ranks().iter().map(|rank| Proc { job: name, rank }).collect();
-        let started = self.jobs.add(&mut self.server, job, host).and_then(|()| {
+        let started = self.register_child(job, host).and_then(|()| {
             procs.iter().try_for_each(|&proc| {
-                let pid = host.start_rank(self.jobs.launch_of(&self.server, proc)?)?;
+                let pid = host.start_rank(self.launch_with_contact(proc)?)?;
                 inputs.push(Input::Forked(proc, pid));
                 Ok(())
             })
@@ -237,6 +351,20 @@ impl Node {
             self.note_process(&input, host);
             self.protocol.handle(host.now(), input);
         }
+        self.service.server.iter().for_each(pmix::Server::admit_ranks);
+    }
+
+    fn register_child(&mut self, job: Arc<JobSpec>, host: &mut impl Host) -> Result<()> {
+        if self.service.server.is_none() {
+            if let Some(path) = job.origin.as_ref().and_then(|origin| origin.library.clone()) {
+                self.service.use_library_of_parent(path, &self.spec)?;
+            }
+            self.start_server(None, host)?;
+            self.register_own_job(None)?;
+        }
+        let Some(server) = &mut self.service.server else { return Ok(()) };
+        self.jobs.add(job.clone());
+        self.jobs.register(job.map.name, server, library::omits_remote_keys(&job, None))
     }
 }
 

@@ -3,31 +3,22 @@
 use crate::model::Variables;
 use crate::process::environment::selects_component;
 
+/// The shared-memory stores leave files behind and differ between releases.
+pub const GDS: &str = "hash";
+
+/// munge is slow. Container recipes export `psec=none`, which loses nothing, as the kernel vouches for
+/// each connection.
+pub const PSEC: &str = "native,none";
+
 /// For each framework's variable, the components that the server runs, best first.
-#[derive(Clone, Copy)]
-pub struct Components([(&'static str, &'static str); 2]);
+pub const OF_SERVER: [(&str, &str); 2] = [("PMIX_MCA_gds", GDS), ("PMIX_MCA_psec", PSEC)];
 
-impl Components {
-    /// The shared-memory stores leave files behind and differ between releases, and munge is slow.
-    /// Container recipes export `psec=none`, which loses nothing while the kernel vouches for each
-    /// connection, that is, while connections are `guarded`.
-    pub fn new(guarded: bool) -> Self {
-        let psec = if guarded { "native,none" } else { "native" };
-        Self([("PMIX_MCA_gds", "hash"), ("PMIX_MCA_psec", psec)])
-    }
-
-    pub fn of_server(self) -> [(&'static str, &'static str); 2] {
-        self.0
-    }
-
-    /// What replaces the user's choices that leave a rank nothing in common with the server.
-    pub fn corrections(self, users: &Variables) -> Vec<(&'static str, &'static str)> {
-        let conflicts = |&(name, offered): &(&str, &str)| {
-            let usable = |list: &str| offered.split(',').any(|one| is_usable(list, one));
-            users.get(name).is_some_and(|list| !usable(list))
-        };
-        self.0.into_iter().filter(conflicts).collect()
-    }
+/// What replaces the user's choices that leave a rank nothing in common with the server.
+pub fn corrections(users: &Variables) -> impl Iterator<Item = (&str, &str)> {
+    OF_SERVER.into_iter().filter(|&(name, offered)| {
+        let usable = |list: &str| offered.split(',').any(|one| is_usable(list, one));
+        users.get(name).is_some_and(|list| !usable(list))
+    })
 }
 
 /// libpmix's `none` runs only where it is asked for by name.

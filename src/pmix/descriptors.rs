@@ -13,8 +13,12 @@ pub fn check_descriptors() -> Result<()> {
     spare.map(drop).map_err(|error| anyhow!(shortage(error)))
 }
 
+pub fn failure_to_accept(error: Errno) -> String {
+    format!("cannot accept a rank's connection: {}", shortage(error))
+}
+
 /// Says what has run out, and for descriptors what to do about it.
-pub fn shortage(error: Errno) -> String {
+fn shortage(error: Errno) -> String {
     match (error, getrlimit(Resource::RLIMIT_NOFILE)) {
         (Errno::EMFILE, Ok((limit, _))) => {
             format!(

@@ -9,20 +9,13 @@ use flux_pmix_libpmix::is_outer_contact;
 use flux_pmix_libpmix::sys::*;
 use nix::unistd::gethostname;
 
-use super::components::Components;
 use super::library::Library;
 use super::topology::Topology;
 use super::values::infos::Infos;
-use super::{keys, upcalls};
+use super::{components, keys, upcalls};
 use crate::model::JobSpec;
 
-/// `guarded` tells whether only the job's owner can connect.
-pub fn init(
-    library: &Library,
-    job: &JobSpec,
-    topology: Option<&Topology>,
-    guarded: bool,
-) -> Result<()> {
+pub fn init(library: &Library, job: &JobSpec, topology: Option<&Topology>) -> Result<()> {
     let tmpdir = job.tmpdir.as_os_str().as_bytes();
     let mut infos = Infos::default();
     infos
@@ -31,17 +24,17 @@ pub fn init(
         .string(PMIX_HOSTNAME, job.host())
         .string(PMIX_SERVER_TMPDIR, tmpdir)
         .string(PMIX_SYSTEM_TMPDIR, tmpdir)
-        .flag(PMIX_SERVER_TOOL_SUPPORT, guarded);
+        .flag(PMIX_SERVER_TOOL_SUPPORT, true);
     if let Some(topology) = topology {
         infos.topology(PMIX_TOPOLOGY2, topology.handle);
     }
-    let mut module = upcalls::module(guarded);
+    let mut module = upcalls::module();
     let start = library.api.PMIx_server_init;
     // SAFETY: the module has room for any version's slots, and libpmix copies it and the attributes.
     let start = || unsafe { start((&raw mut module).cast(), infos.as_mut_ptr(), infos.len()) };
     // libpmix opens the directory to everyone when it writes the files by which tools find it.
     let permissions = fs::metadata(&job.tmpdir)?.permissions();
-    library.check("PMIx_server_init", with_server_settings(library, guarded, start)?)?;
+    library.check("PMIx_server_init", with_server_settings(library, start)?)?;
     fs::set_permissions(&job.tmpdir, permissions)?;
     alias_for_tools(job);
     Ok(())
@@ -64,20 +57,15 @@ fn alias_for_tools(job: &JobSpec) {
 }
 
 /// libpmix takes these settings only from the environment, where it also obeys an outer launcher.
-fn with_server_settings<T>(
-    library: &Library,
-    guarded: bool,
-    start: impl FnOnce() -> T,
-) -> Result<T> {
+fn with_server_settings<T>(library: &Library, start: impl FnOnce() -> T) -> Result<T> {
     let names = env::vars_os().map(|(name, _)| name);
     let outer = names.filter(|name| name.to_str().is_some_and(is_outer_contact));
     // Fences within the node must reach us too; see `Quirk::CompletesWithoutLostRank`.
     let local_fences = ("PMIX_MCA_pmix_server_fence_localonly_opt".into(), Some("0".into()));
-    let ours = Components::new(guarded)
-        .of_server()
+    let ours = components::OF_SERVER
         .map(|(name, value)| (OsString::from(name), Some(OsString::from(value))));
     // SAFETY: the host has no other thread that reads the environment, and libpmix's new threads
-    // only wait until a rank connects, which comes later.
+    // only wait until a rank is admitted, which comes later.
     unsafe {
         library.start_with(outer.map(|name| (name, None)).chain(ours).chain([local_fences]), start)
     }

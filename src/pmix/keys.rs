@@ -24,9 +24,13 @@ pub fn of_job(
     first_job: &JobSpec,
     topology: Option<&Topology>,
     placement: &LocalPlacement,
+    omits_remote_keys: bool,
 ) -> Infos {
     let mut infos = Infos::default();
     add_job(&mut infos, job);
+    let machine = topology.map(|it| &*it.machine);
+    let any_bound = placement.cpus.values().any(|cpus| is_bound(job, machine, cpus));
+    infos.string(PMIX_BINDTO, if any_bound { "CORE" } else { "NONE" });
     infos
         .string(PMIX_SERVER_NSPACE, server_namespace(first_job))
         .rank(PMIX_SERVER_RANK, first_job.node.0);
@@ -38,8 +42,8 @@ pub fn of_job(
     }
     add_apps(&mut infos, job);
     add_this_node(&mut infos, job, placement);
-    add_local_ranks(&mut infos, job, topology.map(|it| &*it.machine), placement);
-    if job.has_remote_keys() {
+    add_local_ranks(&mut infos, job, machine, placement);
+    if !omits_remote_keys {
         add_other_nodes(&mut infos, job);
         add_remote_ranks(&mut infos, job);
     } else {
@@ -96,7 +100,6 @@ fn add_job(infos: &mut Infos, job: &JobSpec) {
         .rank(PMIX_NPROC_OFFSET, 0)
         .string(PMIX_MAPBY, if round_robin { "BYNODE" } else { "BYSLOT" })
         .string(PMIX_RANKBY, if round_robin { "NODE" } else { "SLOT" })
-        .string(PMIX_BINDTO, if job.is_bound() { "CORE" } else { "NONE" })
         .flag(PMIX_HOSTNAME_KEEP_FQDN, false)
         .string(PMIX_TMPDIR, job.tmpdir.as_os_str().as_bytes())
         .string(PMIX_NSDIR, job.namespace_dir().as_os_str().as_bytes())
@@ -181,6 +184,15 @@ fn add_node(infos: &mut Infos, job: &JobSpec, node: NodeIndex) {
         .rank(PMIX_LOCALLDR, ranks.first().unwrap_or(0));
 }
 
+/// Open MPI takes a rank with a `PMIX_CPUSET` for one that is bound within a package.
+fn is_bound(job: &JobSpec, machine: Option<&Machine>, cpus: &IdSet) -> bool {
+    let is_confined = |machine: &Machine| {
+        let threads = machine.objects.get(&Object::HwThread).map_or(0, Vec::len);
+        machine.touched(Object::Package, cpus).len() <= 1 && (cpus.len() as usize) < threads
+    };
+    job.is_bound() || machine.is_some_and(is_confined)
+}
+
 fn add_local_ranks(
     infos: &mut Infos,
     job: &JobSpec,
@@ -196,9 +208,10 @@ fn add_local_ranks(
         infos.nested(PMIX_PROC_DATA, |infos| {
             let node_rank = local_rank.saturating_add(placement.first_node_rank);
             add_place(infos, job, rank, job.node, [local_rank, node_rank]);
-            infos
-                .string(PMIX_PROCDIR, job.rank_dir(rank).as_os_str().as_bytes())
-                .string(PMIX_CPUSET, cpus.to_string());
+            infos.string(PMIX_PROCDIR, job.rank_dir(rank).as_os_str().as_bytes());
+            if is_bound(job, machine, cpus) {
+                infos.string(PMIX_CPUSET, cpus.to_string());
+            }
             if let Some((packages, locality)) = place {
                 let count = ranks_in_package.entry(packages.clone()).or_insert(0u16);
                 infos.u16(PMIX_PACKAGE_RANK, *count);

@@ -9,6 +9,7 @@ mod init;
 mod keys;
 mod library;
 mod notify;
+mod port;
 mod quirks;
 mod server;
 mod sockets;
@@ -18,6 +19,7 @@ mod values;
 
 pub use completion::Completion;
 pub use guard::Waker;
-pub use inbox::{Upcall, post};
+pub use inbox::{Upcall, collect as collect_upcalls, open as open_inbox, post};
 pub use library::Library;
+pub use port::{Connection, Port};
 pub use server::Server;

@@ -13,17 +13,16 @@ use flux_pmix_libpmix::without_signals;
 use nix::unistd::{getegid, geteuid};
 
 use super::completion::{end_callbacks, on_progress_thread};
-use super::components::Components;
 use super::descriptors::check_descriptors;
-use super::guard::{Waker, catch_panic};
-use super::inbox::{self, Upcall};
+use super::guard::catch_panic;
 use super::init::init;
 use super::library::Library;
+use super::port::{Connection, Port};
 use super::topology::Topology;
 use super::upcalls::{forget_gets_from, has_gets_from};
 use super::values::infos::Infos;
 use super::values::view;
-use super::{keys, notify, quirks, sockets, upcalls};
+use super::{components, inbox, keys, notify, quirks, sockets, upcalls};
 use crate::machine::{LocalPlacement, Machine};
 use crate::model::{
     Address, Committed, IdSet, Input, JobMap, JobSpec, Level, Namespace, NodeSpec, Notification,
@@ -48,20 +47,17 @@ pub struct Server {
     namespaces: BTreeMap<Address, IdSet>,
     /// The jobs that have ended and still have their keys, the oldest first.
     recently_ended: VecDeque<Namespace>,
-    /// Variables that replace the user's.
-    corrections: Vec<(&'static str, &'static str)>,
 }
 
 impl Server {
-    /// No other thread may be using the environment.
-    pub fn start(library: &'static Library, node: &NodeSpec, wake: Waker) -> Result<Self> {
+    /// No other thread may be using the environment. No rank is served until [`Server::admit_ranks`].
+    pub fn start(library: &'static Library, node: &NodeSpec, port: &Port) -> Result<Self> {
         let job = &node.job;
         check_descriptors()?;
-        inbox::open(wake);
         for line in quirks::workarounds_for(library.version) {
             inbox::log(Level::Debug, line);
         }
-        let guarded = sockets::install(library, job.map.fault_tolerant);
+        sockets::install(library, &port.listener, job.map.fault_tolerant)?;
         let on_unfit = |error| {
             let text = format!("discovering the topology, as the host's is unfit: {error:#}");
             inbox::log(Level::Debug, text);
@@ -71,10 +67,9 @@ impl Server {
                 inbox::log(Level::Warning, format!("ranks get no topology: {error:#}"))
             })
             .ok();
-        init(library, job, topology.as_ref(), guarded)?;
-        let corrections = Components::new(guarded).corrections(&job.variables);
+        init(library, job, topology.as_ref())?;
         if job.is_leader() {
-            for (name, value) in &corrections {
+            for (name, value) in components::corrections(&job.variables) {
                 let text = format!(
                     "{name} rules out all that the PMIx server offers, so ranks get {name}={value}"
                 );
@@ -88,7 +83,6 @@ impl Server {
             handler: None,
             namespaces: BTreeMap::new(),
             recently_ended: VecDeque::new(),
-            corrections,
         };
         match server.register_event_handler() {
             Ok(()) => Ok(server),
@@ -114,12 +108,24 @@ impl Server {
 
     /// Registers a job that has ranks here. New connections then wait for [`Server::admit_ranks`], as
     /// libpmix gives all of a job's ranks the keys that it had when the first connected.
-    pub fn add_job(&mut self, job: &JobSpec, placement: &LocalPlacement) -> Result<()> {
+    pub fn add_job(
+        &mut self,
+        job: &JobSpec,
+        placement: &LocalPlacement,
+        omits_remote_keys: bool,
+    ) -> Result<()> {
         let (name, ranks) = (job.map.name, job.local_ranks());
         ensure!(ranks.len() <= 1 << 16, "PMIx cannot number {} ranks on one node", ranks.len());
         sockets::hold_connections(true);
-        let mut keys =
-            keys::of_job(self.library, job, &self.first_job, self.topology.as_ref(), placement);
+        let topology = self.topology.as_ref();
+        let mut keys = keys::of_job(
+            self.library,
+            job,
+            &self.first_job,
+            topology,
+            placement,
+            omits_remote_keys,
+        );
         if job.options.hold {
             keys.flag(PMIX_DEBUG_STOP_IN_INIT, true);
         }
@@ -132,6 +138,11 @@ impl Server {
             self.library.check("PMIx_server_register_client", status)?;
         }
         Ok(())
+    }
+
+    /// For one that came before the server had started.
+    pub fn take_over(&self, connection: Connection) {
+        sockets::hand_over(connection.stream);
     }
 
     pub fn admit_ranks(&self) {
@@ -218,31 +229,6 @@ impl Server {
             )
         };
         self.library.check("PMIx_server_register_nspace", status)
-    }
-
-    /// The variables by which a rank finds this server.
-    pub fn contact_variables(&self, proc: Proc) -> Result<Vec<(String, String)>> {
-        let mut list: *mut *mut c_char = ptr::null_mut();
-        // SAFETY: libpmix builds a null-terminated array with malloc, all of which is ours to free.
-        let (status, entries) = unsafe {
-            let status = (self.library.api.PMIx_server_setup_fork)(&proc.into(), &mut list);
-            let entries = view::strings(list);
-            view::slice(list, entries.len()).iter().for_each(|entry| libc::free(entry.cast()));
-            libc::free(list.cast());
-            (status, entries)
-        };
-        self.library.check("PMIx_server_setup_fork", status)?;
-        let pairs = entries.iter().filter_map(|entry| entry.split_once('='));
-        if let Some((_, uri)) = pairs.clone().find(|(name, _)| name.starts_with("PMIX_SERVER_URI"))
-        {
-            sockets::note_port(uri);
-        }
-        let pairs = pairs.chain(self.corrections.iter().copied());
-        Ok(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
-    }
-
-    pub fn upcalls(&self) -> VecDeque<Upcall> {
-        inbox::collect()
     }
 
     /// What a job's local ranks wait for. After this has found nothing, the next wait is announced.

@@ -3,7 +3,7 @@
 use flux_pmix_libpmix::is_outer_contact;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::model::{JobSpec, Rank};
+use crate::model::{JobSpec, Rank, Variables};
 
 /// Lists the per-job settings that were made for a rank.
 const SET_BY_US: &str = "FLUX_PMIX_DEFAULTS";
@@ -43,12 +43,11 @@ pub fn for_rank(job: &JobSpec, rank: Rank, node_rank: u32) -> Changes {
     let unset = stale.map(|(name, _)| name.clone()).collect();
 
     // A nested Flux would pass what is true of one rank or node on to all of its own jobs.
-    let is_broker = job.app_of(rank).is_some_and(|(_, app)| starts_flux(&app.argv));
-    let (facts, mut per_job) = if is_broker {
-        Default::default()
-    } else {
-        (facts(job, rank, node_rank), per_job_defaults(job))
-    };
+    let is_broker = job.app_of(rank).is_some_and(|(_, app)| app.starts_flux());
+    let mut per_job = if is_broker { Vec::new() } else { per_job_defaults(job) };
+    // Many programs take these for proof that they are to use MPI.
+    let is_told = job.is_known_to_use_pmix && !is_broker;
+    let facts = if is_told { facts(job, rank, node_rank) } else { Vec::new() };
     let btl_is_users = BTL_DIRECTORY.iter().any(|name| is_users(job, name));
     per_job
         .retain(|(name, _)| !(is_users(job, name) || btl_is_users && BTL_DIRECTORY.contains(name)));
@@ -63,9 +62,15 @@ pub fn for_rank(job: &JobSpec, rank: Rank, node_rank: u32) -> Changes {
     Changes { unset, set: ours.chain(of_app).chain(last).collect() }
 }
 
-fn starts_flux(argv: &[String]) -> bool {
-    matches!(argv, [program, command, ..]
-        if program.rsplit('/').next() == Some("flux") && (command == "broker" || command == "start"))
+/// What a job that we do not serve has inherited from one that we do, and would mislead its tasks.
+pub fn of_outer_job(variables: &Variables) -> Vec<String> {
+    let Some(defaults) = variables.get(SET_BY_US) else { return Vec::new() };
+    let outer = variables.iter().filter(|&(name, value)| {
+        is_outer_contact(name)
+            || name == SET_BY_US
+            || defaults.contains(&format!("{name}={value};"))
+    });
+    outer.map(|(name, _)| name.clone()).collect()
 }
 
 /// Whether a rank's variable is right for its own job alone.
@@ -153,7 +158,7 @@ fn per_job_defaults(job: &JobSpec) -> Vec<(&'static str, String)> {
         ("OMPI_MCA_orte_precondition_transports", transport_key(job)),
     ];
     // See `Quirk::TreematchNeedsEveryNode`.
-    if !job.has_remote_keys() {
+    if job.omits_remote_keys(|| true) {
         defaults.push((TOPO_COMPONENTS, "^treematch".into()));
     }
     // See `Quirk::HanCrashesAfterDeath`. Open MPI uses han only on several nodes.
@@ -171,7 +176,7 @@ fn per_job_defaults(job: &JobSpec) -> Vec<(&'static str, String)> {
 /// A warning, if the user's own variables keep a default from protecting the job.
 pub fn hazard(job: &JobSpec) -> Option<String> {
     let list = job.variables.get(TOPO_COMPONENTS)?;
-    (!job.has_remote_keys() && selects_component(list, "treematch")).then(|| {
+    (job.omits_remote_keys(|| true) && selects_component(list, "treematch")).then(|| {
         format!(
             "{TOPO_COMPONENTS}={list} lets MPI_Dist_graph_create reorder ranks, which hangs in a \
              job of this size unless you add -o pmix.remote-keys=all"

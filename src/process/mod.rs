@@ -1,5 +1,7 @@
 //! A rank's process: what it is started with, what ties it to its node, and looking into it.
 
+pub mod client;
+pub mod cpus;
 pub mod environment;
 pub mod frames;
 pub mod lifeline;

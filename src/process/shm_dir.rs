@@ -2,13 +2,18 @@
 //!
 //! No process of the job can see to that, as flux-imp kills a job's whole cgroup. So a shell holds a
 //! lock on its directory, and each new shell removes those of its user that nobody has locked.
+//!
+//! systemd's `RemoveIPC` deletes the directory when its owner logs out of the node, so a shell watches
+//! for that and makes it again.
 
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
 use nix::unistd::geteuid;
 
 use crate::process::scratch::check_space;
@@ -16,9 +21,14 @@ use crate::process::scratch::check_space;
 /// Another shell may sweep a new directory away in the instant before it is locked.
 const ATTEMPTS: usize = 100;
 
+/// Tells of a deletion in /dev/shm. Unless it is caught, this signal does nothing.
+pub const DELETION_SIGNAL: libc::c_int = libc::SIGURG;
+
 pub struct ShmDir {
     path: PathBuf,
-    _lock: Option<File>,
+    lock: Option<File>,
+    /// The parent directory, while it is being watched.
+    watch: Option<File>,
 }
 
 impl ShmDir {
@@ -26,20 +36,51 @@ impl ShmDir {
     pub fn new(tmpdir: &Path) -> Result<Self> {
         Self::after_sweeping(Path::new("/dev/shm")).or_else(|_| {
             // Nobody sweeps here, and the file system may have no locks.
-            Ok(Self { path: create_in(tmpdir)?, _lock: None })
+            Ok(Self { path: create_in(tmpdir)?, lock: None, watch: None })
         })
     }
 
     fn after_sweeping(parent: &Path) -> Result<Self> {
         sweep(parent);
         for _ in 0..ATTEMPTS {
-            let mut dir = Self { path: create_in(parent)?, _lock: None };
-            dir._lock = lock(&dir.path)?;
-            if dir._lock.is_some() {
+            let mut dir = Self { path: create_in(parent)?, lock: None, watch: None };
+            dir.lock = lock(&dir.path)?;
+            if dir.lock.is_some() {
                 return check_space(&dir.path).map(|()| dir);
             }
         }
         bail!("something keeps removing our directories from {}", parent.display())
+    }
+
+    /// Has this process get [`DELETION_SIGNAL`]. Closing an inotify descriptor would take 15 ms.
+    pub fn watch(&mut self) -> Result<()> {
+        const F_SETSIG: libc::c_int = 10;
+        const DN_DELETE_MULTISHOT: libc::c_int = 8 | i32::MIN;
+        let parent = File::open(self.path.parent().context("it has no parent")?)?;
+        for (command, value) in [(F_SETSIG, DELETION_SIGNAL), (libc::F_NOTIFY, DN_DELETE_MULTISHOT)]
+        {
+            // SAFETY: the descriptor is ours, and each of these commands takes one number.
+            Errno::result(unsafe { libc::fcntl(parent.as_raw_fd(), command, value) })?;
+        }
+        self.watch = Some(parent);
+        Ok(())
+    }
+
+    /// Makes the directory again if it has been deleted, and says whether it had.
+    pub fn restore(&mut self) -> Result<bool> {
+        let is_there = |dir: &File| dir.metadata().is_ok_and(|metadata| metadata.nlink() > 0);
+        if self.lock.as_ref().is_none_or(is_there) {
+            return Ok(false);
+        }
+        for _ in 0..ATTEMPTS {
+            // Locking fails for whatever another user may have put in its place.
+            let _ = DirBuilder::new().mode(0o700).create(&self.path);
+            if let Some(lock) = lock(&self.path)? {
+                self.lock = Some(lock);
+                return Ok(true);
+            }
+        }
+        bail!("{} has been deleted, and cannot be made again", self.path.display())
     }
 
     pub fn path(&self) -> &Path {

@@ -52,10 +52,8 @@ struct Unanswered {
 }
 
 impl Protocol {
-    /// `series` is the major version of this node's libpmix.
-    pub fn new(node: &NodeSpec, series: u8) -> Self {
-        let cx =
-            Context::new(node.job.clone(), node.overlay, node.job.map.leading_endpoint(), series);
+    pub fn new(node: &NodeSpec) -> Self {
+        let cx = Context::new(node.job.clone(), node.overlay, node.job.map.leading_endpoint());
         let mut protocol = Self {
             jobs: BTreeMap::new(),
             allocation: AllocationPart::new(cx, node),
@@ -72,8 +70,9 @@ impl Protocol {
     }
 
     fn add_job(&mut self, spec: Arc<JobSpec>) {
-        let Context { overlay, allocation_leader, series, .. } = self.allocation.cx;
-        let cx = Context::new(spec, overlay, allocation_leader, series);
+        let Context { overlay, allocation_leader, series, ref library, .. } = self.allocation.cx;
+        let mut cx = Context::new(spec, overlay, allocation_leader);
+        (cx.series, cx.library) = (series, library.clone());
         self.jobs.insert(cx.job.name.index, JobPart::new(cx));
     }
 
@@ -152,6 +151,10 @@ impl Protocol {
         }
         match input {
             Input::Received(bytes) => self.receive(&bytes),
+            Input::Serving(series, path) => {
+                self.give_all(|| Input::Serving(series, path.clone()));
+                (self.allocation.cx.series, self.allocation.cx.library) = (series, Some(path));
+            }
             Input::Request(.., Request::Command { .. }) => self.allocation.on_input(input),
             Input::Request(ticket, client, request) => self.admit(ticket, client, request),
             Input::Raised { event, beyond_job } => {
@@ -343,6 +346,7 @@ impl Protocol {
             Notice::Stalled | Notice::Held(_) | Notice::AllEnded => {
                 self.allocation.on_notice(notice)
             }
+            Notice::NodeLeft(broker) => self.allocation.on_input(Input::NodeLost(broker)),
             Notice::Left => self.remove_job(from),
             Notice::Start(child, map) => {
                 let index = map.name.index;

@@ -40,6 +40,7 @@ pub struct Simulator {
     /// These three are for the jobs that are started from now on.
     pub options: Options,
     pub rules: Rules,
+    pub is_known_to_use_pmix: bool,
     /// Of each node.
     pub cores: u32,
     overlay: Overlay,
@@ -169,6 +170,7 @@ impl Simulator {
             meter: || 0,
             options: Options { spawn: SpawnMode::Job, ..Options::default() },
             rules: Rules::default(),
+            is_known_to_use_pmix: true,
             cores: 1,
             overlay,
             jobs: BTreeMap::new(),
@@ -209,6 +211,7 @@ impl Simulator {
                     options,
                     rules,
                     origin,
+                    is_known_to_use_pmix: self.is_known_to_use_pmix,
                     ..JobSpec::new(job.clone(), node)
                 }),
                 overlay: self.overlay,
@@ -217,8 +220,14 @@ impl Simulator {
                 cores: None,
                 topology: None,
                 user_commands: UserCommands::default(),
+                serves_at_once: false,
+                refusal: None,
             };
-            self.nodes.insert(me, Protocol::new(&spec, 5));
+            let mut protocol = Protocol::new(&spec);
+            if self.is_known_to_use_pmix {
+                protocol.handle(self.now, Input::Serving(5, "libpmix.so".into()));
+            }
+            self.nodes.insert(me, protocol);
             match is_spawned {
                 true => self.within(self.max_latency, me, Input::Launched(job.name)),
                 false => {

@@ -15,9 +15,10 @@ use nix::unistd::gethostname;
 
 use crate::flux::formats::resource_request::Pool;
 use crate::local;
-use crate::machine::binding::{count_on_this_machine, own_cpus};
+use crate::machine::binding::count_on_this_machine;
 use crate::model::{Object, Variables};
 use crate::placement::Candidate;
+use crate::process::cpus::own_cpus;
 use parse::{Invocation, Parsed};
 
 pub fn run(words: Vec<OsString>) -> Result<u8> {

@@ -120,10 +120,12 @@ impl Shell {
         }
     }
 
-    pub fn set_option(self, name: &CStr, value: &Value) -> Result<()> {
-        let value = c_text(&value.to_string());
-        // SAFETY: the shell is valid, and copies both C strings.
-        unsafe { checked!(flux_shell_setopt(self.0, name.as_ptr(), value.as_ptr())) }.map(drop)
+    /// `None` unsets it.
+    pub fn set_option(self, name: &CStr, value: Option<&Value>) -> Result<()> {
+        let value = value.map(|value| c_text(&value.to_string()));
+        let value = value.as_deref().map_or(ptr::null(), CStr::as_ptr);
+        // SAFETY: the shell is valid, and copies the C strings.
+        unsafe { checked!(flux_shell_setopt(self.0, name.as_ptr(), value)) }.map(drop)
     }
 
     pub fn info(self) -> Result<Value> {

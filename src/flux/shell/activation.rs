@@ -1,21 +1,57 @@
-//! Whether a job's shell options ask for PMIx.
+//! The one rule for whether a job gets PMIx.
+
+use std::cell::LazyCell;
 
 use serde_json::Value;
 
-pub fn asks_for_pmix(options: &Value) -> bool {
-    let lists_pmix = pmi_entries(options).any(|entry| is_pmix(&entry));
-    pmi_entries(options).all(|entry| entry != "off") && (lists_pmix || selects_open_mpi_5(options))
+use crate::model::options::boolean;
+
+/// The shell option by which a site switches the default off.
+pub const BY_DEFAULT: &str = "pmix-default";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    Off,
+    /// It is served if a rank connects, and must not be able to tell otherwise.
+    Standby,
+    Asked,
+}
+
+/// `options` are the shell's, which rc files have added to, and `users` gives those of the jobspec as
+/// it was submitted.
+pub fn decide(
+    options: &Value,
+    users: impl FnOnce() -> Value,
+    tasks: u32,
+    starts_flux: bool,
+) -> Activation {
+    // Asking Flux for the jobspec takes a round trip, which most jobs are spared.
+    let users = LazyCell::new(users);
+    let is_users = |name| !options[name].is_null() && !users[name].is_null();
+    let lists =
+        |options: &Value, wanted: fn(&str) -> bool| pmi_entries(options).any(|it| wanted(&it));
+    let (is_off, open_mpi) = (|entry: &str| entry == "off", open_mpi_major(options));
+    if !options["pmix-plan"].is_null() {
+        Activation::Asked
+    } else if lists(options, is_off) && lists(&users, is_off) {
+        Activation::Off
+    } else if open_mpi >= Some(5) || lists(options, is_pmix) && lists(&users, is_pmix) {
+        Activation::Asked
+    } else if is_users("pmi") || is_users("mpi") || open_mpi.is_some() || starts_flux {
+        Activation::Off
+    } else if is_users("pmix") {
+        Activation::Asked
+    } else if lists(options, is_pmix) || tasks > 1 && boolean(&options[BY_DEFAULT]) != Some(false) {
+        Activation::Standby
+    } else {
+        Activation::Off
+    }
 }
 
 /// Whether Flux serves its own PMI too.
 pub fn keeps_pmi1(options: &Value) -> bool {
     options["pmi"].is_null()
         || pmi_entries(options).any(|entry| ["simple", "pmi1", "pmi2"].contains(&entry.as_str()))
-}
-
-/// Whether PMIx is off only because nobody has said either way.
-pub fn is_undecided(options: &Value) -> bool {
-    options["pmi"].is_null() && options["mpi"].is_null()
 }
 
 fn pmi_entries(options: &Value) -> impl Iterator<Item = String> {
@@ -27,53 +63,78 @@ fn is_pmix(entry: &str) -> bool {
     entry == "pmix" || entry.strip_prefix("pmix_v").is_some_and(|n| n.parse::<u32>().is_ok())
 }
 
-/// The version may follow as Spack, a module or a package would write it. Open MPI before 5 boots
-/// through Flux's own PMI, so asking for one by version is not for us.
-fn selects_open_mpi_5(options: &Value) -> bool {
-    let mpi = options["mpi"].as_str().unwrap_or_default().trim().to_lowercase();
-    let names = ["openmpi", "open-mpi", "ompi"];
-    let Some(rest) = names.iter().find_map(|name| mpi.strip_prefix(name)) else { return false };
+/// The Open MPI that the option `mpi` names, as Spack, a module or a package would write it. Without a
+/// number it is a current one. Those before 5 boot through Flux's own PMI.
+fn open_mpi_major(options: &Value) -> Option<u32> {
+    let mpi = options["mpi"].as_str()?.trim().to_lowercase();
+    let rest = ["openmpi", "open-mpi", "ompi"].iter().find_map(|name| mpi.strip_prefix(name))?;
     let version = rest.trim_start_matches(['@', '-', '/', '_']).trim_start_matches('v');
     let major = version.split(|c: char| !c.is_ascii_digit()).next().unwrap_or_default();
-    match major.parse::<u32>() {
-        Ok(major) => major >= 5,
-        Err(_) => rest.is_empty() || rest.starts_with(['@', '/']),
-    }
+    major.parse().ok().or((rest.is_empty() || rest.starts_with(['@', '/'])).then_some(5))
 }
 
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
+    use super::Activation::*;
     use super::*;
 
-    #[test]
-    fn is_on_as_people_type_it() {
-        let spack = ["openmpi", "openmpi@5", "openmpi@5.0.3", "OpenMPI@6", "openmpi@10"];
-        let others = ["openmpi5", "openmpi-5", "openmpi/5.0.11-gcc", "openmpi/default", "ompi"];
-        for mpi in spack.into_iter().chain(others) {
-            assert!(asks_for_pmix(&json!({ "mpi": mpi })), "{mpi}");
-            assert!(!asks_for_pmix(&json!({ "mpi": mpi, "pmi": "off" })), "{mpi}");
-        }
-        for pmi in ["pmix", "simple,pmix", "pmix,cray-pals", "simple, PMIx", "pmix_v5"] {
-            assert!(asks_for_pmix(&json!({ "pmi": pmi })), "{pmi}");
-        }
+    fn typed(options: Value, tasks: u32) -> Activation {
+        decide(&options, || options.clone(), tasks, false)
+    }
+
+    fn of_site(options: Value, tasks: u32) -> Activation {
+        decide(&options, || Value::Null, tasks, false)
     }
 
     #[test]
-    fn is_off_otherwise() {
+    fn is_asked_for_as_people_type_it() {
+        let spack = ["openmpi", "openmpi@5", "openmpi@5.0.3", "OpenMPI@6", "openmpi@10"];
+        let others = ["openmpi5", "openmpi-5", "openmpi/5.0.11-gcc", "openmpi/default", "ompi"];
+        for mpi in spack.into_iter().chain(others) {
+            assert_eq!(typed(json!({ "mpi": mpi }), 1), Asked, "{mpi}");
+            assert_eq!(typed(json!({ "mpi": mpi, "pmi": "off" }), 2), Off, "{mpi}");
+        }
+        for pmi in ["pmix", "simple,pmix", "pmix,cray-pals", "simple, PMIx", "pmix_v5"] {
+            assert_eq!(typed(json!({ "pmi": pmi }), 1), Asked, "{pmi}");
+        }
+        assert_eq!(typed(json!({ "pmix": { "hold": 1 } }), 1), Asked);
+    }
+
+    #[test]
+    fn a_user_opts_out_by_naming_anything_else() {
         for options in [
-            json!(null),
             json!({ "mpi": "openmpi@4.1" }),
             json!({ "mpi": "openmpi4" }),
             json!({ "mpi": "ompi/4.1.6-gcc" }),
             json!({ "mpi": "ompitest" }),
             json!({ "mpi": "spectrum" }),
             json!({ "mpi": 5, "pmi": 1 }),
+            json!({ "pmi": "simple" }),
             json!({ "pmi": "simple,pmix2" }),
             json!({ "pmi": "pmix,off" }),
         ] {
-            assert!(!asks_for_pmix(&options), "{options}");
+            assert_eq!(typed(options.clone(), 2), Off, "{options}");
         }
+    }
+
+    #[test]
+    fn the_defaults_of_a_site_neither_ask_nor_opt_out() {
+        for pmi in ["cray-pals,simple", "simple", "off", "simple,pmix"] {
+            assert_eq!(
+                of_site(json!({ "pmi": pmi, "mpi": "spectrum", "pmix": {} }), 2),
+                Standby,
+                "{pmi}"
+            );
+        }
+        assert_eq!(of_site(json!({ "pmi": "simple,pmix" }), 1), Standby);
+        assert_eq!(of_site(json!({ BY_DEFAULT: "off" }), 2), Off);
+    }
+
+    #[test]
+    fn with_no_option_only_a_job_of_several_tasks_stands_by_and_flux_is_not_asked() {
+        let plain = |tasks, starts_flux| decide(&Value::Null, || panic!(), tasks, starts_flux);
+        assert_eq!([plain(2, false), plain(1, false), plain(2, true)], [Standby, Off, Off]);
     }
 }

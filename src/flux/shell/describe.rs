@@ -4,11 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use flux_pmix_libpmix::locate;
 use nix::unistd::{SysconfVar, sysconf};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::{activation, exit_timeout, neighbours, universe};
+use super::activation::Activation;
+use super::options::ShellOptions;
+use super::{exit_timeout, neighbours, universe};
 use crate::flux::api::Shell;
 use crate::flux::api::broker::{Broker, job_name};
 use crate::flux::formats::multi_prog;
@@ -16,11 +19,11 @@ use crate::flux::formats::plan::{self, Plan};
 use crate::flux::formats::resource_request::per_slot;
 use crate::flux::formats::resource_set::ResourceSet;
 use crate::flux::output;
-use crate::machine::binding::own_cpus;
 use crate::model::{
     Address, Affinity, Allocation, App, IdSet, JobId, JobMap, JobSpec, Layout, Level, Namespace,
     NodeIndex, NodeSpec, Options, Overlay, Rules, Runner, UserCommands, Variables, hostlist,
 };
+use crate::process::cpus::own_cpus;
 use crate::process::shm_dir::ShmDir;
 
 /// Flux's own rc files point Open MPI at the job's directory with this, which is not the user's choice.
@@ -35,22 +38,12 @@ struct ShellInfo {
     resources: Value,
 }
 
-pub fn asks_for_pmix(shell: Shell) -> Result<bool> {
-    Ok(activation::asks_for_pmix(&switches(shell)?))
-}
-
-pub fn switches(shell: Shell) -> Result<Value> {
-    Ok(json!({ "mpi": shell.option(c"mpi")?, "pmi": shell.option(c"pmi")? }))
-}
-
 /// The node, and the directory in memory that it must not outlive.
-pub fn node(shell: Shell) -> Result<(NodeSpec, ShmDir)> {
-    let options = Options::parse(&shell.option(c"pmix")?)?;
+pub fn node(shell: Shell, info: &Value, given: &ShellOptions) -> Result<(NodeSpec, ShmDir)> {
     let plan = Option::<Plan>::deserialize(shell.option(plan::OPTION)?)
         .context("bad pmix-plan")?
         .unwrap_or_default();
-    let info =
-        ShellInfo::deserialize(shell.info()?).context("the shell's job info is malformed")?;
+    let info = ShellInfo::deserialize(info).context("the shell's job info is malformed")?;
     let mut variables =
         Variables::deserialize(shell.environment()?).context("bad job environment")?;
     let layout = Layout::deserialize(shell.taskmap()?).context("the taskmap is malformed")?;
@@ -62,6 +55,15 @@ pub fn node(shell: Shell) -> Result<(NodeSpec, ShmDir)> {
     let hosts: Vec<_> = allocation.nodes.iter().map(|(host, _)| host.clone()).collect();
     let cores: IdSet =
         shell.own_rank_info()?["resources"]["cores"].as_str().unwrap_or_default().parse()?;
+    let all_ranks = IdSet::below(layout.size());
+    let apps = if plan.apps.is_empty() { apps(&info.jobspec, all_ranks)? } else { plan.apps };
+    let links_open_mpi = apps.iter().any(|app| links_open_mpi_5(app, &variables));
+    let is_known_to_use_pmix = links_open_mpi || given.activation == Activation::Asked;
+    let (options, refusal) = match given.pmix().and_then(|pmix| Options::parse(&pmix)) {
+        Err(error) if !is_known_to_use_pmix => (Options::default(), Some(format!("{error:#}"))),
+        options => (options?, None),
+    };
+    let options = if plan.origin.is_some() { options.for_child() } else { options };
     let oversubscribed = is_oversubscribed(&cores, &layout, &hosts, NodeIndex(info.rank))?;
 
     let leader = Address { job: info.jobid, node: nodes.first().context("the job has no node")? };
@@ -76,7 +78,8 @@ pub fn node(shell: Shell) -> Result<(NodeSpec, ShmDir)> {
     let question = universe::Question { universe, mode, map: &map, allocation: &allocation };
     let exit_on_error = shell.option(c"exit-on-error")?.as_i64().is_some_and(|on| on != 0);
     let job = JobSpec {
-        apps: if plan.apps.is_empty() { apps(&info.jobspec, map.all_ranks())? } else { plan.apps },
+        apps,
+        is_known_to_use_pmix,
         origin: plan.origin,
         runner: Runner::Host,
         universe_size: options
@@ -90,13 +93,15 @@ pub fn node(shell: Shell) -> Result<(NodeSpec, ShmDir)> {
         variables,
         tmpdir,
         shm_dir: shm_dir.path().to_owned(),
-        affinity: Affinity::parse(shell.option(c"cpu-affinity")?.as_str().unwrap_or_default())?,
+        affinity: Affinity::parse(shell.option(c"cpu-affinity")?.as_str().unwrap_or_default())
+            .unwrap_or(Affinity::Inherited),
         oversubscribed,
-        host_defaults: neighbours::variables(&switches(shell)?),
+        host_defaults: neighbours::variables(&given.values, is_known_to_use_pmix),
     };
     if let [app] = &job.apps[..]
         && let Some(config) = multi_prog::config_file(&app.argv)
         && job.is_leader()
+        && is_known_to_use_pmix
     {
         let text =
             format!("cannot read the programs in {config}, so MPI_APPNUM is 0 for all ranks");
@@ -104,16 +109,27 @@ pub fn node(shell: Shell) -> Result<(NodeSpec, ShmDir)> {
     }
     let [ps, stacks, release] = ["ps", "stacks", "release"]
         .map(|command| Some(format!("flux pmix {command} {}", job_name(info.jobid))));
+    let topology = shell.topology();
     let node = NodeSpec {
+        // Without Flux's topology, binding takes libpmix's hwloc.
+        serves_at_once: links_open_mpi || job.is_bound_by_mapping() && topology.is_none(),
+        refusal,
         overlay: overlay(broker, &job)?,
         job: Arc::new(job),
         allocation,
         cpus: own_cpus()?,
         cores: Some(cores),
-        topology: shell.topology(),
+        topology,
         user_commands: UserCommands { ps, stacks, release },
     };
     Ok((node, shm_dir))
+}
+
+/// A word after the first may as well be a file that the program copies.
+fn links_open_mpi_5(app: &App, variables: &Variables) -> bool {
+    let program =
+        app.argv.first().and_then(|word| locate::executable(word, Path::new(&app.cwd), variables));
+    program.is_some_and(|program| locate::links_open_mpi_5(&program, variables))
 }
 
 fn overlay(broker: Broker, job: &JobSpec) -> Result<Overlay> {
@@ -126,7 +142,7 @@ fn overlay(broker: Broker, job: &JobSpec) -> Result<Overlay> {
     Ok(Overlay::parse(&broker.attribute(c"tbon.topo").unwrap_or_default(), size))
 }
 
-pub fn apps(jobspec: &Value, ranks: IdSet) -> Result<Vec<App>> {
+fn apps(jobspec: &Value, ranks: IdSet) -> Result<Vec<App>> {
     let argv = match &jobspec["tasks"][0]["command"] {
         Value::String(command) => vec![command.clone()],
         command => Vec::deserialize(command).context("the job's command is malformed")?,

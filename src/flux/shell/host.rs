@@ -7,7 +7,8 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::{installed, spawned_ranks};
+use super::exit_timeout::Expiry;
+use super::{cut_off, installed, spawned_ranks};
 use crate::flux::api::{Broker, KeptRequest, Shell};
 use crate::flux::formats::service::{MESSAGE, topic};
 use crate::flux::jobs::children::Children;
@@ -17,7 +18,8 @@ use crate::flux::mailbox::{self, Mail};
 use crate::flux::output;
 use crate::model::report::Report;
 use crate::model::{
-    Address, Child, Failure, JobId, JobSpec, Level, Namespace, OutputOwner, Stream, Ticket, Time,
+    Address, Child, Ending, Failure, JobId, JobSpec, Level, Namespace, OutputOwner, Rank, Stream,
+    Ticket, Time,
 };
 use crate::node::{Host, RankLaunch};
 
@@ -36,13 +38,15 @@ pub struct FluxHost {
     discovery: Discovery,
     /// Whether we keep the shell from ending.
     pub holding: bool,
+    /// Until the job is known to use PMIx, nothing of ours may end it.
+    pub is_engaged: bool,
+    pub expiry: Option<Expiry>,
     failed: bool,
 }
 
 impl FluxHost {
     pub fn new(shell: Shell, address: Address) -> Result<Self> {
         let (broker, job) = (shell.broker()?, address.job);
-        shell.hold()?;
         Ok(Self {
             shell,
             broker,
@@ -55,7 +59,9 @@ impl FluxHost {
             children: Children::new(broker, job),
             watches: Watches::default(),
             discovery: Discovery::new(broker, job),
-            holding: true,
+            holding: false,
+            is_engaged: false,
+            expiry: None,
             failed: false,
         })
     }
@@ -121,6 +127,9 @@ impl Host for FluxHost {
     }
 
     fn fail(&mut self, Failure { status, note }: Failure) {
+        if !self.is_engaged {
+            return output::log(Level::Debug, &note);
+        }
         if std::mem::replace(&mut self.failed, true) {
             return;
         }
@@ -176,6 +185,31 @@ impl Host for FluxHost {
         {
             output::log(Level::Error, &format!("cannot answer a command: {error:#}"));
         }
+    }
+
+    fn engage(&mut self, job: &JobSpec) -> Result<()> {
+        if std::mem::replace(&mut self.is_engaged, true) {
+            return Ok(());
+        }
+        self.shell.hold()?;
+        self.holding = true;
+        if job.address().node != 0 {
+            cut_off::watch(self.broker);
+        }
+        if job.map.fault_tolerant && job.is_leader() {
+            // Flux ends a job when it loses a critical shell, and by default all are.
+            self.broker.ask(
+                "job-exec.critical-ranks",
+                0,
+                &json!({ "id": self.job, "ranks": "0" }),
+            )?;
+        }
+        mailbox::post(Mail::Engaged);
+        Ok(())
+    }
+
+    fn end_at_exit_timeout(&mut self, job: &JobSpec, rank: Rank, ending: Option<Ending>) {
+        self.expiry = Some(Expiry::new(job, rank, ending));
     }
 
     fn release(&mut self) {

@@ -7,12 +7,13 @@ mod exit_timeout;
 mod host;
 mod installed;
 mod neighbours;
+mod options;
 mod plugin;
-mod reminder;
 mod requests;
 mod spawned_ranks;
 mod universe;
 
+use std::cell::RefCell;
 use std::ffi::{CStr, c_int};
 
 use anyhow::Result;
@@ -21,7 +22,10 @@ use serde_json::json;
 use super::api::{self, Arguments, Plugin, Shell};
 use super::output;
 use crate::model::Level;
+use crate::process::environment::Changes;
 use crate::process::setxid;
+use activation::Activation;
+use options::ShellOptions;
 use plugin::with_plugin;
 
 const TOPICS: &[&CStr] = &[
@@ -35,6 +39,10 @@ const TOPICS: &[&CStr] = &[
     c"shell.exit",
     c"mustache.render.pmix-braces",
 ];
+
+thread_local! {
+    static FOR_ALL_TASKS: RefCell<Changes> = RefCell::default();
+}
 
 /// Keeps no state and starts nothing: rc files may still change the options, or load us again.
 ///
@@ -51,23 +59,41 @@ pub unsafe fn register(plugin: *mut Plugin) -> c_int {
 }
 
 fn lift_exit_timeout(shell: Shell) -> Result<()> {
-    if describe::asks_for_pmix(shell)? { exit_timeout::lift(shell) } else { Ok(()) }
+    let activation = ShellOptions::read(shell, &shell.info()?)?.activation;
+    exit_timeout::lift(shell, activation != Activation::Off)
+}
+
+fn init(shell: Shell) -> Result<()> {
+    let info = shell.info()?;
+    let options = ShellOptions::read(shell, &info)?;
+    FOR_ALL_TASKS.set(neighbours::changes_for_all(shell, &options)?);
+    if options.activation == Activation::Off {
+        return Ok(());
+    }
+    setxid::save();
+    let mut must_succeed = options.activation == Activation::Asked;
+    let started = describe::node(shell, &info, &options).and_then(|(spec, shm_dir)| {
+        must_succeed = spec.job.is_known_to_use_pmix;
+        requests::serve(shell)?;
+        plugin::start(shell, spec, shm_dir)
+    });
+    match started {
+        Err(error) if !must_succeed => {
+            output::log(Level::Warning, &format!("this job cannot use PMIx: {error:#}"))
+        }
+        started => started?,
+    }
+    // Flux has read it by now.
+    exit_timeout::lift(shell, false)
 }
 
 fn on_topic(shell: Shell, topic: &CStr, arguments: &Arguments) -> Result<()> {
     match topic.to_bytes() {
-        b"shell.init" if describe::asks_for_pmix(shell)? => {
-            setxid::save();
-            requests::serve(shell)?;
-            plugin::start(shell)?;
-        }
-        b"shell.init" => {
-            // A job that has not asked for us must not fail over a piece of advice.
-            if let Err(error) = reminder::warn_if_pmix_seems_needed(shell) {
-                output::log(Level::Debug, &format!("cannot tell if PMIx is needed: {error:#}"));
-            }
-        }
+        b"shell.init" => init(shell)?,
         b"task.init" => {
+            FOR_ALL_TASKS.with_borrow(|changes| {
+                plugin::change_environment(&shell.current_task()?, changes)
+            })?;
             // A task that ran without its server would quietly be a job of one rank.
             let mut prepared = Ok(());
             with_plugin(|plugin| {

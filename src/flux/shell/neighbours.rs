@@ -2,11 +2,15 @@
 
 use std::ffi::CStr;
 
+use anyhow::Result;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::activation;
-use crate::flux::api::Broker;
-use crate::model::Layout;
+use super::activation::{self, Activation};
+use super::options::{OF_INSTANCE, ShellOptions};
+use crate::flux::api::{Broker, Shell};
+use crate::model::{Layout, Options, Variables};
+use crate::process::environment::{self, Changes};
 
 /// The keys that a broker reads when it starts.
 pub fn keys(broker: Broker, layout: &Layout) -> Vec<(&'static CStr, String)> {
@@ -19,9 +23,25 @@ pub fn keys(broker: Broker, layout: &Layout) -> Vec<(&'static CStr, String)> {
     keys.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
 }
 
-/// `switches` are the options `mpi` and `pmi`.
-pub fn variables(switches: &Value) -> Vec<(&'static str, String)> {
-    let mut variables = for_pmi_clients(activation::keeps_pmi1(switches));
+/// What any task gets, whether or not its job is served.
+pub fn changes_for_all(shell: Shell, options: &ShellOptions) -> Result<Changes> {
+    let mut changes = Changes::default();
+    if options.activation == Activation::Off {
+        changes.unset = environment::of_outer_job(&Variables::deserialize(shell.environment()?)?);
+    }
+    if options.starts_flux && !options.values["pmix"].is_null() {
+        let pmix = options.pmix()?;
+        Options::parse(&pmix)?;
+        changes.set.push((OF_INSTANCE.to_owned(), pmix.to_string()));
+    }
+    Ok(changes)
+}
+
+/// `switches` has the options `mpi` and `pmi`.
+pub fn variables(switches: &Value, is_known_to_use_pmix: bool) -> Vec<(&'static str, String)> {
+    let also_pmi1 = activation::keeps_pmi1(switches);
+    let mut variables =
+        if also_pmi1 || is_known_to_use_pmix { for_pmi_clients(also_pmi1) } else { Vec::new() };
     // If the job is an instance, etc/shell/lua.d/pmix.lua.in makes this the default of its jobs.
     if let Some(mpi) = switches["mpi"].as_str() {
         variables.push(("FLUX_PMIX_DEFAULT_MPI", mpi.to_owned()));

@@ -1,4 +1,4 @@
-//! The plugin's state in a shell whose job uses PMIx, and its part in the shell's reactor.
+//! The plugin's state in a shell whose job may use PMIx, and its part in the shell's reactor.
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
@@ -13,7 +13,6 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use super::host::FluxHost;
-use super::{cut_off, describe};
 use crate::flux::api::log::catch_panic;
 use crate::flux::api::{Broker, Shell, Task, Timer, Watcher};
 use crate::flux::formats::events::fatal_exception;
@@ -23,11 +22,12 @@ use crate::flux::mailbox::{self, Mail, Work};
 use crate::flux::output;
 use crate::machine::binding::cpu_set;
 use crate::model::{
-    Ending, Failure, IdSet, Input, JobId, Level, NodeIndex, Origin, Proc, Rank, Time,
+    Ending, Failure, IdSet, Input, JobId, Level, NodeIndex, NodeSpec, Origin, Proc, Rank, Time,
 };
 use crate::node::{Host, Node};
-use crate::process::line_buffering;
-use crate::process::shm_dir::ShmDir;
+use crate::process::environment::Changes;
+use crate::process::line_buffering::LineBuffering;
+use crate::process::shm_dir::{DELETION_SIGNAL, ShmDir};
 
 /// How long a shell without tasks waits for the leader's word before it also watches for a fatal
 /// exception, after which that word may never come. Most jobs thus spare Flux a watch per shell.
@@ -49,32 +49,39 @@ pub struct Plugin {
     planned: Vec<(Time, Work)>,
     timer: Timer,
     timer_set_for: Option<Time>,
-    _watchers: [Watcher; 4],
+    watchers: Vec<Watcher>,
+    /// Until the server has started.
+    port_watcher: Option<Watcher>,
     /// libpmix's thread writes to this when there are upcalls.
     wakeups: Arc<EventFd>,
     /// The CPUs to bind the task to which is being started, if Flux does not know of them.
     task_cpus: Option<IdSet>,
-    _shm_dir: ShmDir,
+    /// For that task too.
+    line_buffering: Option<LineBuffering>,
+    shm_dir: ShmDir,
 }
 
 /// Runs `body` if the plugin is running, and then reads the mailbox. An error or a panic fails the
 /// job, with its reason.
 pub fn with_plugin(body: impl FnOnce(&mut Plugin) -> Result<()>) {
-    PLUGIN.with(|slot| {
+    let expiry = PLUGIN.with(|slot| {
         // If the plugin is in use further up the stack, that call will read the mailbox.
-        let Ok(mut slot) = slot.try_borrow_mut() else { return };
-        let Some(plugin) = slot.as_mut() else { return };
+        let mut slot = slot.try_borrow_mut().ok()?;
+        let plugin = slot.as_mut()?;
         plugin.attempt(body);
         while let Some(mail) = mailbox::next() {
             plugin.attempt(|plugin| plugin.read(mail));
         }
+        plugin.port_watcher.take_if(|_| plugin.node.unattended_port().is_none());
         plugin.set_timer();
+        plugin.host.expiry.take()
     });
+    // This runs our exit handler, which needs the plugin.
+    expiry.into_iter().for_each(|expiry| expiry.end_shell());
 }
 
-pub fn start(shell: Shell) -> Result<()> {
-    let (spec, shm_dir) = describe::node(shell)?;
-    let (job, mut host) = (&spec.job, FluxHost::new(shell, spec.job.address())?);
+pub fn start(shell: Shell, spec: NodeSpec, shm_dir: ShmDir) -> Result<()> {
+    let (job, mut host) = (spec.job.clone(), FluxHost::new(shell, spec.job.address())?);
     if let (Some(Origin { spawner, .. }), true) = (&job.origin, job.is_leader()) {
         let (topic, claim) = (service::topic(spawner.job, service::CLAIM), json!(job.map.name));
         let answer = host.broker.call(&topic, spawner.node, &claim)?.get();
@@ -85,7 +92,7 @@ pub fn start(shell: Shell) -> Result<()> {
     let wakeups = Arc::new(
         EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).context("eventfd")?,
     );
-    let watchers = [
+    let watchers = vec![
         Watcher::while_readable(host.broker, &wakeups, || with_plugin(Plugin::on_wakeup))?,
         Watcher::on_signal(host.broker, libc::SIGINT, on_signal::<{ libc::SIGINT }>)?,
         Watcher::on_signal(host.broker, libc::SIGTERM, on_signal::<{ libc::SIGTERM }>)?,
@@ -93,22 +100,19 @@ pub fn start(shell: Shell) -> Result<()> {
     ];
     let timer = Timer::new(host.broker, || with_plugin(Plugin::on_timer))?;
     mailbox::open(|| with_plugin(|_| Ok(())));
-    if job.address().node != 0 {
-        cut_off::watch(host.broker);
-    }
-    if job.map.fault_tolerant && job.is_leader() {
-        // Flux ends a job when it loses a critical shell, and by default all are.
-        let critical = json!({ "id": job.map.id, "ranks": "0" });
-        host.broker.ask("job-exec.critical-ranks", 0, &critical)?;
-    }
     // The reactor starts only when all shells have started their tasks, and this shows when it has.
     wakeups.write(1)?;
 
     let (tasks_running, bell) = (job.local_ranks().len(), wakeups.clone());
     // Writing fails only if the counter is full, and then the reactor is due to wake anyway.
     let wake = Box::new(move || _ = bell.write(1));
+    let node = Node::new(spec, wake, &mut host)?;
+    let on_connection = || with_plugin(Plugin::on_connection);
+    let port_watcher = node
+        .unattended_port()
+        .map(|port| Watcher::while_readable(host.broker, port, on_connection));
     let mut plugin = Plugin {
-        node: Node::new(&spec, wake, &mut host)?,
+        node,
         host,
         sets_programs: !shell.option(plan::OPTION)?.is_null(),
         reactor_running: false,
@@ -116,10 +120,12 @@ pub fn start(shell: Shell) -> Result<()> {
         planned: Vec::new(),
         timer,
         timer_set_for: None,
-        _watchers: watchers,
+        watchers,
+        port_watcher: port_watcher.transpose()?,
         wakeups,
         task_cpus: None,
-        _shm_dir: shm_dir,
+        line_buffering: None,
+        shm_dir,
     };
     let followed = if job.options.stacks { plugin.follow_time_limit() } else { Ok(()) };
     PLUGIN.with(|slot| slot.replace(Some(plugin)));
@@ -140,7 +146,10 @@ fn on_signal<const SIGNAL: i32>() {
 
 pub fn stop() {
     if let Some(mut plugin) = PLUGIN.with(|slot| slot.try_borrow_mut().ok()?.take()) {
-        outlast_signals();
+        if plugin.host.is_engaged {
+            outlast_signals();
+        }
+        plugin.port_watcher = None;
         output::do_without_leader();
         if let Err(error) = plugin.host.children.cancel_all() {
             output::log(Level::Warning, &format!("cannot cancel the spawned jobs: {error:#}"));
@@ -166,19 +175,21 @@ fn outlast_signals() {
 pub fn before_exec() -> Result<()> {
     PLUGIN.with(|slot| {
         let Some(plugin) = &*slot.try_borrow()? else { return Ok(()) };
-        let options = &plugin.node.job().options;
-        if options.hold {
+        if plugin.node.job().options.hold {
             // Under Yama, gdb may attach only where it has been invited. Without Yama this fails.
             // SAFETY: the call takes numbers alone.
             unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
         }
-        if options.line_buffered == Some(true) {
-            line_buffering::insert_terminal()?;
-        }
+        plugin.line_buffering.iter().try_for_each(LineBuffering::insert_terminal)?;
         let Some(cpus) = &plugin.task_cpus else { return Ok(()) };
         sched_setaffinity(Pid::from_raw(0), &cpu_set(cpus)?)
             .with_context(|| format!("cannot bind a rank to CPUs {cpus}"))
     })
+}
+
+pub fn change_environment(task: &Task, changes: &Changes) -> Result<()> {
+    changes.unset.iter().try_for_each(|name| task.unset_variable(name))?;
+    changes.set.iter().try_for_each(|(name, value)| task.set_variable(name, value))
 }
 
 impl Plugin {
@@ -202,6 +213,7 @@ impl Plugin {
                 self.host.children.signal(signal)?;
             }
             Mail::After(delay, work) => self.planned.push((self.host.now() + delay, work)),
+            Mail::Engaged => self.on_engaged(),
             Mail::Release => self.host.release(),
             Mail::CutOff => {
                 self.end_cut_off();
@@ -259,15 +271,14 @@ impl Plugin {
         self.set_program(&task, rank)?;
         let launch = self.node.launch_of(rank)?;
         self.task_cpus = launch.cpus.filter(|_| launch.job.is_bound_by_mapping()).cloned();
-        let changes = launch.environment;
-        changes.unset.iter().try_for_each(|name| task.unset_variable(name))?;
-        changes.set.iter().try_for_each(|(name, value)| task.set_variable(name, value))
+        self.line_buffering = LineBuffering::prepare(launch.job)?;
+        change_environment(&task, &launch.environment)
     }
 
     pub fn task_forked(&mut self) -> Result<()> {
         let (_, proc, info) = self.current_task()?;
         self.handle(Input::Forked(proc, info["pid"].as_i64().unwrap_or(0) as i32));
-        Ok(())
+        self.line_buffering.take().map_or(Ok(()), LineBuffering::copy_output)
     }
 
     pub fn task_exited(&mut self) -> Result<()> {
@@ -278,19 +289,44 @@ impl Plugin {
             output::divert_to_leader(self.host.broker, self.node.job().map.leader());
         }
         self.handle(Input::Exited(proc, status.map_or(Ending::Code(1), Ending::from_wait_status)));
+        self.await_release_or_exception();
+        Ok(())
+    }
+
+    fn await_release_or_exception(&self) {
         if self.tasks_running == 0 && self.host.holding {
             let (broker, job) = (self.host.broker, self.host.job);
-            mailbox::post(Mail::After(
-                WATCH_DELAY,
-                Box::new(move || release_on_fatal_exception(broker, job)),
-            ));
+            let watch = Box::new(move || release_on_fatal_exception(broker, job));
+            mailbox::post(Mail::After(WATCH_DELAY, watch));
         }
-        Ok(())
+    }
+
+    fn on_connection(&mut self) -> Result<()> {
+        let restored = self.restore_shm_dir();
+        self.node.on_connection(&mut self.host);
+        restored
+    }
+
+    fn on_engaged(&mut self) {
+        self.await_release_or_exception();
+        let on_deletion = || with_plugin(Plugin::restore_shm_dir);
+        let watcher = Watcher::on_signal(self.host.broker, DELETION_SIGNAL, on_deletion);
+        let watched = watcher.and_then(|watcher| {
+            self.watchers.push(watcher);
+            self.shm_dir.watch().and_then(|()| self.restore_shm_dir())
+        });
+        if let Err(error) = watched {
+            output::log(Level::Debug, &format!("cannot watch /dev/shm: {error:#}"));
+        }
+    }
+
+    fn restore_shm_dir(&mut self) -> Result<()> {
+        if self.shm_dir.restore()? { self.node.restore_shm_dirs() } else { Ok(()) }
     }
 
     /// A shell whose broker has died exits at once, and would leave its tasks running.
     pub fn kill_abandoned_tasks(&mut self) -> Result<()> {
-        if self.tasks_running > 0 {
+        if self.tasks_running > 0 && self.host.is_engaged {
             self.host.shell.signal_tasks(libc::SIGKILL);
         }
         Ok(())

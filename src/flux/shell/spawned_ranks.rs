@@ -9,7 +9,8 @@ use crate::flux::mailbox::{self, Mail};
 use crate::machine::binding::cpu_set;
 use crate::model::{Ending, IdSet, Input, Proc, Stream, Variables};
 use crate::node::RankLaunch;
-use crate::process::{line_buffering, setxid};
+use crate::process::line_buffering::LineBuffering;
+use crate::process::setxid;
 
 /// The shell stays for as long as the process does.
 pub fn start(shell: Shell, launch: RankLaunch) -> Result<i32> {
@@ -19,10 +20,9 @@ pub fn start(shell: Shell, launch: RankLaunch) -> Result<i32> {
     let (_, app) = job.app_of(proc.rank).context("a rank has no program")?;
     let environment: Vec<_> =
         environment(shell, launch)?.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    let line_buffering = LineBuffering::prepare(job)?;
     let before_exec = || {
-        if job.options.line_buffered == Some(true)
-            && let Err(error) = line_buffering::insert_terminal()
-        {
+        if let Some(Err(error)) = line_buffering.as_ref().map(LineBuffering::insert_terminal) {
             eprintln!("pmix: {error:#}");
         }
         setxid::restore();
@@ -51,7 +51,9 @@ pub fn start(shell: Shell, launch: RankLaunch) -> Result<i32> {
     let pid = subprocess
         .start(shell.broker()?, on_event)
         .with_context(|| format!("rank {} on {} cannot run {program}", proc.rank, job.host()))?;
-    shell.hold().map(|()| pid)
+    shell.hold()?;
+    mailbox::or_fail(line_buffering.map_or(Ok(()), LineBuffering::copy_output));
+    Ok(pid)
 }
 
 fn environment(

@@ -10,10 +10,11 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
+use anyhow::Result;
+use flux_pmix_libpmix::without_signals;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{MsgFlags, recv};
-use nix::unistd::geteuid;
 
 use super::owner::Owners;
 use super::requests::{self, HEADER_BYTES};
@@ -48,11 +49,28 @@ fn admission() -> MutexGuard<'static, Option<Admission>> {
     ADMISSION.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn open() -> anyhow::Result<()> {
-    let (owners, greeted) = (Owners::open()?, VecDeque::new());
-    *admission() =
-        Some(Admission { owners, warned_of_stranger: false, is_holding: false, greeted });
+pub fn open() -> Result<()> {
+    if let admission @ None = &mut *admission() {
+        let (owners, greeted) = (Owners::open()?, VecDeque::new());
+        *admission =
+            Some(Admission { owners, warned_of_stranger: false, is_holding: true, greeted });
+    }
     Ok(())
+}
+
+/// The inode of the client's socket, if that is the job's owner's.
+pub fn owners_socket(client: &TcpStream) -> Result<Option<u64>> {
+    open()?;
+    Ok(admission().as_mut().and_then(|admission| admission.owners_socket(client)))
+}
+
+/// Gives libpmix a client of the owner's once that has greeted, and connections are not held.
+pub fn hand_over(client: TcpStream) {
+    let waiter = thread::Builder::new().stack_size(128 << 10);
+    let spawn = || Ok(waiter.spawn(move || catch_panic((), || await_greeting(client)))?);
+    if let Err(error) = without_signals(spawn).flatten() {
+        post(Upcall::Broken(format!("cannot wait for a rank's greeting: {error}")));
+    }
 }
 
 /// The connection that libpmix is to get now that `client` has been accepted, if any.
@@ -62,27 +80,26 @@ pub fn admit(client: TcpStream) -> Option<TcpStream> {
 
 impl Admission {
     fn admit(&mut self, client: TcpStream) -> Option<TcpStream> {
-        if self.is_owners(&client) {
-            // An event just before a reply would otherwise hold that back for the client's ACK.
-            let _ = client.set_nodelay(true);
+        if self.owners_socket(&client).is_some() {
             let _ =
                 poll(&mut [PollFd::new(client.as_fd(), PollFlags::POLLIN)], PROMPT_MILLISECONDS);
             if has_greeted(&client, MsgFlags::MSG_DONTWAIT) && !self.is_holding {
                 return Some(client);
             }
-            let waiter = thread::Builder::new().stack_size(128 << 10);
-            if let Err(error) = waiter.spawn(move || catch_panic((), || await_greeting(client))) {
-                post(Upcall::Broken(format!("cannot wait for a rank's greeting: {error}")));
-            }
+            hand_over(client);
         }
         self.greeted.pop_front()
     }
 
-    fn is_owners(&mut self, client: &TcpStream) -> bool {
-        let (Ok(peer), Ok(us)) = (client.peer_addr(), client.local_addr()) else { return false };
-        match self.owners.owner(peer, us) {
-            Ok(Some(owner)) if owner == geteuid() => return true,
-            Ok(Some(owner)) if !std::mem::replace(&mut self.warned_of_stranger, true) => {
+    fn owners_socket(&mut self, client: &TcpStream) -> Option<u64> {
+        match self.owners.socket(client.peer_addr().ok()?, client.local_addr().ok()?) {
+            Ok(Some(socket)) if socket.is_ours() => {
+                // An event just before a reply would otherwise hold that back for the client's ACK.
+                let _ = client.set_nodelay(true);
+                return Some(socket.inode);
+            }
+            Ok(Some(socket)) if !std::mem::replace(&mut self.warned_of_stranger, true) => {
+                let owner = socket.uid;
                 let text = format!(
                     "closed a connection to the PMIx server from user {owner}, who does not own this job; any more go unreported"
                 );
@@ -91,7 +108,7 @@ impl Admission {
             Ok(_) => {}
             Err(error) => post(Upcall::Broken(format!("cannot check a client: {error:#}"))),
         }
-        false
+        None
     }
 }
 

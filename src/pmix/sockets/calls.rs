@@ -1,8 +1,9 @@
 //! What libpmix calls in place of libc's and libevent's functions on sockets.
 
 use std::ffi::{c_int, c_short, c_void};
-use std::net::TcpStream;
-use std::os::fd::{FromRawFd, IntoRawFd, RawFd};
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, RawFd};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -14,7 +15,7 @@ use super::hook::{self, with_observer};
 use super::libevent::{Callback, EV_READ, Event, Function, Libevent};
 use super::requests::HEADER_BYTES;
 use super::{admit, trace};
-use crate::pmix::descriptors::shortage;
+use crate::pmix::descriptors::failure_to_accept;
 use crate::pmix::guard::catch_panic;
 use crate::pmix::inbox::{Upcall, post};
 use crate::pmix::library::Library;
@@ -30,9 +31,14 @@ pub fn redirect_libevent(library: &Library) -> Result<()> {
     unsafe { got::redirect(library.api.PMIx_server_setup_fork as _, &redirects) }
 }
 
-pub fn redirect_libc(library: &Library) -> Result<()> {
+/// The socket that ranks were told of, until libpmix has it.
+static LISTENER: Mutex<Option<TcpListener>> = Mutex::new(None);
+
+pub fn redirect_libc(library: &Library, listener: TcpListener) -> Result<()> {
+    *LISTENER.lock().unwrap_or_else(PoisonError::into_inner) = Some(listener);
     let replacements = [
-        (c"accept", accept as *const c_void),
+        (c"bind", bind as *const c_void),
+        (c"accept", accept as _),
         (c"recv", recv as _),
         (c"send", send as _),
         (c"read", read as _),
@@ -57,6 +63,16 @@ fn is_client(descriptor: RawFd) -> bool {
     with_observer(|observer| observer.knows(descriptor))
 }
 
+/// libpmix's listening socket becomes ours, whose address it then asks for.
+unsafe extern "C" fn bind(descriptor: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
+    catch_panic(-1, || match LISTENER.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        // SAFETY: the descriptor is libpmix's new socket, which this replaces with another.
+        Some(ours) => unsafe { libc::dup3(ours.as_raw_fd(), descriptor, libc::O_CLOEXEC) }.min(0),
+        // SAFETY: these are the arguments that libpmix meant for bind.
+        None => unsafe { libc::bind(descriptor, address, length) },
+    })
+}
+
 /// Any error but EAGAIN makes libpmix stop listening for good.
 unsafe extern "C" fn accept(
     listener: c_int,
@@ -77,8 +93,7 @@ unsafe extern "C" fn accept(
                 descriptor
             }
             Err(error @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS | Errno::ENOMEM)) => {
-                let cause = format!("cannot accept a rank's connection: {}", shortage(error));
-                post(Upcall::Broken(cause));
+                post(Upcall::Broken(failure_to_accept(error)));
                 // The listener stays readable until the job has been ended.
                 std::thread::sleep(Duration::from_millis(20));
                 fail(Errno::EAGAIN)

@@ -17,11 +17,6 @@ const LOST_WITH_OBSERVING: &str = "a wait is reported or ended only once all of 
     in it, a rank must not reconnect during a collective that needs it, and fault tolerance is \
     unreliable";
 
-/// What it goes without besides when there is no hook at all.
-const LOST_WITH_ADMITTING: &str = "other users of this node can reach its PMIx server, so spawn, \
-    queries and tools are off; a silent connection holds up all ranks; ranks cannot run in a user \
-    namespace; MPI_Finalize takes 40 ms longer";
-
 struct Hook {
     observer: Observer,
     read_events: BTreeMap<RawFd, Event>,
@@ -110,12 +105,5 @@ fn deregister(proc: Proc) {
 
 pub fn warn_of_not_observing(cause: &str) {
     let text = format!("cannot follow what ranks ask of libpmix ({cause}): {LOST_WITH_OBSERVING}");
-    inbox::log(Level::Warning, text);
-}
-
-pub fn warn_of_absence(error: &anyhow::Error) {
-    let text = format!(
-        "cannot watch libpmix's sockets ({error:#}): {LOST_WITH_ADMITTING}; {LOST_WITH_OBSERVING}"
-    );
     inbox::log(Level::Warning, text);
 }

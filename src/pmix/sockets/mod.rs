@@ -22,29 +22,32 @@ mod requests;
 mod trace;
 mod unobserved;
 
-use anyhow::Result;
+use std::net::TcpListener;
+
+use anyhow::{Context, Result};
 use flux_pmix_libpmix::Version;
 
 use super::library::Library;
 use crate::model::{Members, Namespace, Proc, Wait};
-pub use admit::hold_connections;
+pub use admit::{hand_over, hold_connections, owners_socket};
 use hook::with_observer;
 use observe::Observer;
 pub use observe::Reported;
 pub use trace::{querying_rank, take_over_time_out};
-pub use unobserved::{note_port, some_rank_is_lost};
+pub use unobserved::some_rank_is_lost;
 
-/// Must come before the server starts. Returns whether only the job's owner can now connect.
-pub fn install(library: &Library, fault_tolerant: bool) -> bool {
-    let admit_and_observe = || -> Result<()> {
-        admit::open()?;
-        calls::redirect_libc(library)?;
-        let observing = calls::redirect_libevent(library)
-            .inspect_err(|error| hook::warn_of_not_observing(&format!("{error:#}")));
-        hook::start(Observer::new(observing.is_ok(), fault_tolerant));
-        Ok(())
-    };
-    admit_and_observe().inspect_err(hook::warn_of_absence).is_ok()
+/// Must come before the server starts, which will then listen on `listener`. Only the job's owner can
+/// connect, and no connection is served until [`hold_connections`] says so.
+pub fn install(library: &Library, listener: &TcpListener, fault_tolerant: bool) -> Result<()> {
+    admit::open()?;
+    unobserved::note_port(listener.local_addr()?.port());
+    calls::redirect_libc(library, listener.try_clone()?).context(
+        "refusing to serve, as other users' connections could not be kept out of this libpmix",
+    )?;
+    let observing = calls::redirect_libevent(library)
+        .inspect_err(|error| hook::warn_of_not_observing(&format!("{error:#}")));
+    hook::start(Observer::new(observing.is_ok(), fault_tolerant));
+    Ok(())
 }
 
 pub fn is_observing() -> bool {
@@ -56,9 +59,9 @@ pub fn waits(job: Namespace) -> Vec<Wait> {
     with_observer(|observer| observer.waits(job))
 }
 
-/// The libpmix of each rank that is connected. `None` without the hook.
-pub fn client_versions() -> Option<Vec<Version>> {
-    with_observer(|observer| Some(observer.client_versions()))
+/// The libpmix of each rank that is connected.
+pub fn client_versions() -> Vec<Version> {
+    with_observer(|observer| observer.client_versions())
 }
 
 /// Reports the `Input::Dropped` that may be due, without waiting for libpmix to read the socket.

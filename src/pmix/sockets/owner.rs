@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket,
 };
-use nix::unistd::{Uid, geteuid};
+use nix::unistd::geteuid;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const ESTABLISHED: u8 = 1;
@@ -32,25 +32,30 @@ impl Owners {
         let netlink =
             socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol);
         let mut ways = netlink.map(Self::Netlink).into_iter().chain([Self::Proc]);
-        let works = |way: &Self| way.owner(peer, us).is_ok_and(|owner| owner == Some(geteuid()));
+        let works = |way: &Self| matches!(way.socket(peer, us), Ok(Some(end)) if end.is_ours());
         ways.find(works).context("neither sock_diag nor /proc/net/tcp names a socket's owner")
     }
 
     /// `None` if no process here holds that end open. A closed socket would pass for root's.
-    pub fn owner(&self, peer: SocketAddr, us: SocketAddr) -> Result<Option<Uid>> {
+    pub fn socket(&self, peer: SocketAddr, us: SocketAddr) -> Result<Option<Socket>> {
         let found = match self {
             Self::Netlink(netlink) => ask_netlink(netlink, peer, us)?,
             Self::Proc => read_proc(peer, us)?,
         };
-        let open = found.filter(|socket| socket.state == ESTABLISHED && socket.inode != 0);
-        Ok(open.map(|socket| Uid::from_raw(socket.uid)))
+        Ok(found.filter(|socket| socket.state == ESTABLISHED && socket.inode != 0))
     }
 }
 
-struct Socket {
+pub struct Socket {
     state: u8,
-    uid: u32,
-    inode: u64,
+    pub uid: u32,
+    pub inode: u64,
+}
+
+impl Socket {
+    pub fn is_ours(&self) -> bool {
+        self.uid == geteuid().as_raw()
+    }
 }
 
 fn octets(address: SocketAddr) -> Vec<u8> {
@@ -120,11 +125,11 @@ mod tests {
             let us = listener.local_addr().unwrap();
             let client = TcpStream::connect(us).unwrap();
             let (_accepted, peer) = listener.accept().unwrap();
-            assert_eq!(owners.owner(peer, us).unwrap(), Some(geteuid()));
+            assert!(owners.socket(peer, us).unwrap().unwrap().is_ours());
             // The kernel offers a listener for a connection that it does not know.
-            assert_eq!(owners.owner(us, (Ipv4Addr::LOCALHOST, 1).into()).unwrap(), None);
+            assert!(owners.socket(us, (Ipv4Addr::LOCALHOST, 1).into()).unwrap().is_none());
             drop(client);
-            assert_eq!(owners.owner(peer, us).unwrap(), None);
+            assert!(owners.socket(peer, us).unwrap().is_none());
         }
     }
 }

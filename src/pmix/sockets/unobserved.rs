@@ -1,4 +1,4 @@
-//! Tells that a rank has been lost when the hook does not observe, or is not there.
+//! Tells that a rank has been lost when the hook does not observe.
 //!
 //! libpmix then sees the connection end, and reports later collectives as complete without the
 //! rank. Its own event comes a second too late, so the server's open sockets are counted instead.
@@ -25,11 +25,8 @@ pub fn count(reported: Reported) {
     let _ = CONNECTED.fetch_update(Ordering::Relaxed, Ordering::Relaxed, change);
 }
 
-/// `uri` is how ranks find the server, and ends in its port.
-pub fn note_port(uri: &str) {
-    if let Some(port) = uri.rsplit(':').next().and_then(|port| port.parse().ok()) {
-        PORT.get_or_init(|| port);
-    }
+pub fn note_port(port: u16) {
+    PORT.get_or_init(|| port);
 }
 
 /// For libpmix's own thread, on which no connection can come or go meanwhile.

@@ -162,8 +162,7 @@ fn log_lost_group_info(error: anyhow::Error) {
 /// `Quirk::GroupMessagesChanged`.
 fn check_group_format() -> Result<(), Refusal> {
     let server = Library::loaded().ok_or(Refusal::NotSupported)?.version;
-    // Without the hook on the sockets, clients are taken to be those of Open MPI 5.
-    let clients = sockets::client_versions().unwrap_or(vec![(5, 0, 0)]);
+    let clients = sockets::client_versions();
     let Some(client) = clients.into_iter().find(|&client| !serves_groups(server, client)) else {
         return Ok(());
     };

@@ -17,9 +17,8 @@ const NAMED_SIGNALS: [(&CStr, i32); 4] = [
     (PMIX_JOB_CTRL_RESUME, libc::SIGCONT),
 ];
 
-/// libpmix serves `PMIX_REGISTER_CLEANUP` by itself, but only if the host has this upcall. Unless
-/// connections are `GUARDED`, that is all that is served.
-pub unsafe extern "C" fn job_control<const GUARDED: bool>(
+/// libpmix serves `PMIX_REGISTER_CLEANUP` by itself, but only if the host has this upcall.
+pub unsafe extern "C" fn job_control(
     asker: *const pmix_proc_t,
     targets: *const pmix_proc_t,
     target_count: usize,
@@ -34,7 +33,7 @@ pub unsafe extern "C" fn job_control<const GUARDED: bool>(
             let directives = View::new(directives, directive_count);
             (Client::of(asker), view::slice(targets, target_count), directives)
         };
-        let Some(signal) = signal_in(directives).filter(|_| GUARDED) else {
+        let Some(signal) = signal_in(directives) else {
             return PMIX_ERR_NOT_SUPPORTED;
         };
         // SAFETY: the callback is this upcall's, and we return success.

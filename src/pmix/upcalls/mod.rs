@@ -29,18 +29,12 @@ pub struct Module {
     later_slots: [usize; 32],
 }
 
-/// Spawn and job control act as the job's owner, and tools learn of the job without being one of its
-/// ranks, so these are offered only when connections are `guarded` by the hook on the sockets.
-pub fn module(guarded: bool) -> Module {
+pub fn module() -> Module {
     let slots = pmix_server_module_t {
         client_connected2: Some(health::connected),
         client_finalized: Some(health::finalized),
         abort: Some(health::abort),
-        job_control: Some(if guarded {
-            control::job_control::<true>
-        } else {
-            control::job_control::<false>
-        }),
+        job_control: Some(control::job_control),
         fence_nb: Some(collective::fence),
         direct_modex: Some(modex::direct_modex),
         connect: Some(collective::connect::<true>),
@@ -51,9 +45,9 @@ pub fn module(guarded: bool) -> Module {
         publish: Some(publish::publish),
         lookup: Some(publish::lookup),
         unpublish: Some(publish::unpublish),
-        spawn: guarded.then_some(spawn::spawn),
-        query: Some(if guarded { query::query::<true> } else { query::query::<false> }),
-        tool_connected: guarded.then_some(query::tool_connected),
+        spawn: Some(spawn::spawn),
+        query: Some(query::query),
+        tool_connected: Some(query::tool_connected),
         ..Default::default()
     };
     Module { slots, ..Default::default() }

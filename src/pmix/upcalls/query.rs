@@ -120,9 +120,8 @@ impl Key {
     }
 }
 
-/// Answers the keys that it knows, with one process table at most. Unless connections are
-/// `GUARDED`, it tells only where ranks are.
-pub unsafe extern "C" fn query<const GUARDED: bool>(
+/// Answers the keys that it knows, with one process table at most.
+pub unsafe extern "C" fn query(
     _: *mut pmix_proc_t,
     queries: *mut pmix_query_t,
     count: usize,
@@ -132,8 +131,7 @@ pub unsafe extern "C" fn query<const GUARDED: bool>(
     catch_panic(SUCCESS, || {
         // SAFETY: these are libpmix's arguments, valid for this call.
         let (request, keys) = match unsafe { read(view::slice(queries, count)) } {
-            Ok((request, keys)) if GUARDED || is_about_places(&request) => (Ok(request), keys),
-            Ok(_) => (Err(Refusal::NotSupported), Vec::new()),
+            Ok((request, keys)) => (Ok(request), keys),
             Err(refusal) => (Err(refusal), Vec::new()),
         };
         let describe = move |reply, infos: &mut Infos| match reply {
@@ -146,10 +144,6 @@ pub unsafe extern "C" fn query<const GUARDED: bool>(
         // SAFETY: the callback is this upcall's, and we return success.
         submit(client, unsafe { Completion::infos(callback, data, describe) }, || request)
     })
-}
-
-fn is_about_places(request: &Request) -> bool {
-    matches!(request, Request::Query(Query::JobSize(_) | Query::Nodes(_) | Query::Peers { .. }))
 }
 
 /// One request of ours, and the keys that its results can answer.

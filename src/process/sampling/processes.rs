@@ -72,7 +72,7 @@ pub fn status_field(pid: i32, name: &str) -> Option<String> {
     Some(value.trim().to_owned())
 }
 
-fn numbers_in(dir: &str) -> Vec<i32> {
+pub fn numbers_in(dir: &str) -> Vec<i32> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }

@@ -2,6 +2,7 @@
 //! outbox for messages and other effects.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -69,6 +70,8 @@ pub enum Notice {
     Stalled,
     /// This rank is the first that waits in `PMIx_Init` for a debugger.
     Held(Proc),
+    /// At the leader of the host's job: this node has ended without knowing that the job uses PMIx.
+    NodeLeft(BrokerRank),
     /// At the leader of the host's job: its ranks have ended, and so has all that they spawned.
     AllEnded,
     /// A child that has run on the allocation's cores has ended on all of its nodes.
@@ -100,8 +103,11 @@ pub struct Context {
     pub now: Time,
     /// The first node of the host's job, which keeps the account of the allocation's cores.
     pub allocation_leader: Endpoint,
-    /// The major version of this node's libpmix.
+    /// The major version of this node's libpmix, and its path. They are 0 and `None` until it is loaded.
     pub series: u8,
+    pub library: Option<PathBuf>,
+    /// Whether this node knows that the job uses PMIx; see `job::health::standby`.
+    pub is_engaged: bool,
     /// Whether nodes may be missing from the tree, so that announcements go to each directly.
     pub tree_broken: bool,
     /// The ranks that a fault-tolerant job goes on without.
@@ -124,20 +130,17 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(
-        spec: Arc<JobSpec>,
-        overlay: Overlay,
-        allocation_leader: Endpoint,
-        series: u8,
-    ) -> Self {
+    pub fn new(spec: Arc<JobSpec>, overlay: Overlay, allocation_leader: Endpoint) -> Self {
         Self {
             tree_broken: spec.map.fault_tolerant,
             me: Endpoint::at(spec.address(), spec.map.name.index),
             job: spec.map.clone(),
+            is_engaged: spec.is_known_to_use_pmix,
             spec,
             overlay,
             allocation_leader,
-            series,
+            series: 0,
+            library: None,
             now: Time::ZERO,
             dead: IdSet::default(),
             endings: BTreeMap::new(),
@@ -201,10 +204,14 @@ impl Context {
     }
 
     /// Two series of libpmix cannot read each other's data.
+    pub fn conflicts_with_series(&self, other: u8) -> bool {
+        other != self.series && other != 0 && self.series != 0
+    }
+
     pub fn check_series(&mut self, name: Namespace) -> Result<(), Refusal> {
         let (theirs, ours) =
             (self.remote_job(name).map_or(self.series, |job| job.series), self.series);
-        if theirs == ours {
+        if !self.conflicts_with_series(theirs) {
             return Ok(());
         }
         let text = format!("job {name} runs on OpenPMIx {theirs} and this one on OpenPMIx {ours}");

@@ -155,7 +155,8 @@ impl Children {
         let (label, Spawn { parent, apps, .. }) = (label(&spawn), spawn);
         let programs = apps.iter().map(|app| (app.ranks.len(), app.mapping.clone())).collect();
         let (spawner, output) = (cx.me.address(), cx.spec.output_owner(parent.rank));
-        let child = Child { origin: Origin { name, parent, spawner, output, library: None }, apps };
+        let library = cx.library.clone();
+        let child = Child { origin: Origin { name, parent, spawner, output, library }, apps };
         let mut unplaced = Box::new(Unplaced { child, no_cores: None, queue: Queue::NotSubmitted });
         match cx.spec.options.spawn {
             SpawnMode::Job => unplaced.submit(cx),

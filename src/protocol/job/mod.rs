@@ -184,6 +184,10 @@ impl JobPart {
         match input {
             Input::Tick => self.on_timers(),
             Input::Request(ticket, client, request) => self.admit(ticket, client, request),
+            Input::Serving(series, path) => {
+                (cx.series, cx.library) = (series, Some(path));
+                health.on_serving(cx);
+            }
             Input::Launched(_) => self.lifecycle.on_launched(cx),
             Input::Forked(proc, pid) => health.ranks.forked(proc.rank, pid),
             Input::Connected(proc) => {
@@ -210,7 +214,10 @@ impl JobPart {
                 Lifecycle::on_job_ended(cx, id);
                 self.remote.on_job_ended(cx, id, failure);
             }
-            Input::Probed(node, version) => self.remote.on_unreachable_home(cx, node, version),
+            Input::Probed(node, version) => {
+                health.on_unreachable(cx, node);
+                self.remote.on_unreachable_home(cx, node, version)
+            }
             Input::NodeLost(broker) => health.on_node_lost(cx, broker),
             Input::Signal { signal, terminates } => {
                 if terminates {
@@ -288,7 +295,7 @@ impl JobPart {
         let ranks = &self.health.ranks;
         match envelope.feature {
             Feature::Collective | Feature::Modex
-                if series != cx.series && from.job == cx.me.job =>
+                if cx.conflicts_with_series(series) && from.job == cx.me.job =>
             {
                 Health::fail_over_series(cx, from, series)
             }
@@ -344,6 +351,7 @@ impl JobPart {
                 }
                 self.remote.forget_soon(cx, name);
             }
+            Change::AllEnded if !cx.is_engaged => {}
             Change::AllEnded => self.lifecycle.on_all_ended(cx, &self.health, &self.remote),
             Change::Failed(failure) => self.lifecycle.end_job(cx, failure),
         }

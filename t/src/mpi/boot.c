@@ -90,3 +90,19 @@ CASE (last_words)
     fputs ("apart\n", stderr);
     raise (SIGKILL);
 }
+
+/* The job's directory in /dev/shm is deleted, as at a logout, before the ranks make a shared window. */
+CASE (logout)
+{
+    MPI_Win window;
+    int *own;
+    start ();
+    MPI_Barrier (MPI_COMM_WORLD);
+    if (world_rank == 0) {
+        REQUIRE (system ("rm -r \"$OMPI_MCA_osc_sm_backing_directory\"") == 0);
+        await_file (getenv ("OMPI_MCA_osc_sm_backing_directory"));
+    }
+    MPI_Win_allocate_shared (sizeof (int), sizeof (int), MPI_INFO_NULL, MPI_COMM_WORLD, &own, &window);
+    MPI_Win_free (&window);
+    finish ();
+}

@@ -44,11 +44,13 @@ CASE (binding)
     cpu_set_t bound, told;
     pmix_value_t *cpus, *locality;
     join ();
-    MUST (PMIx_Get (&self, PMIX_CPUSET, NULL, 0, &cpus));
     pmix_info_t optional = info (PMIX_OPTIONAL, NULL, PMIX_BOOL);
     const char *levels = PMIx_Get (&self, PMIX_LOCALITY_STRING, &optional, 1, &locality) ? "" : locality->data.string;
+    char all[32];
+    sprintf (all, "0-%ld", sysconf (_SC_NPROCESSORS_ONLN) - 1);
+    char *list = PMIx_Get (&self, PMIX_CPUSET, &optional, 1, &cpus) ? all : cpus->data.string;
     CPU_ZERO (&told);
-    for (char *range = strtok (cpus->data.string, ","); range; range = strtok (NULL, ",")) {
+    for (char *range = strtok (list, ","); range; range = strtok (NULL, ",")) {
         int last = atoi (strchr (range, '-') ? strchr (range, '-') + 1 : range);
         for (int cpu = atoi (range); cpu <= last; cpu++)
             CPU_SET (cpu, &told);

@@ -6,9 +6,10 @@ use std::time::Duration;
 use super::departures::Departures;
 use super::exits::{Cause, Phase, RankExit, RankExits};
 use super::messages::{HealthMessage, NodeReports, Progress};
+use super::standby;
 use super::wait_table::WaitTable;
 use crate::model::{BrokerRank, ExitTimeout, Failure, IdSet, Level, Rank, Runner, Time};
-use crate::protocol::engine::{Change, Context, Deadlines, Gather, Gathered};
+use crate::protocol::engine::{Change, Context, Deadlines, Effect, Gather, Gathered, Notice};
 
 /// How long a rank that aborts is kept from exiting at the least. No other can fail over it meanwhile,
 /// so a rank that has left by then did not follow it, and may well be what made it abort.
@@ -92,7 +93,9 @@ impl Leader {
         self.on_exits(cx, &progress.exits);
         self.child_failure = self.child_failure.take().or(progress.child_failure);
         if became_empty(&mut self.with_ranks, &progress.without_ranks) {
-            self.on_all_ranks_ended(cx);
+            if cx.is_engaged {
+                self.on_all_ranks_ended(cx);
+            }
             cx.over = true;
             cx.note(Change::OwnState);
         }
@@ -220,6 +223,31 @@ impl Leader {
         self.plan_review(cx);
     }
 
+    /// What has happened until now is looked at only now.
+    pub fn on_engaged(&mut self, cx: &mut Context) {
+        standby::engage_all(cx, &self.wait_table.lost);
+        self.plan_review(cx);
+        if self.unended.is_empty() {
+            cx.note(Change::AllEnded);
+        }
+    }
+
+    pub fn on_node_left(
+        &mut self,
+        cx: &mut Context,
+        gather: &mut Gather<NodeReports>,
+        broker: BrokerRank,
+        progress: Progress,
+    ) {
+        self.wait_table.on_node_lost(cx, gather, broker);
+        if !std::mem::replace(&mut cx.tree_broken, true) && cx.is_engaged {
+            standby::engage_all(cx, &self.wait_table.lost);
+        }
+        cx.notify(Notice::NodeLeft(broker));
+        self.on_progress(cx, progress);
+        self.plan_review(cx);
+    }
+
     pub fn on_waits_changed(&mut self, cx: &Context) {
         self.wait_table.outdate(cx);
         self.plan_review(cx);
@@ -234,6 +262,7 @@ impl Leader {
     pub fn on_timers(&mut self, cx: &mut Context, gather: &mut Gather<NodeReports>) {
         while let Some(timer) = self.timers.pop_due(cx.now) {
             match timer {
+                Timer::Review | Timer::UnfinalizedGrace if !cx.is_engaged => {}
                 Timer::Review if self.wait_table.is_gathering() || self.unended.is_empty() => {}
                 Timer::Review if self.wait_table.is_current() => self.review(cx),
                 Timer::Review => self.wait_table.gather(cx, gather),
@@ -287,7 +316,7 @@ impl Leader {
         let timeout = match rules.exit_timeout {
             Some(ExitTimeout::AfterAnyRank(time)) if is_run_by_nodes => Some(time),
             Some(ExitTimeout::AfterUnfinishedRank(time))
-                if !exit.has_finished() && !cx.job.fault_tolerant =>
+                if !cx.is_engaged || !exit.has_finished() && !cx.job.fault_tolerant =>
             {
                 Some(time)
             }
@@ -333,6 +362,9 @@ impl Leader {
             && !self.with_ranks.is_empty()
             && cx.termination().is_none()
         {
+            if !cx.is_engaged {
+                return cx.emit(Effect::ExitTimedOut(rank, exit.ending()));
+            }
             let what = format!("{exit}, and other ranks ran on until the exit-timeout had expired");
             self.on_failure(cx, blame(cx, rank, exit.status(), what));
         }
@@ -357,8 +389,10 @@ impl Leader {
                 continue;
             };
             // Whether a get can be answered is for the target's node to say, if it still can.
+            let node = cx.job.address_of(rank).map(|address| address.node);
+            let is_node_gone = node.is_some_and(|node| self.wait_table.lost.contains(node));
             if exit.cause == Cause::NodeLost
-                || exit.phase == Phase::BeforeInit && group.kind.is_some()
+                || exit.phase == Phase::BeforeInit && (group.kind.is_some() || is_node_gone)
             {
                 needed.get_or_insert(rank);
             } else if group.kind.is_some() {

@@ -300,7 +300,7 @@ impl LocalRanks {
                 progress.exits.record(exit.clone(), &IdSet::one(rank));
             }
         }
-        if let Some(first) = first {
+        if let Some(first) = first.filter(|_| cx.is_engaged) {
             cx.tell_leader(HealthMessage::RanksFailed { exits: failed, first });
         }
         if self.running.is_empty() {
@@ -310,7 +310,7 @@ impl LocalRanks {
                 progress.child_failure = self.child_failure.clone();
             }
         }
-        uplink.report(cx, &progress);
+        uplink.report(cx, progress);
     }
 
     pub fn on_timers(&mut self, cx: &mut Context, uplink: &mut Uplink) {

@@ -20,7 +20,7 @@ messages! {
         3 => AskWaits { ask: Ask },
         4 => Waits { partial: Partial<NodeReports> },
 
-        /// To the leader, as are the next five: these ranks have failed, beginning with `first`.
+        /// To the leader, as are the next seven: these ranks have failed, beginning with `first`.
         5 => RanksFailed { exits: RankExits, first: Rank },
         /// A rank that had dropped its connection has made a new one.
         6 => Reconnected { rank: Rank },
@@ -31,6 +31,10 @@ messages! {
         9 => Fail { failure: Failure },
         /// The host is ending the job with a signal, so no rank is to blame for dying.
         14 => Terminating { cause: Failure },
+        /// The sender's server has started, in a job that was not known to use PMIx.
+        15 => Woke {},
+        /// The sender's last `Progress`. It knows of no use of PMIx, and so does not stay.
+        16 => Left { progress: Progress },
 
         /// From the leader to all, as are the rest: each collective has this member that is gone.
         10 => MembersGone { members: Vec<(Key, Rank)> },
@@ -40,6 +44,8 @@ messages! {
         12 => RanksDead { ranks: IdSet, ending: Option<Ending> },
         /// The cause of the failure is settled, so the ranks that wait in `PMIx_Abort` may exit.
         13 => LetAbort {},
+        /// The job uses PMIx.
+        17 => Engage { tree_broken: bool },
     }
 }
 
@@ -154,5 +160,8 @@ pub fn samples(ask: Ask) -> Vec<HealthMessage> {
         HealthMessage::WhoIsConnected { gone: 1 },
         HealthMessage::RanksDead { ranks, ending: Some(Ending::Code(3)) },
         HealthMessage::LetAbort {},
+        HealthMessage::Woke {},
+        HealthMessage::Left { progress: Progress::default() },
+        HealthMessage::Engage { tree_broken: true },
     ]
 }

@@ -7,6 +7,7 @@
 //! - A failure goes straight to the leader, as `RanksFailed` or `Abort`. That asks the nodes with
 //!   `MembersGone` or `WhoIsConnected` whether the job can do without the rank, and ends the job on
 //!   the first `RankNeeded`. A fault-tolerant job gets `RanksDead` instead.
+//! - A job that may never use PMIx does none of that until it does; see `standby`.
 
 mod departures;
 mod exits;
@@ -15,6 +16,7 @@ mod local_ranks;
 mod local_waits;
 mod messages;
 mod stall_warning;
+mod standby;
 mod uplink;
 mod wait_table;
 
@@ -22,8 +24,8 @@ use std::time::Duration;
 
 use super::collective::Collectives;
 use crate::model::{
-    BrokerRank, Ending, Endpoint, Failure, IdSet, LocalRank, Namespace, Notification, Proc, Time,
-    Wait,
+    Address, BrokerRank, Ending, Endpoint, Failure, IdSet, LocalRank, Namespace, Notification,
+    Proc, Time, Wait,
 };
 use crate::protocol::engine::deadlines::earliest;
 use crate::protocol::engine::{Change, Context, Effect, Gather};
@@ -64,7 +66,9 @@ impl Health {
         let ending = Ending::Signal(signal as u8);
         let cause = Failure { status: ending.status(), note: format!("the job {ending}") };
         note_termination(cx, cause.clone());
-        cx.tell_leader(HealthMessage::Terminating { cause });
+        if cx.is_engaged {
+            cx.tell_leader(HealthMessage::Terminating { cause });
+        }
     }
 
     /// Ends the job, unless it is ending over an earlier cause.
@@ -96,6 +100,14 @@ impl Health {
 
     pub fn on_local_job_ended(&mut self, cx: &Context, job: Namespace) {
         self.waits.on_local_job_ended(cx, job);
+    }
+
+    pub fn on_serving(&mut self, cx: &mut Context) {
+        self.uplink.standby.on_serving(cx);
+    }
+
+    pub fn on_unreachable(&self, cx: &mut Context, node: Address) {
+        self.uplink.standby.on_unreachable(cx, node);
     }
 
     pub fn watch_waits(&mut self, cx: &Context) {
@@ -148,6 +160,12 @@ impl Health {
             (RanksFailed { exits, first }, Some(leader)) => {
                 leader.on_ranks_failed(cx, &exits, first)
             }
+            (Woke {}, Some(leader)) if self.uplink.standby.engage(cx) => leader.on_engaged(cx),
+            (Woke {}, _) => {}
+            (Left { progress }, Some(leader)) => {
+                leader.on_node_left(cx, &mut self.gather, from.broker(), progress)
+            }
+            (Engage { tree_broken }, _) => self.uplink.standby.on_engage(cx, tree_broken),
             (Terminating { cause }, _) => note_termination(cx, cause),
             (Reconnected { rank }, Some(leader)) => leader.on_reconnected(rank),
             (Abort { rank, status }, Some(leader)) => leader.on_abort(cx, rank, status),
@@ -158,6 +176,7 @@ impl Health {
                 | Reconnected { .. }
                 | Abort { .. }
                 | RankNeeded { .. }
+                | Left { .. }
                 | Fail { .. },
                 None,
             ) => {}
@@ -185,6 +204,7 @@ impl Health {
     pub fn on_timers(&mut self, cx: &mut Context) {
         self.ranks.on_timers(cx, &mut self.uplink);
         self.waits.on_timers(cx);
+        self.uplink.standby.on_timers(cx);
         self.uplink.on_timers(cx);
         self.gather.on_timers(cx);
         if let Some(leader) = &mut self.leader {
@@ -197,6 +217,7 @@ impl Health {
         earliest([
             self.ranks.deadline(),
             self.waits.deadline(),
+            self.uplink.standby.deadline(),
             self.uplink.deadline(),
             self.gather.deadline(),
             self.leader.as_ref().and_then(|leader| leader.timers.next()),

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::messages::{HealthMessage, Progress};
+use super::standby::Standby;
 use crate::model::{Endpoint, Time};
 use crate::protocol::engine::{Context, Effect, Neighbours};
 
@@ -11,6 +12,7 @@ use crate::protocol::engine::{Context, Effect, Neighbours};
 const BATCH: Duration = Duration::from_millis(50);
 
 pub struct Uplink {
+    pub standby: Standby,
     /// The leader is its own.
     parent: Endpoint,
     /// The children whose branches may still send progress.
@@ -28,6 +30,7 @@ impl Uplink {
     pub fn new(cx: &Context) -> Self {
         let Neighbours { parent, children } = cx.neighbours(&cx.job.nodes);
         Self {
+            standby: Standby::default(),
             parent: parent.unwrap_or(cx.me),
             active_children: if cx.is_leader() {
                 BTreeSet::new()
@@ -42,9 +45,9 @@ impl Uplink {
         }
     }
 
-    pub fn report(&mut self, cx: &Context, progress: &Progress) {
-        self.own.merge(progress);
-        self.queue(cx, progress);
+    pub fn report(&mut self, cx: &mut Context, progress: Progress) {
+        self.own.merge(&progress);
+        if cx.is_engaged { self.queue(cx, &progress) } else { self.standby.report(cx, progress) }
     }
 
     pub fn on_progress(&mut self, cx: &Context, from: Endpoint, progress: &Progress, last: bool) {

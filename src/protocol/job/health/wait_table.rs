@@ -19,7 +19,7 @@ pub struct WaitTable {
     gathered_at: Time,
     /// The broker ranks of the nodes that the table lacks, and of those that are not asked at all.
     silent: IdSet,
-    lost: IdSet,
+    pub lost: IdSet,
     /// When the first change was announced that no gather has gone out for.
     outdated_since: Option<Time>,
     gathering: bool,

@@ -1,0 +1,60 @@
+//! The process behind a connection to the server, and the libraries that it has loaded.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::sampling::processes::numbers_in;
+use crate::model::Variables;
+
+pub struct ClientProcess {
+    dir: PathBuf,
+    files: Vec<PathBuf>,
+}
+
+impl ClientProcess {
+    /// The one that holds the socket with this inode. The `likely` ones are tried first.
+    pub fn find(inode: u64, likely: impl Iterator<Item = i32>) -> Option<Self> {
+        let socket = PathBuf::from(format!("socket:[{inode}]"));
+        let holds_socket = |dir: &PathBuf| {
+            let mut descriptors = fs::read_dir(dir.join("fd")).into_iter().flatten().flatten();
+            descriptors.any(|entry| fs::read_link(entry.path()).is_ok_and(|file| file == socket))
+        };
+        let newest_first = std::iter::once_with(|| numbers_in("/proc").into_iter().rev()).flatten();
+        let mut dirs = likely.chain(newest_first).map(|pid| PathBuf::from(format!("/proc/{pid}")));
+        let dir = dirs.find(holds_socket)?;
+        let maps = fs::read(dir.join("maps")).ok()?;
+        let maps = String::from_utf8_lossy(&maps);
+        let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+        let mut files: Vec<_> = paths.map(PathBuf::from).collect();
+        files.dedup();
+        Some(Self { dir, files })
+    }
+
+    /// The loaded file whose name starts so, by its path in the process's own view.
+    pub fn library(&self, name: &str) -> Option<&Path> {
+        let is_named = |file: &&Path| {
+            file.file_name().is_some_and(|own| own.as_encoded_bytes().starts_with(name.as_bytes()))
+        };
+        self.files.iter().map(PathBuf::as_path).find(is_named)
+    }
+
+    /// In a container, a path may lead to another file than it does here.
+    pub fn shares(&self, file: &Path) -> bool {
+        let identity = |path: &Path| fs::metadata(path).ok().map(|data| (data.dev(), data.ino()));
+        let theirs = self.dir.join("root").join(file.strip_prefix("/").unwrap_or(file));
+        identity(file).is_some_and(|ours| Some(ours) == identity(&theirs))
+    }
+
+    pub fn program(&self) -> PathBuf {
+        fs::read_link(self.dir.join("exe")).unwrap_or_else(|_| self.dir.clone())
+    }
+
+    /// Those that it was started with, after all wrappers.
+    pub fn variables(&self) -> Variables {
+        let entries = fs::read(self.dir.join("environ")).unwrap_or_default();
+        let entries = String::from_utf8_lossy(&entries);
+        let pairs = entries.split('\0').filter_map(|entry| entry.split_once('='));
+        pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+    }
+}
