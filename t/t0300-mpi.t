@@ -34,10 +34,10 @@ test_expect_success 'unbound ranks share no thread' '
 '
 test_expect_success OMPI5 'a graph may be reordered, with and without remote keys' '
     succeeds -N3 -n6 "$mpi" graph && succeeds -N3 -n6 -o pmix.remote-keys=none "$mpi" graph &&
-    OMPI_MCA_topo=basic,treematch run -N2 -o pmix.remote-keys=none true && said "add -o pmix.remote-keys=all"
+    OMPI_MCA_topo=basic,treematch run -N2 -o pmix.remote-keys=none "$mpi" layout && said "add -o pmix.remote-keys=all"
 '
 test_expect_success OMPI5 'MPI_INFO_ENV and the attributes of the world' '
-    run -N2 -n2 "$mpi" environment command maxprocs wdir &&
+    run -N2 -n2 -o pmix.universe-size=2 "$mpi" environment command maxprocs wdir &&
     printed "0 0 2 $mpi 2 $PWD" "1 0 2 $mpi 2 $PWD"
 '
 

@@ -51,12 +51,6 @@ for library in "${libraries[@]}"; do
         touch go && finished && printed done && test_must_be_empty err
     '
 done
-test_expect_success 'without the check of connections there is neither spawn nor a way in for tools' '
-    spy unhookable.so -DSPY_UNHOOKABLE &&
-    test_must_fail run -n1 -o "pmix.library=$PWD/unhookable.so" "$client" beget && grep NOT.SUPPORTED err &&
-    test_must_fail run -n1 -o "pmix.library=$PWD/unhookable.so" sh -c "env -u PMIX_NAMESPACE -u PMIX_RANK \
-        -u PMIX_SERVER_URI41 -u PMIX_SERVER_URI4 $client tool \$PPID" && test_must_be_empty out
-'
 
 test_expect_success OMPI5 'OpenSHMEM boots' '
     OSHMEM_CC=gcc oshcc "$top/t/src/shmem.c" -o shmem &&

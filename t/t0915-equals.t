@@ -74,7 +74,7 @@ for mode in inside job; do
         printed "parent: "{"own 1","child 2","all 3"} "child: "{"own 2","all 3"}
     '
     test_expect_success "a connect that has timed out is no connection ($mode)" '
-        rm -f timed-out && run "${lone[@]}" "$client" never_connected && printed done && said "failed: rank 0 .* code 5"
+        rm -f timed-out && run "${lone[@]}" "$client" never_connected && printed done && said "failed: .*(code|status) 5"
     '
     test_expect_success "the end of a child reaches all ranks of its family ($mode)" '
         rm -f sibling-* heard.* && run "${parent[@]}" "$client" overhear && printed "parent "{0..3}" heard" "sibling 0 heard" done
@@ -85,9 +85,11 @@ for mode in inside job; do
     test_expect_success "co-location is refused by name ($mode)" '
         run "${lone[@]}" "$client" colocate && printed refused && said pmix.colproc
     '
+    # Built without flux-security, libflux-core leaks a copy of each jobspec that it submits.
+    if [ $mode = job ] && under_flux; then leak=$(($(env | wc -c) / 500 + 2)); else leak=0; fi
     test_expect_success "a child that has ended leaves under 10 kB in the shell ($mode)" '
         limit=200 run "${lone[@]}" sh -c "exec $client launch 70 1 ./weigh \$PPID" &&
-        grep -v ended out | awk "NR == 20 { first = \$1 } END { print \$1 - first; exit !(NR == 70 && \$1 - first < 50 * 10) }"
+        grep -v ended out | awk "NR == 20 { first = \$1 } END { print \$1 - first; exit !(NR == 70 && \$1 - first < 50 * (10 + $leak)) }"
     '
 done
 

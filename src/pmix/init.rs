@@ -10,6 +10,7 @@ use flux_pmix_libpmix::sys::*;
 use nix::unistd::gethostname;
 
 use super::library::Library;
+use super::port::tool_file_prefix;
 use super::topology::Topology;
 use super::values::infos::Infos;
 use super::{components, keys, upcalls};
@@ -43,9 +44,10 @@ pub fn init(library: &Library, job: &JobSpec, topology: Option<&Topology>) -> Re
 /// A tool looks for a file that bears the machine's name, which may not be the name of this node.
 /// Without the alias, a tool has to be given the file.
 fn alias_for_tools(job: &JobSpec) {
-    let prefix = |host: &str| format!("pmix.{}.tool", host.split('.').next().unwrap_or(host));
-    let (ours, theirs) =
-        (prefix(job.host()), prefix(&gethostname().unwrap_or_default().to_string_lossy()));
+    let (ours, theirs) = (
+        tool_file_prefix(job.host()),
+        tool_file_prefix(&gethostname().unwrap_or_default().to_string_lossy()),
+    );
     if ours == theirs {
         return;
     }

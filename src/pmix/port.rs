@@ -6,10 +6,13 @@
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::{fs, process};
 
 use anyhow::{Context, Result, anyhow};
 use nix::errno::Errno;
 use nix::sys::socket::{Backlog, listen};
+use nix::unistd::gethostname;
 
 use super::descriptors::failure_to_accept;
 use super::{components, keys, sockets};
@@ -21,6 +24,8 @@ const VERSION: &str = "4.2.0";
 pub struct Port {
     pub(super) listener: TcpListener,
     uri: String,
+    /// By this a tool finds the port, until libpmix writes its own.
+    pub(super) rendezvous_file: PathBuf,
 }
 
 /// A connection of the job's owner that libpmix has yet to get.
@@ -38,7 +43,15 @@ impl Port {
         // All of a node's ranks may come before the server has started.
         listen(&listener, Backlog::MAXCONN)?;
         let (server, node) = (keys::server_namespace(first_job), first_job.node.0);
-        Ok(Self { uri: format!("{server}.{node};tcp4://{}", listener.local_addr()?), listener })
+        let uri = format!("{server}.{node};tcp4://{}", listener.local_addr()?);
+        let (machine, pid) = (gethostname()?.to_string_lossy().into_owned(), process::id());
+        let name = format!("{}.{pid}", tool_file_prefix(&machine));
+        let rendezvous_file = first_job.tmpdir.join(name);
+        if first_job.is_known_to_use_pmix {
+            // A directory that takes no file is reported as such.
+            let _ = fs::write(&rendezvous_file, format!("{uri}\n{VERSION}\n{pid}\n"));
+        }
+        Ok(Self { listener, uri, rendezvous_file })
     }
 
     pub fn uri(&self) -> &str {
@@ -77,6 +90,11 @@ impl Port {
         };
         Ok(sockets::owners_socket(&stream)?.map(|inode| Connection { stream, inode }))
     }
+}
+
+/// How the names of the files begin that a tool on this machine looks for.
+pub(super) fn tool_file_prefix(machine: &str) -> String {
+    format!("pmix.{}.tool", machine.split('.').next().unwrap_or(machine))
 }
 
 impl AsFd for Port {

@@ -67,6 +67,7 @@ impl Server {
                 inbox::log(Level::Warning, format!("ranks get no topology: {error:#}"))
             })
             .ok();
+        let _ = std::fs::remove_file(&port.rendezvous_file);
         init(library, job, topology.as_ref())?;
         if job.is_leader() {
             for (name, value) in components::corrections(&job.variables) {
