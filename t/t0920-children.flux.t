@@ -30,6 +30,9 @@ for mode in inside job; do
     test_expect_success "a child gets what flux job kill sends ($mode)" '
         start "${parent[@]}" "${launch[@]}" 1 ./catch WINCH && flux job kill -s WINCH "$id" && output && printed caught "ended 0"
     '
+    test_expect_success "a job with no exit-timeout can spawn ($mode)" '
+        run "${parent[@]}" -o exit-timeout=none "${launch[@]}" 1 true && printed "ended 0"
+    '
     test_expect_success "the exit-timeout ends a child whose other rank runs on ($mode)" '
         run "${parent[@]}" -o exit-timeout=1s "${launch[@]}" pmix.mapby=:OVERSUBSCRIBE 2 sh -c "test \$PMIX_RANK = 0 || exec sleep 60" &&
         grep -x "ended [1-9][0-9]*" out && said "spawned by rank 0 as job .*, failed"

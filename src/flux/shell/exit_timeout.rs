@@ -74,6 +74,9 @@ pub fn of_job(shell: Shell) -> Result<Option<ExitTimeout>> {
     Ok(match shell.option(OPTION)? {
         value if value == LIFTED => Some(ExitTimeout::AfterUnfinishedRank(FLUXS_DEFAULT)),
         value if value.is_null() => Some(ExitTimeout::AfterAnyRank(FLUXS_DEFAULT)),
-        value => duration(&value).map(ExitTimeout::AfterAnyRank),
+        // `none` is the longest of durations, which no jobspec of a child could hold.
+        value => duration(&value)
+            .filter(|time| i64::try_from(time.as_secs()).is_ok())
+            .map(ExitTimeout::AfterAnyRank),
     })
 }
