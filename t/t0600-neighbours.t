@@ -32,14 +32,20 @@ test_expect_success 'ranks start with the mask and dispositions that they would 
 test_expect_success 'ranks inherit no descriptor but the standard three' '
     run -N1 -n2 -o pmi=pmix sh -c "$client barrier >/dev/null; exec ls -1 /proc/self/fd" && printed 0 1 2 3 0 1 2 3
 '
+# The thread that has admitted a client may end at any moment. Its status is then gone, or shows no
+# threads and an empty mask, and just before that glibc blocks one of its own signals as well.
+cat >masks <<'END'
+cd "/proc/$1/task" || exit
+for thread in *; do test "$thread" = "$1" || cat "$thread/status" 2>/dev/null; done |
+    awk '/^Threads/ { is_alive = $2 > 0 } /^SigBlk/ && is_alive { print $2 }'
+END
 for library in "${libraries[@]}"; do
     test_expect_success "no other thread of the host can take a signal, with $library" '
-        run -n1 -o "pmix.library=$library" sh -c "$client barrier >/dev/null; cd /proc/\$PPID/task &&
-            for thread in *; do test \$thread = \$PPID || grep SigBlk \$thread/status; done" &&
+        run -n1 -o "pmix.library=$library" sh -c "$client barrier >/dev/null; sh masks \$PPID" &&
         if under_flux; then
-            test -s out && ! grep -v "fffffffe7ffbfeff" out
+            test -s out && ! grep -v "^fffffffe.ffbfeff$" out
         else
-            grep "fffffffe7ffbfeff" out
+            grep "^fffffffe.ffbfeff$" out
         fi
     '
 done
