@@ -17,6 +17,8 @@
 #define ABI_RPC_NORESPONSE 1
 #define ABI_POLLIN 1
 #define ABI_JOB_URGENCY_DEFAULT 16
+#define ABI_JOB_NOVALIDATE 8
+#define ABI_MSGTYPE_REQUEST 1
 #define ABI_KVS_WAITCREATE 8
 #define ABI_JOB_EVENT_WATCH_WAITCREATE 1
 #define ABI_PLUGIN_ARG_IN 0
@@ -68,6 +70,15 @@ struct abi_subprocess_hooks {
 #ifndef _FLUX_CORE_SUBPROCESS_H
 typedef struct abi_subprocess_ops flux_subprocess_ops_t;
 typedef struct abi_subprocess_hooks flux_subprocess_hooks_t;
+#endif
+
+struct abi_match {
+    int typemask;
+    uint32_t matchtag;
+    const char *topic_glob;
+};
+#ifndef _FLUX_CORE_MESSAGE_H
+#define flux_match abi_match
 #endif
 
 /* Plugins */
@@ -151,10 +162,14 @@ flux_future_t *flux_rpc (flux_t *, const char *topic, const char *json, uint32_t
 flux_future_t *flux_rpc_raw (flux_t *, const char *topic, const void *data, size_t size,
                              uint32_t node, int flags);
 int flux_rpc_get (flux_future_t *, const char **json);
+int flux_rpc_get_raw (flux_future_t *, const void **data, size_t *size);
+flux_msg_t *flux_recv (flux_t *, struct flux_match, int flags);
+int flux_msg_authorize (const flux_msg_t *, uint32_t user);
 int flux_msg_get_payload (const flux_msg_t *, const void **data, size_t *size);
 const flux_msg_t *flux_msg_incref (const flux_msg_t *);
 void flux_msg_decref (const flux_msg_t *);
 int flux_respond (flux_t *, const flux_msg_t *request, const char *json);
+int flux_respond_raw (flux_t *, const flux_msg_t *request, const void *data, int size);
 int flux_future_then (flux_future_t *, double timeout, flux_continuation_f, void *);
 int flux_future_wait_for (flux_future_t *, double timeout);
 const char *flux_future_error_string (flux_future_t *);

@@ -42,8 +42,10 @@ test_expect_success HOSTS 'two jobs connect' '
     flux submit -t 40s -o mpi=openmpi@5 -N2 "$mpi" separate client &&
     run -N2 "$mpi" separate server && printed 4
 '
-test_expect_success HOSTS 'mpiexec takes hosts by name' '
-    run_bare flux-pmix mpiexec --host host1:2,host3:1 -n 3 "$mpi" layout && printed "2 2 1"
+test_expect_success HOSTS 'mpiexec takes hosts by name and by address' '
+    run_bare flux-pmix mpiexec --host host1:2,host3:1 -n 3 "$mpi" layout && printed "2 2 1" &&
+    printf "%s slots=1\n" 198.51.100.12 HOST4.example.org localhost >hosts &&
+    run_bare flux-pmix mpiexec --hostfile hosts --output rank hostname && printed "[0]<stdout>: host2" "[1]<stdout>: host4" "[2]<stdout>: host0"
 '
 test_expect_success HOSTS 'a crash is named with its host' '
     ends_with 139 -N4 "$mpi" crash_early 3 && said "rank 3 on host3 was killed by SIGSEGV"

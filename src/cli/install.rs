@@ -8,6 +8,9 @@ use anyhow::{Context, Result};
 pub const HOW_TO_INSTALL: &str = "this command was installed without the Flux plugin. To get that, run \
     `./autogen.sh && ./configure --prefix=DIR && make && make install` in a checkout of flux-pmix";
 
+/// The real mpirun gives each rank's program to this script of ours, which warns under Flux.
+pub const AGENT_OF_OTHER_MPIRUN: &str = "libexec/flux-pmix/other-mpirun";
+
 pub struct Installation {
     prefix: PathBuf,
     /// Holds `shell/plugins` and `upmi/plugins`.
@@ -47,6 +50,12 @@ pub fn print_exports(with_mpirun: bool) -> Result<()> {
     for (name, dir) in search_paths.into_iter().chain(mpirun) {
         let dir = dir.to_str().with_context(|| format!("{} is not UTF-8", dir.display()))?;
         println!("export {name}={}\"${{{name}:+:${name}}}\"", shlex::try_quote(dir)?);
+    }
+    // mpirun would split its path at a space.
+    let agent = installation.prefix.join(AGENT_OF_OTHER_MPIRUN).display().to_string();
+    if with_mpirun && !agent.contains(' ') {
+        const NAME: &str = "PRTE_MCA_odls_base_exec_agent";
+        println!("[ -n \"${{{NAME}:-}}\" ] || export {NAME}={}", shlex::try_quote(&agent)?);
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 pub mod api;
 pub mod formats;
-mod jobs;
+pub mod jobs;
 mod mailbox;
 mod output;
 pub mod shell;

@@ -18,6 +18,7 @@ use crate::model::{
 };
 use crate::node::{Host, RankLaunch};
 use crate::placement::{self, Candidate, Placement, Program};
+use crate::process::output::Frame;
 
 pub struct LocalHost {
     pub link: UnixStream,
@@ -55,9 +56,7 @@ impl Host for LocalHost {
     }
 
     fn output(&mut self, owner: OutputOwner, stream: Stream, lines: &[u8]) {
-        for line in lines.split_inclusive(|&byte| byte == b'\n') {
-            let _ = process::write_line(stream, &self.ranks.label(owner.rank), line);
-        }
+        self.ranks.write(&Frame { rank: owner.rank, stream, bytes: Bytes::copy_from_slice(lines) });
     }
 
     /// No user's command reaches a pretend node.
@@ -73,14 +72,12 @@ impl Host for LocalHost {
         let stays = child.apps.iter().all(|app| app.mapping.is_indifferent());
         let nodes = if stays { vec![parent.node] } else { parent.map.node_indexes().collect() };
         let names = |&node| vec![parent.map.host_name(node).to_owned(), machine.clone()];
-        let candidates: Vec<_> = nodes
-            .iter()
-            .map(|node| Candidate { names: names(node), free_cores: self.cores })
-            .collect();
+        let candidates: Vec<_> =
+            nodes.iter().map(|node| Candidate::counted(names(node), self.cores)).collect();
         child.apps.iter_mut().for_each(|app| _ = app.mapping.oversubscribe.get_or_insert(true));
         let programs: Vec<_> = child.apps.iter().map(Program::from).collect();
         let Placement { nodes: used, layout, .. } = placement::place(&programs, &candidates, 0)?;
-        let (name, used) = (child.origin.name, used.iter().map(|&(place, _)| nodes[place]));
+        let (name, used) = (child.origin.name, used.iter().map(|node| nodes[node.place]));
         let map = JobMap { id: link::id_of(name), ..parent.map.for_child(name, layout, used) };
         self.tell(&ToLauncher::Spawn(Box::new((map, child))));
         Ok(true)

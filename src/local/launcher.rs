@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
@@ -16,12 +17,14 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::gethostname;
 
 use super::link::{self, NodeLaunch, ToLauncher, ToNode, id_of};
+use super::output::{Outcome, SharedWriter};
 use super::signals::{self, Reaction};
 use super::{process, settings};
 use crate::model::{
     Address, App, BrokerRank, ChildEvent, Ending, Failure, IdSet, JobId, JobMap, Layout, Namespace,
     NodeIndex, Options, Rank, Rules, hostlist,
 };
+use crate::process::output_writer::{Label, OutputOptions, OutputWriter, is_closed_pipe};
 use crate::process::scratch::ScratchDir;
 
 /// How long ranks get between the signal that ends a job and SIGKILL.
@@ -47,20 +50,29 @@ pub struct Launch {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     pub command: Vec<OsString>,
-    /// If there are any, they take the place of `command`.
     #[arg(skip)]
+    pub of_mpiexec: Option<Box<OfMpiexec>>,
+}
+
+/// What an mpirun command line adds. Its programs take the place of `command`.
+#[derive(Clone, Default)]
+pub struct OfMpiexec {
     pub apps: Vec<App>,
-    #[arg(skip)]
     pub rules: Rules,
-    /// The rank of the first node that reads our input.
-    #[arg(skip = Some(0))]
+    /// The rank that reads our input.
     pub stdin: Option<Rank>,
+    pub output: OutputOptions,
+    /// The CPUs of each rank, if they are bound.
+    pub bindings: Vec<IdSet>,
+    pub topology: Option<String>,
+    pub forwarded_signals: Vec<Signal>,
 }
 
 enum Event {
     /// `None` once the node is gone.
     Node(Address, Option<ToLauncher>),
     Signal(Signal),
+    Output(Outcome),
 }
 
 struct Launcher {
@@ -72,6 +84,11 @@ struct Launcher {
     jobs: BTreeMap<JobId, Running>,
     /// The jobs that have ended badly.
     failed: BTreeMap<JobId, Failure>,
+    writer: SharedWriter,
+    /// The nodes whose output has yet to be written.
+    undrained: usize,
+    /// Whether the exit status is to be mpirun's, where that of `flux run` is another.
+    is_mpiexec: bool,
 }
 
 struct Running {
@@ -98,7 +115,24 @@ pub fn launch(launch: Launch) -> Result<u8> {
     let fault_tolerant = Options::parse(&options["pmix"])?.fault_tolerant;
 
     let (sender, events) = mpsc::channel();
-    let mask = signals::forward(&signals::HANDLED, sender.clone(), Event::Signal)?;
+    let is_mpiexec = launch.of_mpiexec.is_some();
+    let OfMpiexec { mut apps, rules, stdin, output, bindings, topology, forwarded_signals } =
+        launch.of_mpiexec.map(|given| *given).unwrap_or_else(|| {
+            let output = OutputOptions {
+                label: launch.label_io.then_some(Label::Flux),
+                ..OutputOptions::default()
+            };
+            OfMpiexec {
+                stdin: Some(0),
+                output,
+                forwarded_signals: signals::FORWARDED.into(),
+                ..OfMpiexec::default()
+            }
+        });
+    let (is_raw, writer) =
+        (output.raw, SharedWriter::new(OutputWriter::new(output, layout.size())?));
+    let handled = [&signals::ENDING[..], &forwarded_signals].concat();
+    let mask = signals::forward(&handled, sender.clone(), Event::Signal)?;
     process::adopt_orphans()?;
     let tmpdir = ScratchDir::new(&std::path::absolute(env::temp_dir())?)?;
     let shm_dir = ScratchDir::in_memory(tmpdir.path())?;
@@ -111,25 +145,35 @@ pub fn launch(launch: Launch) -> Result<u8> {
     let map = JobMap { id, name, layout, nodes: IdSet::below(launch.nodes), hosts, fault_tolerant };
     let argv = launch.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let cwd = env::current_dir().context("the current directory is gone")?.display().to_string();
-    let mut apps = launch.apps;
     if apps.is_empty() {
         apps.push(App { ranks: map.all_ranks(), argv, cwd, ..App::default() });
     }
     let plan = NodeLaunch {
         apps,
         map,
-        rules: launch.rules,
-        stdin: launch.stdin,
+        rules,
+        stdin,
         node: NodeIndex(0),
         command: launch.command,
         origin: None,
         options: launch.options,
-        label_io: launch.label_io,
+        is_raw,
+        bindings,
+        topology,
         tmpdir: tmpdir.path().to_owned(),
         shm_dir: shm_dir.path().to_owned(),
     };
     let (jobs, failed) = (BTreeMap::new(), BTreeMap::new());
-    let mut launcher = Launcher { events: sender, mask, plan: plan.clone(), jobs, failed };
+    let mut launcher = Launcher {
+        events: sender,
+        mask,
+        plan: plan.clone(),
+        jobs,
+        failed,
+        writer,
+        undrained: 0,
+        is_mpiexec,
+    };
     launcher.start(&plan);
     launcher.run(&events);
     process::kill_descendants(&[tmpdir.janitor(), shm_dir.janitor()]);
@@ -162,12 +206,17 @@ impl Launcher {
         }
     }
 
-    fn start_node(&self, broker: BrokerRank, plan: NodeLaunch) -> Result<(Child, UnixStream)> {
+    fn start_node(&mut self, broker: BrokerRank, plan: NodeLaunch) -> Result<(Child, UnixStream)> {
         let (ours, theirs) = UnixStream::pair().context("cannot connect to a node")?;
         let mut command = Command::new(env::current_exe()?);
         let has_input = plan.node == NodeIndex(0) && plan.stdin.is_some();
         command.arg("node").stdin(if has_input { Stdio::piped() } else { Stdio::null() });
         process::prepare_node(&mut command, &theirs, self.mask);
+        let (output, of_node) = UnixStream::pair().context("cannot connect to a node")?;
+        let events = self.events.clone();
+        self.writer.copy_from(output, move |outcome| _ = events.send(Event::Output(outcome)))?;
+        self.undrained += 1;
+        command.stdout(OwnedFd::from(of_node));
         let mut child = command.spawn().context("cannot start a node")?;
         if let Some(pipe) = child.stdin.take() {
             thread::Builder::new().spawn(move || signals::copy_input(pipe))?;
@@ -186,13 +235,13 @@ impl Launcher {
             match events.recv_timeout(next_kill.map_or(Duration::MAX, left)) {
                 Ok(Event::Node(from, Some(frame))) => self.handle(from, frame),
                 Ok(Event::Node(from, None)) => self.node_ended(from),
+                Ok(Event::Output(outcome)) => self.on_output(outcome),
                 Ok(Event::Signal(signal)) if self.pass_on(signal) => {}
                 Ok(Event::Signal(signal))
                     if self.jobs.get(&own).is_some_and(|job| job.failure.is_none()) =>
                 {
                     interrupted = true;
-                    let note = format!("ending the job on {signal}");
-                    self.fail(own, Failure { status: 128 + signal as u8, note }, signal);
+                    self.fail(own, self.interruption(signal), signal);
                 }
                 Ok(Event::Signal(_)) => self.jobs.values().for_each(Running::hang_up),
                 Err(_) => {
@@ -202,6 +251,38 @@ impl Launcher {
                     }
                 }
             }
+        }
+        // Whoever has interrupted the job does not wait for a reader that has stopped.
+        while self.undrained > 0 {
+            match events.recv_timeout(if interrupted { KILL_DELAY } else { Duration::MAX }) {
+                Ok(Event::Output(outcome)) => self.on_output(outcome),
+                Ok(Event::Signal(signal)) if !self.pass_on(signal) => {
+                    self.failed.insert(own, self.interruption(signal));
+                    return;
+                }
+                Ok(_) => {}
+                Err(_) => return,
+            }
+        }
+    }
+
+    fn interruption(&self, signal: Signal) -> Failure {
+        let status =
+            if self.is_mpiexec { signals::status_of_mpirun(signal) } else { 128 + signal as u8 };
+        Failure { status, note: format!("ending the job on {signal}") }
+    }
+
+    fn on_output(&mut self, outcome: Outcome) {
+        let Outcome::Failed(error) = outcome else { return self.undrained -= 1 };
+        let (own, mut failure) = (self.plan.map.id, Failure::new(format!("{error:#}")));
+        if is_closed_pipe(&error) && !self.is_mpiexec {
+            failure.status = 128 + Signal::SIGPIPE as u8;
+        }
+        if self.jobs.contains_key(&own) {
+            self.fail(own, failure, Signal::SIGTERM);
+        } else {
+            process::say(&failure.note);
+            self.failed.entry(own).or_insert(failure);
         }
     }
 
@@ -233,6 +314,7 @@ impl Launcher {
                     command: Vec::new(),
                     rules: self.plan.rules.for_child(),
                     stdin: None,
+                    bindings: Vec::new(),
                     ..self.plan.clone()
                 });
             }
@@ -254,7 +336,7 @@ impl Launcher {
     fn rank_ended(&mut self, id: JobId, rank: Rank, ending: Ending) {
         let NodeLaunch { map, rules, .. } = &self.plan;
         // The leader names each death in a fault-tolerant job, and under mpirun they do not count.
-        if map.fault_tolerant && rules.ends_on_any_failure {
+        if rules.ends_on_any_failure && (map.fault_tolerant || !rules.is_fatal(ending)) {
             return;
         }
         if let (Ending::Signal(signal), Some(job), false) =

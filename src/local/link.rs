@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Address, App, BrokerRank, Child, ChildEvent, Ending, Failure, JobId, JobMap, Namespace,
+    Address, App, BrokerRank, Child, ChildEvent, Ending, Failure, IdSet, JobId, JobMap, Namespace,
     NodeIndex, Origin, Rank, Rules,
 };
 pub use crate::process::frames::{read, write};
@@ -57,7 +57,11 @@ pub struct NodeLaunch {
     pub origin: Option<Origin>,
     /// The `-o` options as given.
     pub options: Vec<String>,
-    pub label_io: bool,
+    /// Whether the start of a line of output is sent without waiting for its end.
+    pub is_raw: bool,
+    /// The CPUs of each rank, if mpiexec has bound them, and the hwloc XML that it has loaded.
+    pub bindings: Vec<IdSet>,
+    pub topology: Option<String>,
     /// Each node makes its directories inside these.
     pub tmpdir: PathBuf,
     pub shm_dir: PathBuf,

@@ -7,10 +7,11 @@ mod host;
 mod launcher;
 mod link;
 mod node_process;
+mod output;
 mod process;
 mod ranks;
 mod settings;
 pub mod signals;
 
-pub use launcher::{Launch, launch};
+pub use launcher::{Launch, OfMpiexec, launch};
 pub use node_process::serve;

@@ -19,11 +19,11 @@ use super::host::LocalHost;
 use super::link::{self, NodeLaunch, ToLauncher, ToNode};
 use super::ranks::Ranks;
 use super::{process, settings, signals};
-use crate::machine::binding::count_on_this_machine;
+use crate::machine::binding::cores_on_this_machine;
 use crate::model::options::Universe;
 use crate::model::{
-    Affinity, Allocation, Failure, Input, JobSpec, NodeSpec, Object, Options, Overlay, Proc, Rank,
-    Runner, UserCommands,
+    Affinity, Allocation, Failure, Input, JobSpec, NodeSpec, Options, Overlay, Proc, Rank, Runner,
+    UserCommands,
 };
 use crate::node::{Host, Node};
 use crate::process::cpus::own_cpus;
@@ -50,8 +50,8 @@ pub fn serve(descriptor: RawFd) -> Result<()> {
         (signals::forward(&signals, sender.clone(), Event::Signal)?, sender.clone());
     let mut host = LocalHost {
         link,
-        ranks: Ranks::new(mask, plan.label_io, Arc::new(move || _ = drained.send(Event::Drained))),
-        cores: count_on_this_machine(Object::Core, &own_cpus()?),
+        ranks: Ranks::new(mask, plan.is_raw, Arc::new(move || _ = drained.send(Event::Drained)))?,
+        cores: cores_on_this_machine(&own_cpus()?),
         verbose,
         started: Instant::now(),
         released: false,
@@ -125,7 +125,10 @@ fn describe(
         variables: locate::own_variables(),
         tmpdir: tmpdir.clone(),
         shm_dir: shm_dir.clone(),
-        affinity: Affinity::parse(options["cpu-affinity"].as_str().unwrap_or_default())?,
+        affinity: match plan.bindings.is_empty() {
+            true => Affinity::parse(options["cpu-affinity"].as_str().unwrap_or_default())?,
+            false => Affinity::Planned(plan.bindings.clone()),
+        },
         // A spawned job shares the machine with its parent.
         oversubscribed: plan.origin.is_some() || plan.map.size() > cpus.len(),
         host_defaults: against_singletons(plan),
@@ -138,7 +141,7 @@ fn describe(
         allocation,
         cpus,
         cores: None,
-        topology: None,
+        topology: plan.topology.clone(),
         serves_at_once: true,
         refusal: None,
         user_commands: UserCommands { release, ..UserCommands::default() },

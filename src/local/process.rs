@@ -1,25 +1,21 @@
 //! Starting, signalling and reaping processes so that none is left behind.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::thread;
 
 use anyhow::{Context, Result};
 use nix::sched::sched_setaffinity;
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::waitpid;
-use nix::unistd::{Pid, getpid, getppid};
+use nix::unistd::{Pid, dup2_stdout, getpid, getppid};
 
 use crate::machine::binding::cpu_set;
-use crate::model::{Ending, IdSet, Stream};
+use crate::model::{Ending, IdSet};
 use crate::process::sampling::processes::ProcessTree;
-
-/// Output without a newline is passed on in pieces of this size.
-const LONGEST_LINE: u64 = 1 << 16;
 
 /// Makes this process the parent of any descendant that loses its own, for [`kill_descendants`].
 pub fn adopt_orphans() -> Result<()> {
@@ -96,48 +92,15 @@ pub fn prepare_rank(command: &mut Command, cpus: Option<&IdSet>, mask: SigSet) -
     Ok(())
 }
 
-/// Writes a line in one piece, so that those of different ranks do not mix.
-pub fn write_line(stream: Stream, label: &str, line: &[u8]) -> io::Result<()> {
-    let line = [label.as_bytes(), line].concat();
-    match stream {
-        Stream::Stdout => {
-            let mut stdout = io::stdout().lock();
-            stdout.write_all(&line).and_then(|()| stdout.flush())
-        }
-        Stream::Stderr => io::stderr().write_all(&line),
-    }
-}
-
+/// In one piece, so that it does not mix with a rank's line.
 pub fn say(note: &str) {
-    let _ = write_line(Stream::Stderr, "flux-pmix: ", format!("{note}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("flux-pmix: {note}\n").as_bytes());
 }
 
-/// Copies a rank's output to ours, and then calls `done`. If ours is closed, so is the rank's, and its
-/// process `group` gets the SIGPIPE that a terminal would not give it.
-pub fn pump(
-    group: Pid,
-    pipe: impl Read + Send + 'static,
-    stream: Stream,
-    label: String,
-    done: impl FnOnce() + Send + 'static,
-) -> Result<()> {
-    let mut pipe = BufReader::new(pipe);
-    let (mut line, mut at_start) = (Vec::new(), true);
-    thread::Builder::new().spawn(move || {
-        loop {
-            // A terminal ends with an error, which may follow the start of a line.
-            let _ = pipe.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
-            if line.is_empty() {
-                break;
-            }
-            if write_line(stream, if at_start { &label } else { "" }, &line).is_err() {
-                let _ = killpg(group, Signal::SIGPIPE);
-                break;
-            }
-            at_start = line.ends_with(b"\n");
-            line.clear();
-        }
-        done();
-    })?;
-    Ok(())
+/// A node's standard output is a socket that takes frames of its ranks' output. Nothing else may write
+/// to it, so whatever a library prints goes to standard error from here on.
+pub fn inherited_output() -> Result<UnixStream> {
+    let output = io::stdout().as_fd().try_clone_to_owned()?;
+    dup2_stdout(io::stderr())?;
+    Ok(output.into())
 }

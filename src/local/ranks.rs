@@ -5,16 +5,20 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::Pid;
 
 use super::process;
-use crate::model::{Proc, Rank, Runner, Stream};
+use crate::model::{Proc, Runner, Stream};
 use crate::node::RankLaunch;
+use crate::process::frames;
+use crate::process::output::{self, Frame};
+use crate::process::redirection::spawn_copier;
 use crate::process::terminal::Terminal;
 
 /// Called on another thread when one stream has all been written.
@@ -24,19 +28,27 @@ pub struct Ranks {
     pub running: HashMap<Pid, (Proc, Runner)>,
     /// The streams that may still hold output that the launcher wants.
     pub undrained: usize,
-    label_io: bool,
+    /// To the launcher. A write waits while that does.
+    output: Arc<Mutex<UnixStream>>,
+    is_raw: bool,
     on_drained: OnDrained,
     /// The signal mask that the node was started with.
     mask: SigSet,
 }
 
+/// If the launcher is gone, the node's link is about to say so.
+fn send(output: &Mutex<UnixStream>, frame: &Frame) {
+    let _ = frames::write(&output.lock().unwrap_or_else(PoisonError::into_inner), frame);
+}
+
 impl Ranks {
-    pub fn new(mask: SigSet, label_io: bool, on_drained: OnDrained) -> Self {
-        Self { running: HashMap::new(), undrained: 0, label_io, on_drained, mask }
+    pub fn new(mask: SigSet, is_raw: bool, on_drained: OnDrained) -> Result<Self> {
+        let output = Arc::new(Mutex::new(process::inherited_output()?));
+        Ok(Self { running: HashMap::new(), undrained: 0, output, is_raw, on_drained, mask })
     }
 
-    pub fn label(&self, rank: Rank) -> String {
-        if self.label_io { format!("{rank}: ") } else { String::new() }
+    pub fn write(&self, frame: &Frame) {
+        send(&self.output, frame);
     }
 
     /// Returns the process id. The user's own `words`, which need not be UTF-8, go before the job's.
@@ -47,7 +59,7 @@ impl Ranks {
         reads_input: bool,
     ) -> Result<i32> {
         let RankLaunch { job, rank, environment: changes, cpus } = launch;
-        let label = self.label(job.output_owner(rank).rank);
+        let owner = job.output_owner(rank).rank;
         let (_, app) = job.app_of(rank).context("a rank has no program")?;
         let of_app: Vec<OsString> = app.argv.iter().map(Into::into).collect();
         let (program, arguments) =
@@ -74,8 +86,14 @@ impl Ranks {
         self.running.insert(pid, (Proc { job: job.map.name, rank }, job.runner));
         let stderr = child.stderr.take().map(|pipe| (pipe.into(), Stream::Stderr));
         for (pipe, stream) in [(stdout, Stream::Stdout)].into_iter().chain(stderr) {
-            let on_drained = self.on_drained.clone();
-            process::pump(pid, File::from(pipe), stream, label.clone(), move || on_drained())?;
+            let (on_drained, to, is_raw) =
+                (self.on_drained.clone(), self.output.clone(), self.is_raw);
+            spawn_copier(move || {
+                output::pump(File::from(pipe), is_raw, |bytes| {
+                    send(&to, &Frame { rank: owner, stream, bytes })
+                });
+                on_drained();
+            })?;
             self.undrained += 1;
         }
         Ok(pid.as_raw())

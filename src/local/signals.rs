@@ -10,8 +10,18 @@ use Signal::*;
 use anyhow::Result;
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise, signal};
 
-pub const HANDLED: [Signal; 8] =
-    [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
+pub const ENDING: [Signal; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
+
+/// Those that mpirun passes on to its ranks.
+pub const FORWARDED: [Signal; 14] = [
+    SIGTRAP, SIGTSTP, SIGABRT, SIGCONT, SIGSYS, SIGXCPU, SIGXFSZ, SIGALRM, SIGVTALRM, SIGPROF,
+    SIGPWR, SIGURG, SIGUSR1, SIGUSR2,
+];
+
+/// With which mpirun exits when one of [`ENDING`] has ended its job. It does not catch SIGQUIT.
+pub fn status_of_mpirun(signal: Signal) -> u8 {
+    if signal == SIGQUIT { 128 + signal as u8 } else { 1 }
+}
 
 pub enum Reaction {
     End,
@@ -22,9 +32,9 @@ pub enum Reaction {
 
 pub fn reaction_to(signal: Signal) -> Reaction {
     match signal {
-        SIGUSR1 | SIGUSR2 | SIGCONT => Reaction::Forward,
         SIGTSTP => Reaction::Suspend,
-        _ => Reaction::End,
+        _ if ENDING.contains(&signal) => Reaction::End,
+        _ => Reaction::Forward,
     }
 }
 

@@ -20,25 +20,10 @@ pub fn cpu_set(cpus: &IdSet) -> Result<CpuSet> {
     Ok(set)
 }
 
-/// How many objects of a kind `cpus` touch, for a caller that has no hwloc topology at hand.
-pub fn count_on_this_machine(kind: Object, cpus: &IdSet) -> u32 {
-    let sharing = |cpu: u32| {
-        let dir = format!("/sys/devices/system/cpu/cpu{cpu}");
-        let file = match kind {
-            Object::Package => "topology/core_siblings_list",
-            Object::L3Cache => "cache/index3/shared_cpu_list",
-            Object::L2Cache => "cache/index2/shared_cpu_list",
-            Object::L1Cache | Object::Core => "topology/thread_siblings_list",
-            Object::HwThread => return Some(cpu.to_string()),
-            Object::Numa => {
-                let entries = fs::read_dir(dir).ok()?.flatten();
-                let mut names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-                return names.find(|name| name.starts_with("node"));
-            }
-        };
-        fs::read_to_string(format!("{dir}/{file}")).ok()
-    };
-    cpus.iter().map(sharing).collect::<BTreeSet<_>>().len() as u32
+/// How many cores `cpus` touch, for a caller that has no hwloc topology at hand.
+pub fn cores_on_this_machine(cpus: &IdSet) -> u32 {
+    let file = |cpu| format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+    cpus.iter().map(|cpu| fs::read_to_string(file(cpu)).ok()).collect::<BTreeSet<_>>().len() as u32
 }
 
 impl Affinity {
@@ -60,7 +45,7 @@ impl Affinity {
     pub fn per_rank(&self, machine: &Machine, cpus: &IdSet, ranks: usize) -> Result<Vec<IdSet>> {
         let sets = match self {
             Self::Inherited => Vec::new(),
-            Self::Map(sets) => sets.clone(),
+            Self::Map(sets) | Self::Planned(sets) => sets.clone(),
             Self::PerTask => {
                 let cores = machine.objects.get(&Object::Core);
                 let cores = cores.context("cpu-affinity=per-task needs libhwloc")?.iter();

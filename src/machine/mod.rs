@@ -7,4 +7,5 @@ mod cores;
 mod topology;
 
 pub use core_map::{CoreMap, LocalPlacement};
+pub use cores::{Binding, Cores, union};
 pub use topology::Machine;

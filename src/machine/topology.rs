@@ -68,6 +68,24 @@ impl Machine {
         Ok(())
     }
 
+    /// A stand-in for a node of which only the number of cores is known.
+    pub fn flat(cores: u32) -> Self {
+        let objects = Object::ALL.map(|kind| match kind <= Object::L3Cache {
+            true => (kind, vec![IdSet::below(cores)]),
+            false => (kind, (0..cores).map(IdSet::one).collect()),
+        });
+        Self { objects: objects.into(), format: None }
+    }
+
+    /// The CPUs of the cores with these logical indexes, as far as the machine has them.
+    pub fn cpus_of_cores(&self, logical: &IdSet) -> IdSet {
+        let cores = (0..).zip(self.objects.get(&Object::Core).into_iter().flatten());
+        cores
+            .filter(|&(index, _)| logical.contains(index))
+            .flat_map(|(_, cpus)| cpus.iter())
+            .collect()
+    }
+
     /// The logical indexes of the objects of a kind that `cpus` touch.
     pub fn touched(&self, kind: Object, cpus: &IdSet) -> IdSet {
         let objects = (0..).zip(self.objects.get(&kind).into_iter().flatten());

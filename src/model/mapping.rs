@@ -3,11 +3,15 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::idset::IdSet;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HostSlots {
     pub name: String,
     /// `None` for as many as it has cores.
     pub slots: Option<u32>,
+    /// The most ranks that it takes, even if it may be oversubscribed.
+    pub max_slots: Option<u32>,
 }
 
 impl HostSlots {
@@ -26,10 +30,21 @@ pub struct Mapping {
     /// `SPAN`: all nodes get about as many ranks.
     pub span: bool,
     /// `PE=n`.
-    pub cores_per_rank: Option<u32>,
+    pub cpus_per_rank: Option<u32>,
+    /// `HWTCPUS`: a CPU is a hardware thread, and not a core.
+    pub uses_hwthreads: bool,
     pub oversubscribe: Option<bool>,
     pub rank_by: Option<RankBy>,
     pub bind_to: Option<BindTo>,
+    /// `overload-allowed`: several ranks may be bound for the same CPU.
+    pub overload: bool,
+    /// The entries of `pe-list=`, as logical numbers. `ORDERED` gives each rank one of them.
+    pub pe_list: Vec<IdSet>,
+    pub ordered: bool,
+    /// `NOLOCAL`: no rank runs on the launcher's node.
+    pub no_local: bool,
+    /// `FILE=`, the path of a rank file.
+    pub file: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -46,6 +61,9 @@ pub enum MapBy {
         object: Option<Object>,
         objects_per_node: u32,
     },
+    /// A node takes a rank for each entry of `pe_list`.
+    PeList,
+    RankFile,
 }
 
 /// A part of a node.
@@ -67,12 +85,39 @@ pub enum RankBy {
     /// An object's ranks are consecutive too.
     Fill,
     Node,
+    /// Ranks take the objects of all nodes in turn.
+    Span,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum BindTo {
     None,
     Object(Object),
+}
+
+/// The CPUs that a rank file gives a rank: the logical numbers of a package's, or of the node's.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SlotList {
+    pub package: Option<u32>,
+    /// `None` for all of them.
+    pub cpus: Option<IdSet>,
+}
+
+impl Object {
+    pub const ALL: [Self; 7] = [
+        Self::Package,
+        Self::Numa,
+        Self::L3Cache,
+        Self::L2Cache,
+        Self::L1Cache,
+        Self::Core,
+        Self::HwThread,
+    ];
+
+    /// mpirun's word for it.
+    pub fn name(self) -> &'static str {
+        ["package", "numa", "l3cache", "l2cache", "l1cache", "core", "hwthread"][self as usize]
+    }
 }
 
 impl MapBy {
@@ -89,14 +134,29 @@ impl MapBy {
         match self {
             Self::Object(object) => Some(object),
             Self::PerResource { object, .. } => object,
-            Self::Slot | Self::Node => None,
+            Self::Slot | Self::Node | Self::PeList | Self::RankFile => None,
         }
     }
 }
 
 impl Mapping {
-    pub fn cores_per_rank(&self) -> u32 {
-        self.cores_per_rank.unwrap_or(1)
+    pub fn cpus_per_rank(&self) -> u32 {
+        self.cpus_per_rank.unwrap_or(1)
+    }
+
+    /// What a rank takes `cpus_per_rank` of.
+    pub fn cpu_kind(&self) -> Object {
+        match self.uses_hwthreads || self.map_by.object() == Some(Object::HwThread) {
+            true => Object::HwThread,
+            false => Object::Core,
+        }
+    }
+
+    pub fn bound_to(&self) -> Option<Object> {
+        match self.bind_to? {
+            BindTo::Object(kind) => Some(kind),
+            BindTo::None => None,
+        }
     }
 
     /// Completes a `ppr`, given how many objects of a kind a node has.

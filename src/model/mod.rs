@@ -36,7 +36,7 @@ pub use idset::IdSet;
 pub use input::{Input, Ticket, Time};
 pub use layout::Layout;
 pub use map::JobMap;
-pub use mapping::{BindTo, HostSlots, MapBy, Mapping, Object, RankBy};
+pub use mapping::{BindTo, HostSlots, MapBy, Mapping, Object, RankBy, SlotList};
 pub use options::{Options, SpawnMode};
 pub use overlay::Overlay;
 pub use process::{Ending, Failure, Level, Stream};

@@ -12,9 +12,9 @@ use super::app::{App, Variables};
 use super::ids::{Address, BrokerRank, NodeIndex, Rank};
 use super::idset::IdSet;
 use super::map::JobMap;
-use super::mapping::BindTo;
 use super::options::{Options, RemoteKeys};
 use super::overlay::Overlay;
+use super::process::Ending;
 use super::spawn::{Child, Origin, OutputOwner};
 
 /// Each rank with keys costs about 2 KiB and 10 µs, in the server and again in every local rank.
@@ -93,6 +93,8 @@ pub enum Affinity {
     PerTask,
     /// The local ranks get these in turn.
     Map(Vec<IdSet>),
+    /// Likewise, but mpiexec has chosen them, and the host knows nothing of that.
+    Planned(Vec<IdSet>),
 }
 
 /// How a job is run: above all when it is ended, beyond the failures that leave ranks waiting.
@@ -103,6 +105,10 @@ pub struct Rules {
     pub exit_on_error: bool,
     /// As under mpirun, any rank that fails ends the job.
     pub ends_on_any_failure: bool,
+    /// mpirun's `error-nonzero-status=false`: to exit with a code is no such failure.
+    pub ignores_exit_codes: bool,
+    /// mpirun's `--oversubscribe`: a child that fits nowhere shares cores.
+    pub children_oversubscribe: bool,
     pub time_limit: Option<TimeLimit>,
     /// mpirun's `--report-bindings`.
     pub reports_bindings: bool,
@@ -199,7 +205,12 @@ impl JobSpec {
 
     /// Whether the mapping of a program binds its ranks, which the host does not know of.
     pub fn is_bound_by_mapping(&self) -> bool {
-        self.apps.iter().any(|app| matches!(app.mapping.bind_to, Some(BindTo::Object(_))))
+        self.apps.iter().any(|app| app.mapping.bound_to().is_some())
+    }
+
+    /// Whether the host would start the ranks without the CPUs that they are to have.
+    pub fn is_bound_by_us(&self) -> bool {
+        matches!(self.affinity, Affinity::Planned(_)) || self.is_bound_by_mapping()
     }
 
     /// Whether each rank is bound on its own, and not just to all of the node's CPUs.
@@ -231,6 +242,12 @@ impl JobSpec {
 }
 
 impl Rules {
+    /// Whether a rank that fails in this way ends the job for that alone.
+    pub fn is_fatal(&self, ending: Ending) -> bool {
+        let is_ignored = self.ignores_exit_codes && matches!(ending, Ending::Code(_));
+        self.ends_on_any_failure && !is_ignored
+    }
+
     /// The parent's time limit ends its children too.
     pub fn for_child(self) -> Self {
         Self { time_limit: None, ..self }

@@ -56,7 +56,7 @@ impl Node {
         if node.spec.serves_at_once {
             node.start_server(None, host)?;
         }
-        if job.is_bound_by_mapping() || job.is_bound() && node.spec.serves_at_once {
+        if job.is_bound_by_us() || job.is_bound() && node.spec.serves_at_once {
             if let (None, Some(xml)) = (&node.jobs.cores, &node.spec.topology) {
                 node.jobs.cores = Some(CoreMap::new(Machine::parse(xml)?.into(), &node.spec));
             }

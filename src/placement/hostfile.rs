@@ -18,19 +18,27 @@ pub fn read_list(list: &str, default_slots: Option<u32>) -> Result<Vec<HostSlots
 /// Reads lines such as `node1 slots=4  # comment`.
 pub fn read_file(text: &str) -> Result<Vec<HostSlots>> {
     let mut hosts = Vec::new();
-    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
-        for part in line.split('\r') {
-            hosts.extend(read_line(part).with_context(|| format!("line {number}"))?);
-        }
+    for (number, line) in lines(text) {
+        hosts.extend(read_line(&line).with_context(|| format!("line {number}"))?);
         ensure!(hosts.len() <= MAX_HOSTS, "it names more than {MAX_HOSTS} hosts");
     }
     ensure!(!hosts.is_empty(), "it names no host");
     Ok(merged(hosts))
 }
 
+/// The lines of a host or rank file that say anything, with their numbers, and without comments or
+/// spaces around `=`.
+pub fn lines(text: &str) -> impl Iterator<Item = (u32, String)> {
+    let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
+    let parts = lines.flat_map(|(number, line)| line.split('\r').map(move |part| (number, part)));
+    parts.filter_map(|(number, line)| {
+        let line = line.split('#').next()?.split("//").next()?;
+        let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
+        (!line.is_empty()).then_some((number, line))
+    })
+}
+
 fn read_line(line: &str) -> Result<Vec<HostSlots>> {
-    let line = line.split('#').next().unwrap_or_default().split("//").next().unwrap_or_default();
-    let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
     let mut words = line.split_whitespace();
     let Some(names) = words.next() else { return Ok(Vec::new()) };
     let (mut slots, mut max_slots) = (None, None);
@@ -41,17 +49,19 @@ fn read_line(line: &str) -> Result<Vec<HostSlots>> {
             _ => bail!("{word:?} is neither slots=N nor max_slots=N"),
         }
     }
-    read_list(names, slots.or(max_slots))
+    let hosts = read_list(names, slots.or(max_slots))?.into_iter();
+    Ok(hosts.map(|host| HostSlots { max_slots, ..host }).collect())
 }
 
 fn entry_of(entry: &str, default_slots: Option<u32>) -> Result<HostSlots> {
     let without_user = entry.rsplit('@').next().unwrap_or(entry);
-    let (name, slots) = match without_user.split_once(':') {
+    let is_address = without_user.parse::<std::net::Ipv6Addr>().is_ok();
+    let (name, slots) = match without_user.split_once(':').filter(|_| !is_address) {
         Some((name, "*" | "auto")) => (name, None),
         Some((name, count)) => (name, Some(slot_count(count)?)),
         None => (without_user, default_slots),
     };
-    Ok(HostSlots { name: name.to_owned(), slots })
+    Ok(HostSlots { name: name.to_owned(), slots, max_slots: None })
 }
 
 fn slot_count(text: &str) -> Result<u32> {

@@ -1,9 +1,14 @@
-//! Which node each rank runs on, as spawn and `mpiexec` ask for it. No file is read here.
+//! The node and the CPUs that each rank runs on, as spawn and `mpiexec` ask for it. No file is read here.
 #![forbid(unsafe_code)]
 
+mod candidates;
 pub mod hostfile;
+mod numbering;
 mod policies;
+pub mod rankfile;
 mod ranks;
+mod shares;
 
-pub use policies::Unimplemented;
-pub use ranks::{Candidate, Directory, Placement, Program, place};
+pub use candidates::{Candidate, Directory};
+pub use ranks::{Placement, Program, UsedNode, default_count, place};
+pub use shares::Shortage;

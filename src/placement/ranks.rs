@@ -1,249 +1,155 @@
-//! Places the ranks of some programs on the nodes that have free cores.
+//! Places the ranks of some programs on nodes, and on their CPUs where those are known.
 
-use std::collections::HashMap;
+use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::model::{App, HostSlots, Layout, MapBy, Mapping, RankBy};
+use super::candidates::{Candidate, Directory};
+use super::numbering;
+use super::rankfile::RankLine;
+use super::shares::{self, Share};
+use crate::machine::Binding;
+use crate::model::{App, Layout, MapBy, Mapping};
 
-/// PMIx numbers a node's ranks in 16 bits.
-const MAX_RANKS_PER_NODE: u32 = 1 << 16;
-
-/// A node that may get ranks.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Candidate {
-    /// All that it may be called. Messages use the first.
-    pub names: Vec<String>,
-    pub free_cores: u32,
-}
-
+#[derive(Clone, Copy)]
 pub struct Program<'a> {
-    /// `None` to fill every slot.
-    pub ranks: Option<u32>,
+    pub ranks: u32,
     pub mapping: &'a Mapping,
+    /// If it is mapped by a rank file, the lines of all the job's ranks.
+    pub rank_file: &'a [RankLine],
 }
 
 impl<'a> From<&'a App> for Program<'a> {
     fn from(app: &'a App) -> Self {
-        Self { ranks: Some(app.ranks.len()), mapping: &app.mapping }
+        Self { ranks: app.ranks.len(), mapping: &app.mapping, rank_file: &[] }
     }
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Placement {
-    /// The places among the candidates of the nodes that have ranks, ascending, and the cores that
-    /// those ranks take there.
-    pub nodes: Vec<(usize, u32)>,
+    /// The nodes that have ranks, in the order of the candidates.
+    pub nodes: Vec<UsedNode>,
     /// Its nodes are numbered as in `nodes`.
     pub layout: Layout,
-    pub ranks_of_programs: Vec<u32>,
     pub oversubscribed: bool,
 }
 
-/// Finds candidates by the names that people give.
-pub struct Directory(HashMap<String, Vec<usize>>);
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct UsedNode {
+    /// Among the candidates.
+    pub place: usize,
+    /// How many its ranks ask for.
+    pub cpus: u32,
+    /// In pieces, which nodes that are alike share.
+    bindings: Vec<Rc<[Binding]>>,
+}
 
-impl Directory {
-    pub fn of(candidates: &[Candidate]) -> Self {
-        let mut places = HashMap::<_, Vec<_>>::new();
-        for (place, candidate) in candidates.iter().enumerate() {
-            for name in &candidate.names {
-                let known = places.entry(short_name(name)).or_default();
-                if known.last() != Some(&place) {
-                    known.push(place);
-                }
-            }
-        }
-        Self(places)
-    }
-
-    /// Several where brokers share a machine.
-    pub fn places_of(&self, host: &str) -> &[usize] {
-        self.0.get(&short_name(host)).map_or(&[], Vec::as_slice)
-    }
-
-    pub fn first_unknown<'a>(&self, mapping: &'a Mapping) -> Option<&'a str> {
-        let mut names = mapping.hosts.iter().chain(&mapping.added_hosts).map(|host| &*host.name);
-        names.find(|name| self.places_of(name).is_empty())
+impl UsedNode {
+    /// Of its ranks in ascending order, if its cores are known.
+    pub fn bindings(&self) -> impl Iterator<Item = &Binding> {
+        self.bindings.iter().flat_map(|piece| piece.iter())
     }
 }
 
-fn short_name(host: &str) -> String {
-    match host.parse::<std::net::IpAddr>() {
-        Ok(_) => host.to_owned(),
-        Err(_) => host.split('.').next().unwrap_or(host).to_lowercase(),
+/// How many ranks mpirun starts when it is given no number.
+pub fn default_count(mapping: &Mapping, candidates: &[Candidate]) -> u32 {
+    if mapping.map_by == MapBy::PeList {
+        return mapping.pe_list.len() as u32;
     }
-}
-
-/// One program's ranks on one node.
-struct Share {
-    place: usize,
-    slots: u32,
-    ranks: u32,
+    let shares = shares::open(mapping, candidates, &Directory::of(candidates), 0);
+    let sum = |count: &dyn Fn(&Share, &Candidate) -> u32| {
+        shares
+            .iter()
+            .map(|share| count(share, &candidates[share.place]))
+            .fold(0, u32::saturating_add)
+    };
+    let with_cpus = |share: &Share, node: &Candidate| match (&node.cores, mapping.cpus_per_rank()) {
+        (Some(cores), each @ 2..) => cores.count(mapping.cpu_kind()) / each,
+        _ => share.slots,
+    };
+    match mapping.map_by.is_per_resource() {
+        true => sum(&|_, node| shares::per_node(mapping, node).unwrap_or(0)),
+        false => sum(&with_cpus).min(sum(&|share, _| share.slots)).max(1),
+    }
 }
 
 /// Programs that name no hosts take the candidates in turn from the one at `first`.
 pub fn place(programs: &[Program], candidates: &[Candidate], first: usize) -> Result<Placement> {
-    let directory = Directory::of(candidates);
-    let mut taken = vec![0u32; candidates.len()];
-    let (mut blocks, mut ranks_of_programs, mut oversubscribed) = (Vec::new(), Vec::new(), false);
-    for &Program { ranks, mapping } in programs {
+    let (directory, mut left) = (Directory::of(candidates), candidates.to_vec());
+    let mut used: Vec<_> =
+        (0..left.len()).map(|place| UsedNode { place, ..UsedNode::default() }).collect();
+    let (mut runs, mut first_rank, mut oversubscribed) = (Vec::new(), 0, false);
+    for &Program { ranks, mapping, rank_file } in programs {
         if let Some(host) = directory.first_unknown(mapping) {
             bail!("there is no host {host}");
         }
-        let each = mapping.cores_per_rank();
-        let free = |place: usize| candidates[place].free_cores.saturating_sub(taken[place]);
-        let mut shares = shares(mapping, &directory, candidates.len(), first, free);
-        share_out(&mut shares, ranks, mapping, |place| &candidates[place].names)?;
-        shares.retain(|share| share.ranks > 0);
-        for share in &shares {
-            taken[share.place] =
-                taken[share.place].saturating_add(share.ranks.saturating_mul(each));
-            oversubscribed |= taken[share.place] > candidates[share.place].free_cores;
+        let mut shares = shares::open(mapping, &left, &directory, first);
+        if mapping.map_by == MapBy::RankFile {
+            let lines = (first_rank..first_rank + ranks).map(|rank| {
+                let line = rank_file.get(rank as usize).context("the rank file lacks it");
+                let share = line
+                    .and_then(|line| share_of(line, mapping, &mut shares, &directory, &mut left));
+                share.with_context(|| format!("rank {rank}"))
+            });
+            shares = lines.collect::<Result<_>>()?;
+            runs.extend(shares.iter().map(|share| (share.place, 1)));
+        } else {
+            shares::fill(&mut shares, ranks, mapping, &mut left)?;
+            shares.retain(|share| share.ranks > 0);
+            runs.extend(numbering::runs(&shares, mapping));
         }
-        ranks_of_programs.push(shares.iter().map(|share| share.ranks).sum());
-        let by_node =
-            mapping.rank_by.map_or(mapping.map_by == MapBy::Node, |by| by == RankBy::Node);
-        number_ranks(&shares, by_node, &mut blocks);
+        for Share { place, ranks, bindings, .. } in shares {
+            let slots = ranks.saturating_mul(shares::slots_per_rank(mapping, &left[place]));
+            oversubscribed |= slots > left[place].slots;
+            left[place].slots = left[place].slots.saturating_sub(slots);
+            used[place].cpus =
+                used[place].cpus.saturating_add(ranks.saturating_mul(mapping.cpus_per_rank()));
+            used[place].bindings.push(bindings);
+        }
+        first_rank += ranks;
     }
-    let nodes: Vec<_> = taken.into_iter().enumerate().filter(|&(_, cores)| cores > 0).collect();
-    let mut taskmap: Vec<[u32; 4]> = Vec::new();
-    for (place, ranks) in blocks {
-        let node = nodes.partition_point(|&(used, _)| used < place) as u32;
-        add_to_taskmap(&mut taskmap, node, ranks);
-    }
-    let layout = Layout::try_from(with_repeats(taskmap)).context("there is no slot for a rank")?;
-    Ok(Placement { nodes, layout, ranks_of_programs, oversubscribed })
+    used.retain(|node| node.cpus > 0);
+    let index = |place| used.partition_point(|node| node.place < place) as u32;
+    let taskmap = numbering::taskmap(runs.into_iter().map(|(place, ranks)| (index(place), ranks)));
+    let layout = Layout::try_from(taskmap).context("there is no slot for a rank")?;
+    Ok(Placement { nodes: used, layout, oversubscribed })
 }
 
-fn shares(
+/// The share of a single rank of a rank file, which takes a slot from one of the `open` ones.
+fn share_of(
+    line: &RankLine,
     mapping: &Mapping,
+    open: &mut [Share],
     directory: &Directory,
-    count: usize,
-    first: usize,
-    free: impl Fn(usize) -> u32,
-) -> Vec<Share> {
-    let (mut shares, mut seen) = (Vec::new(), vec![false; count]);
-    let mut add = |place: usize, limit: Option<u32>| {
-        let slots = (free(place) / mapping.cores_per_rank()).min(limit.unwrap_or(u32::MAX));
-        if !std::mem::replace(&mut seen[place], true) {
-            shares.push(Share { place, slots, ranks: 0 });
-        }
-    };
-    for HostSlots { name, slots } in mapping.hosts.iter().chain(&mapping.added_hosts) {
-        let limit = slots.map(|slots| slots / mapping.cores_per_rank());
-        directory.places_of(name).iter().for_each(|&place| add(place, limit));
-    }
-    if mapping.hosts.is_empty() {
-        (first..count).chain(0..first.min(count)).for_each(|place| add(place, None));
-    }
-    shares
-}
-
-fn share_out<'a>(
-    shares: &mut [Share],
-    ranks: Option<u32>,
-    mapping: &Mapping,
-    names: impl Fn(usize) -> &'a Vec<String>,
-) -> Result<()> {
-    let oversubscribe = mapping.oversubscribe == Some(true);
-    let mut per_node_limit = None;
-    if let MapBy::PerResource { ranks: each, objects_per_node, .. } = mapping.map_by {
-        let per_node = *per_node_limit.insert(each.saturating_mul(objects_per_node));
-        if let Some(small) = shares.iter().find(|share| share.slots < per_node)
-            && ranks.is_none()
-            && !oversubscribe
-        {
-            let host = names(small.place).join(" or ");
-            bail!(
-                "{per_node} ranks are to run on each node, and {host} has room for {}",
-                small.slots
-            );
-        }
-        for share in shares.iter_mut() {
-            share.slots = if oversubscribe { per_node } else { share.slots.min(per_node) };
-        }
-    }
-    let slots = shares.iter().map(|share| share.slots).fold(0, u32::saturating_add);
-    let wanted = ranks.unwrap_or(slots);
-    if wanted > slots && (!oversubscribe || per_node_limit.is_some() || shares.is_empty()) {
-        bail!("{}", shortage(wanted, slots, mapping, per_node_limit));
-    }
-    if mapping.map_by == MapBy::Node || mapping.span {
-        deal_evenly(shares, wanted.min(slots), |share| share.slots);
-    } else {
-        let mut left = wanted.min(slots);
-        for share in shares.iter_mut() {
-            share.ranks = left.min(share.slots);
-            left -= share.ranks;
-        }
-    }
-    deal_evenly(shares, wanted.saturating_sub(slots), |_| u32::MAX);
-    let most = shares.iter().map(|share| share.ranks).max().unwrap_or(0);
-    ensure!(most <= MAX_RANKS_PER_NODE, "PMIx cannot number {most} ranks on one node");
-    Ok(())
-}
-
-fn shortage(wanted: u32, slots: u32, mapping: &Mapping, per_node: Option<u32>) -> String {
-    let mut text = format!("{wanted} rank{}", if wanted == 1 { "" } else { "s" });
-    if let Some(cores) = mapping.cores_per_rank {
-        text += &format!(" of {cores} cores");
-    }
-    if let Some(per_node) = per_node {
-        text += &format!(", {per_node} to a node,");
-    }
-    let place = if mapping.hosts.is_empty() { "" } else { " on the hosts named" };
-    format!("{text} cannot fit, as there is room for {slots}{place}")
-}
-
-/// Adds `count` ranks as if one to each node in turn, while it has fewer than its `limit`.
-fn deal_evenly(shares: &mut [Share], mut count: u32, limit: impl Fn(&Share) -> u32) {
-    while count > 0 {
-        let open = shares.iter().filter(|share| share.ranks < limit(share)).count() as u32;
-        let each = (count / open.max(1)).max(1);
-        for share in shares.iter_mut() {
-            let added = each.min(count).min(limit(share).saturating_sub(share.ranks));
-            (share.ranks, count) = (share.ranks + added, count - added);
-        }
-    }
-}
-
-/// Appends runs of consecutive ranks, each with its node's place.
-fn number_ranks(shares: &[Share], by_node: bool, runs: &mut Vec<(usize, u32)>) {
-    if !by_node {
-        return runs.extend(shares.iter().map(|share| (share.place, share.ranks)));
-    }
-    for turn in 0..shares.iter().map(|share| share.ranks).max().unwrap_or(0) {
-        runs.extend(shares.iter().filter(|share| turn < share.ranks).map(|share| (share.place, 1)));
-    }
-}
-
-fn add_to_taskmap(taskmap: &mut Vec<[u32; 4]>, node: u32, ranks: u32) {
-    match taskmap.last_mut() {
-        Some([first, 1, each, _]) if *first == node => *each += ranks,
-        Some([first, nodes, each, _]) if *first + *nodes == node && *each == ranks => *nodes += 1,
-        _ => taskmap.push([node, 1, ranks, 1]),
-    }
-}
-
-fn with_repeats(taskmap: Vec<[u32; 4]>) -> Vec<[u32; 4]> {
-    let alike = taskmap.chunk_by(|a, b| a == b);
-    alike.map(|run| [run[0][0], run[0][1], run[0][2], run.len() as u32]).collect()
+    nodes: &mut [Candidate],
+) -> Result<Share> {
+    let (places, host) = (directory.places_of(&line.host), &line.host);
+    let of_host = open.iter_mut().find(|share| places.contains(&share.place));
+    let of_host =
+        of_host.with_context(|| format!("{host} is not one of the hosts that can be used here"))?;
+    of_host.ranks += 1;
+    ensure!(
+        of_host.ranks <= of_host.slots || mapping.oversubscribe == Some(true),
+        "{host} has room for {}",
+        of_host.slots
+    );
+    let cores = nodes[of_host.place].cores.as_mut().context("its node's topology is not known")?;
+    let binding = cores.take_slots(&line.slots, mapping).with_context(|| format!("on {host}"))?;
+    Ok(Share::of_one(of_host.place, binding))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::machine::{Cores, Machine};
+    use crate::model::IdSet;
     use crate::placement::hostfile::read_list;
 
     /// Each program is its ranks, its map-by and its hosts. Gives the node of each rank.
     fn placed(free: &[u32], programs: &[(Option<u32>, &str, &str)]) -> Result<String> {
         let candidates: Vec<_> = ('a'..)
             .zip(free)
-            .map(|(name, &free_cores)| Candidate {
-                names: vec![format!("{name}.site")],
-                free_cores,
-            })
+            .map(|(name, &free_cores)| Candidate::counted(vec![format!("{name}.site")], free_cores))
             .collect();
         let mappings = programs.iter().map(|(_, map_by, hosts)| {
             let mut mapping = Mapping { hosts: read_list(hosts, None)?, ..Mapping::default() };
@@ -251,11 +157,16 @@ mod tests {
         });
         let mappings: Vec<_> = mappings.collect::<Result<_>>()?;
         let programs = programs.iter().zip(&mappings);
-        let programs: Vec<_> =
-            programs.map(|(&(ranks, ..), mapping)| Program { ranks, mapping }).collect();
+        let programs: Vec<_> = programs
+            .map(|(&(ranks, ..), mapping)| Program {
+                ranks: ranks.unwrap_or(default_count(mapping, &candidates)),
+                mapping,
+                rank_file: &[],
+            })
+            .collect();
         let Placement { nodes, layout, .. } = place(&programs, &candidates, 0)?;
         let name =
-            |rank| &candidates[nodes[layout.node_of(rank).unwrap() as usize].0].names[0][..1];
+            |rank| &candidates[nodes[layout.node_of(rank).unwrap() as usize].place].names[0][..1];
         Ok((0..layout.size()).map(name).collect())
     }
 
@@ -279,7 +190,7 @@ mod tests {
 
     #[test]
     fn each_program_has_its_own_hints_and_gets_what_the_earlier_ones_have_left() {
-        let programs = [(Some(1), "slot", "b"), (Some(3), "node", ""), (None, "slot", "")];
+        let programs = [(Some(1), "slot", "b"), (Some(3), "node", ""), (Some(2), "slot", "")];
         assert_eq!(placed(&[2, 2, 2], &programs).unwrap(), "babcac");
     }
 
@@ -289,7 +200,7 @@ mod tests {
             (Some(5), "slot", "", "5 ranks cannot fit, as there is room for 4"),
             (Some(3), "ppr:1:node:OVERSUBSCRIBE", "", "3 ranks, 1 to a node, cannot fit"),
             (Some(1), "slot:PE=3", "a", "1 rank of 3 cores cannot fit, as there is room for 0 on"),
-            (None, "ppr:3:node", "", "3 ranks are to run on each node, and a.site has room for 2"),
+            (None, "ppr:3:node", "", "6 ranks, 3 to a node, cannot fit, as there is room for 4"),
             (Some(1), "slot", "z", "there is no host z"),
             (Some(2_000_000_000), "node:OVERSUBSCRIBE", "", "PMIx cannot number"),
         ] {
@@ -300,10 +211,16 @@ mod tests {
 
     #[test]
     fn a_regular_placement_of_a_million_ranks_is_one_block() {
-        let candidates = vec![Candidate { names: Vec::new(), free_cores: 100 }; 10_000];
-        for map_by in [MapBy::Slot, MapBy::Node] {
+        let candidates = vec![Candidate::counted(Vec::new(), 100); 10_000];
+        let cores = Some(Cores::new(&Machine::flat(100), &IdSet::below(100), None));
+        let known = vec![Candidate { cores, ..candidates[0].clone() }; 10_000];
+        for (map_by, candidates) in
+            [(MapBy::Slot, &candidates), (MapBy::Node, &candidates), (MapBy::Node, &known)]
+        {
             let mapping = &Mapping { map_by, ..Mapping::default() };
-            let placement = place(&[Program { ranks: None, mapping }], &candidates, 0).unwrap();
+            let placement =
+                place(&[Program { ranks: 1_000_000, mapping, rank_file: &[] }], candidates, 0)
+                    .unwrap();
             assert_eq!(Vec::<[u32; 4]>::from(placement.layout).len(), 1);
         }
     }

@@ -23,3 +23,4 @@ pub use inbox::{Upcall, collect as collect_upcalls, open as open_inbox, post};
 pub use library::Library;
 pub use port::{Connection, Port};
 pub use server::Server;
+pub use topology::Topology;

@@ -38,7 +38,7 @@ pub fn complete(spawn: &mut Spawn, job: &JobSpec, cores: &CoreMap) -> Result<()>
         let hosts = mapping.hosts.iter_mut().chain(&mut mapping.added_hosts);
         hosts.filter(|host| host.is_localhost()).for_each(|host| host.name = job.host().to_owned());
         mapping.count_objects(|kind| cores.count(kind));
-        if mapping.cores_per_rank.is_some() || job.is_bound() {
+        if mapping.cpus_per_rank.is_some() || job.is_bound() {
             mapping.bind_to.get_or_insert(BindTo::Object(Object::Core));
         }
     }

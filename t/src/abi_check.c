@@ -20,6 +20,11 @@ SAME (SHELL_WARN);
 SAME (SHELL_NOTICE);
 SAME (SHELL_DEBUG);
 SAME (KVS_WAITCREATE);
+SAME (JOB_NOVALIDATE);
+SAME (MSGTYPE_REQUEST);
+
+_Static_assert (sizeof (struct abi_match) == sizeof (struct flux_match)
+                && offsetof (struct abi_match, matchtag) == offsetof (struct flux_match, matchtag), "match");
 
 #define SAME_PLACE(type, member) \
     _Static_assert (offsetof (struct abi_##type, member) == offsetof (flux_##type##_t, member) \

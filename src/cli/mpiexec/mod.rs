@@ -1,25 +1,29 @@
 //! `flux-pmix mpiexec`: runs an mpirun command line, as a Flux job or on this machine.
 
-mod defaults;
+mod display;
 pub mod flags;
-mod output;
+mod hosts;
+mod instance;
+mod invocation;
+mod job;
+mod parameters;
 mod parse;
+mod place;
+mod streams;
+mod supervisor;
+mod this_machine;
 mod under_flux;
 
-use std::env;
 use std::ffi::OsString;
+use std::process::Command;
 
-use anyhow::{Result, anyhow};
-use flux_pmix_libpmix::locate;
-use nix::unistd::gethostname;
+use anyhow::{Context, Result, anyhow};
+use flux_pmix_libpmix::{locate, parse_version};
 
-use crate::flux::formats::resource_request::Pool;
-use crate::local;
-use crate::machine::binding::count_on_this_machine;
-use crate::model::{Object, Variables};
-use crate::placement::Candidate;
-use crate::process::cpus::own_cpus;
-use parse::{Invocation, Parsed};
+use crate::flux::formats::resource_set::ResourceSet;
+use crate::model::Variables;
+use instance::Instance;
+use parse::Parsed;
 
 pub fn run(words: Vec<OsString>) -> Result<u8> {
     let text = |word: OsString| {
@@ -31,18 +35,41 @@ pub fn run(words: Vec<OsString>) -> Result<u8> {
     let mut invocation = match parse::parse(words, &environment)? {
         Parsed::Run(invocation) => invocation,
         Parsed::Help => return print_help(),
-        Parsed::Version => {
-            let version = env!("CARGO_PKG_VERSION");
-            println!("mpiexec (flux-pmix) {version}\n\nIt takes the flags of Open MPI 5's mpirun.");
-            return Ok(0);
-        }
+        Parsed::Version => return print_version(&environment),
     };
+    parameters::apply(&mut invocation, &environment)?;
     environment.extend(invocation.variables.clone());
-    if environment.contains_key("FLUX_URI") {
-        under_flux::run(&mut invocation, environment)
-    } else {
-        on_this_machine(&mut invocation, &environment)
+    if !environment.contains_key("FLUX_URI") {
+        return this_machine::run(&mut invocation, &environment);
     }
+    let instance = Instance::open(&environment)?;
+    match &instance.enclosing_job {
+        // A guest can start nothing on the other nodes of its job.
+        Some((_, resources)) if !instance.is_owner && !invocation.waits_for_scheduler => {
+            let run = this_machine::run(&mut invocation, &environment);
+            match ResourceSet::read(resources)?.nodes.len() {
+                1 => run,
+                _ => run.context("in a guest's plain job, mpiexec has this node alone; to use all, start it with flux batch"),
+            }
+        }
+        _ => under_flux::run(&instance, &mut invocation, environment),
+    }
+}
+
+/// Build scripts choose their flags by the first line, and ours are those of Open MPI 5.
+fn print_version(environment: &Variables) -> Result<u8> {
+    let asked = locate::open_mpi(environment)
+        .and_then(|info| Command::new(info).arg("--version").output().ok());
+    let version = asked.and_then(|output| {
+        parse_version(&String::from_utf8_lossy(&output.stdout).replace(" v", " "))
+    });
+    let (major, minor, patch) = version.filter(|&(major, ..)| major >= 5).unwrap_or((5, 0, 0));
+    println!("mpirun (Open MPI) {major}.{minor}.{patch}\n");
+    println!(
+        "This is the mpiexec of flux-pmix {}, which takes that mpirun's flags.",
+        env!("CARGO_PKG_VERSION")
+    );
+    Ok(0)
 }
 
 fn print_help() -> Result<u8> {
@@ -51,29 +78,4 @@ fn print_help() -> Result<u8> {
     flags::described(clap::Command::new("mpiexec").override_usage(usage).after_help(notes))
         .print_help()?;
     Ok(0)
-}
-
-fn on_this_machine(invocation: &mut Invocation, environment: &Variables) -> Result<u8> {
-    let (host, cpus) = (gethostname()?.to_string_lossy().into_owned(), own_cpus()?);
-    let free_cores = count_on_this_machine(Object::Core, &cpus);
-    let machine = vec![Candidate { names: vec![host.clone()], free_cores }];
-    let pool = Pool { brokers: vec![0], eventually: machine.clone(), now: machine };
-    let placed = invocation.place(&pool, &host, &cpus, environment)?;
-    for (name, value) in &invocation.variables {
-        // SAFETY: this command has no other thread yet.
-        unsafe { env::set_var(name, value) };
-    }
-    let ranks = placed.placement.layout.size();
-    let options = placed.pmix_options.iter().map(|(key, value)| format!("pmix.{key}={value}"));
-    let launch = local::Launch {
-        nodes: 1,
-        ranks: Some(ranks),
-        options: options.collect(),
-        label_io: invocation.output.needs_labels(),
-        command: Vec::new(),
-        apps: placed.apps,
-        rules: placed.rules,
-        stdin: invocation.stdin,
-    };
-    invocation.output.around(ranks, || local::launch(launch))
 }

@@ -1,50 +1,23 @@
-//! An mpirun command line as plain data.
+//! Reads an mpirun command line by the table of its flags.
 
 use std::collections::VecDeque;
 use std::fs;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::flags::{self, Flag};
-use super::output::OutputOptions;
-use crate::model::{HostSlots, Mapping, Rank, Variables};
-use crate::placement::{Unimplemented, hostfile};
+use super::invocation::{Invocation, ProgramLine, read_signals};
+use crate::model::{HostSlots, MapBy, Variables};
+use crate::placement::hostfile;
+use crate::process::output_writer::{Files, Label};
+
+/// mpirun ends its job at the next write after these to a pipe that nobody reads.
+const CLOSED_WRITES: u32 = 10;
 
 pub enum Parsed {
     Run(Box<Invocation>),
     Help,
     Version,
-}
-
-#[derive(Debug, Default, PartialEq)]
-pub struct Invocation {
-    pub programs: Vec<ProgramLine>,
-    /// MCA parameters, which hold for all programs.
-    pub variables: Variables,
-    pub stdin: Option<Rank>,
-    pub output: OutputOptions,
-    pub timeout: Option<Duration>,
-    pub fault_tolerant: bool,
-    pub use_hwthreads: bool,
-    pub report_bindings: bool,
-    pub reports_states: bool,
-    pub reports_stacks: bool,
-}
-
-/// What stands between two colons.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct ProgramLine {
-    pub ranks: Option<u32>,
-    pub argv: Vec<String>,
-    pub mapping: Mapping,
-    /// Whether `--map-by` has named a policy, and not just modifiers.
-    pub is_mapped: bool,
-    pub variables: Variables,
-    pub cwd: Option<String>,
-    pub path: Option<String>,
-    pub pset: Option<String>,
-    host_file: Vec<HostSlots>,
 }
 
 struct Parser<'a> {
@@ -54,10 +27,11 @@ struct Parser<'a> {
 }
 
 pub fn parse(words: Vec<String>, environment: &Variables) -> Result<Parsed> {
-    let invocation = Invocation { stdin: Some(0), ..Invocation::default() };
+    let mut invocation = Invocation { stdin: Some(0), ..Invocation::default() };
+    invocation.output.closed_writes = CLOSED_WRITES;
     let mut parser = Parser { invocation, environment, in_app_file: false };
     if let Some(seconds) = environment.get("MPIEXEC_TIMEOUT").filter(|text| !text.is_empty()) {
-        parser.invocation.timeout = timeout(seconds).context("MPIEXEC_TIMEOUT")?;
+        parser.invocation.runtime.read(&format!("timeout={seconds}")).context("MPIEXEC_TIMEOUT")?;
     }
     if let Some(other) = parser.read_programs(words, ProgramLine::default())? {
         return Ok(other);
@@ -95,11 +69,18 @@ impl Parser<'_> {
                     format!("{word} is not a flag that this mpiexec knows; see --help")
                 })?;
                 if let Flag::Refused(way) = spec.flag {
-                    bail!("{word} is not supported; the way under Flux is: {way}");
+                    bail!("{word} is not supported; the way here is: {way}");
                 }
                 let mut values = Vec::from_iter(attached.map(str::to_owned));
                 ensure!(values.len() <= spec.values.len(), "{word} takes no value");
                 while values.len() < spec.values.len() {
+                    // Hydra also takes `-genv NAME=VALUE`.
+                    if let (Flag::SetVariable { .. }, [first]) = (spec.flag, &values[..])
+                        && let Some((name, value)) = first.split_once('=')
+                    {
+                        values = vec![name.to_owned(), value.to_owned()];
+                        break;
+                    }
                     let needs = || format!("{word} needs {}", spec.values.join(" "));
                     values.push(words.pop_front().with_context(needs)?);
                 }
@@ -148,8 +129,21 @@ impl Parser<'_> {
                     Some(value.parse().context("it is not a number of ranks")?).filter(|&n| n > 0)
             }
             Flag::Host => line.mapping.hosts.extend(hostfile::read_list(value, Some(1))?),
-            Flag::HostFile => {
-                line.host_file = hostfile::read_file(&String::from_utf8_lossy(&fs::read(value)?))?
+            Flag::WholeHosts => line.mapping.hosts.extend(hostfile::read_list(value, None)?),
+            Flag::HostFile => line.host_file = read_host_file(value)?,
+            Flag::DefaultHostFile => job.default_host_file = Some(value.to_owned()),
+            Flag::RankFile => {
+                (line.is_mapped, line.mapping.map_by) = (true, MapBy::RankFile);
+                line.mapping.file = Some(value.to_owned());
+            }
+            Flag::SetVariable { for_all } => {
+                let variables = if for_all { &mut job.variables } else { &mut line.own_variables };
+                variables.insert(values[0].clone(), value.to_owned());
+            }
+            Flag::ExportList => {
+                return value
+                    .split(',')
+                    .try_for_each(|name| self.apply(Flag::Export, &[name.to_owned()], line));
             }
             Flag::Export => match value.split_once('=') {
                 Some((name, value)) => _ = line.variables.insert(name.to_owned(), value.to_owned()),
@@ -164,21 +158,31 @@ impl Parser<'_> {
                 _ = job.variables.insert(format!("{prefix}{}", values[0]), value.to_owned())
             }
             Flag::MapBy(pattern) => line.map_by(&filled(pattern))?,
-            Flag::RankBy => implemented(line.mapping.read_rank_by(value)?)?,
-            Flag::BindTo(pattern) => implemented(line.mapping.read_bind_to(&filled(pattern))?)?,
-            Flag::UseHwThreads => job.use_hwthreads = true,
-            Flag::ReportBindings => job.report_bindings = true,
-            Flag::ReportStates => job.reports_states = true,
-            Flag::ReportStacks => job.reports_stacks = true,
+            Flag::Parameter(name) => {
+                _ = job.variables.insert(format!("OMPI_MCA_{name}"), value.to_owned())
+            }
+            Flag::Tune => job.tune_files.extend(value.split(',').map(str::to_owned)),
+            Flag::Preload => line.preloads.extend(value.split(',').map(Into::into)),
+            Flag::RankBy => line.mapping.read_rank_by(value)?,
+            Flag::BindTo(pattern) => line.mapping.read_bind_to(&filled(pattern))?,
+            Flag::UseHwThreads => {
+                (job.counts_hwthreads, line.mapping.uses_hwthreads) = (true, true)
+            }
+            Flag::Display(pattern) => job.display.read(&filled(pattern))?,
+            Flag::RuntimeOption(pattern) => job.runtime.read(&filled(pattern))?,
+            Flag::ForwardSignals => job.forwarded_signals = Some(read_signals(value)?),
+            Flag::WaitForScheduler => job.waits_for_scheduler = true,
+            Flag::Queue => job.queue = Some(value.to_owned()),
             Flag::Stdin if value.eq_ignore_ascii_case("none") => job.stdin = None,
-            Flag::Stdin => job.stdin = Some(value.parse().context("use a rank, or none")?),
-            Flag::Output("file={}") => job.output.file = Some(value.into()),
+            Flag::Stdin => job.stdin = Some(value.parse().context("use one rank, or none")?),
+            Flag::OutputFile => job.output.files = Some(Files::Named(value.into())),
+            Flag::OutputDirectory => job.output.files = Some(Files::InDirectory(value.into())),
+            Flag::PrependRank => job.output.label = Some(Label::Hydra),
             Flag::Output(pattern) => job.output.read(&filled(pattern))?,
-            Flag::Timeout => job.timeout = timeout(value)?,
             Flag::WithFaultTolerance => {
-                job.fault_tolerant = match value.to_lowercase().as_str() {
-                    "ulfm" | "mpi" | "yes" | "true" | "1" => true,
-                    "no" | "false" | "0" => false,
+                job.runtime.fault_tolerant = match value.to_lowercase().as_str() {
+                    "ulfm" | "mpi" | "yes" | "true" | "1" => Some(true),
+                    "no" | "false" | "0" => Some(false),
                     _ => bail!("use ulfm or no"),
                 }
             }
@@ -188,28 +192,22 @@ impl Parser<'_> {
     }
 }
 
-pub fn implemented(unimplemented: Unimplemented) -> Result<()> {
-    ensure!(unimplemented.is_empty(), "{} is not supported", unimplemented.join(" and "));
-    Ok(())
+/// A file that a user has typed, in which a stray byte can only be in a comment or a wrong name.
+pub fn read_text(path: impl AsRef<std::path::Path>) -> std::io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned())
 }
 
-fn timeout(seconds: &str) -> Result<Option<Duration>> {
-    let limit =
-        seconds.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    Ok(Some(limit.context("it is not a number of seconds")?).filter(|limit| !limit.is_zero()))
+pub fn read_host_file(path: &str) -> Result<Vec<HostSlots>> {
+    hostfile::read_file(&read_text(path)?)
 }
 
 impl ProgramLine {
-    pub fn map_by(&mut self, text: &str) -> Result<()> {
-        self.is_mapped |= !text.starts_with(':');
-        implemented(self.mapping.read_map_by(text)?)
-    }
-
     /// As under mpirun, the first program's variables and policies hold for the later ones too.
     fn handed_on(&self) -> Self {
         let mut line =
             Self { ranks: None, argv: Vec::new(), cwd: None, pset: None, ..self.clone() };
         line.mapping.hosts.clear();
+        line.own_variables.clear();
         line
     }
 
@@ -225,8 +223,6 @@ impl ProgramLine {
 
 #[cfg(test)]
 mod tests {
-    use crate::model::mapping::MapBy;
-
     use super::*;
 
     fn parsed(line: &str) -> Result<Invocation> {
@@ -243,6 +239,7 @@ mod tests {
         for line in [
             "--np=4 -npernode 2 -H a,a app -n 3",
             "-c 4 -N2 -host a -host A --allow-run-as-root -- app -n 3",
+            "-n 4 -ppn 2 -hosts a:2 -genvall app -n 3",
             "-n4 --ppr 2:node --host=a:2 app -n 3",
         ] {
             assert_eq!(parsed(line).unwrap(), usual, "{line}");
@@ -258,10 +255,27 @@ mod tests {
     }
 
     #[test]
+    fn hydras_variables_are_for_all_programs_or_for_one() {
+        let invocation = parsed("-genv A 1=2 -genv B=3 -n 1 -env C 4 a : -n 1 b").unwrap();
+        assert_eq!(
+            invocation.variables,
+            [("A".into(), "1=2".into()), ("B".into(), "3".into())].into()
+        );
+        let own: Vec<_> = invocation.programs.iter().map(|line| line.own_variables.len()).collect();
+        assert_eq!(own, [1, 0]);
+    }
+
+    #[test]
     fn a_fault_is_refused_by_name() {
         for (line, expected) in [
             ("--no-such app", "--no-such is not a flag"),
-            ("--rankfile f app", "--rankfile is not supported; the way under Flux is"),
+            ("--xterm 0 app", "--xterm is not supported; the way here is"),
+            (
+                "--runtime-options autorestart app",
+                "--runtime-options autorestart: autorestart is not supported",
+            ),
+            ("--forward-signals KILL app", "--forward-signals KILL: KILL is no signal that can"),
+            ("--output xml app", "--output xml: xml is not supported"),
             ("-n many app", "-n many: it is not a number"),
             ("--mca btl", "--mca needs KEY VALUE"),
             ("--map-by seq app", "--map-by seq: seq is not supported"),

@@ -1,29 +1,30 @@
-//! An mpirun command line as one Flux job. `flux job attach` carries its input and output.
+//! An mpirun command line as one Flux job.
 
-use std::io::{self, IsTerminal, Write};
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::time::Duration;
-use std::{env, thread};
+use std::collections::HashMap;
+use std::env;
 
-use anyhow::{Context, Result};
-use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{SysconfVar, sysconf};
+use anyhow::{Context, Result, ensure};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::getuid;
 use serde_json::{Value, json};
 
-use super::parse::Invocation;
+use super::instance::{Instance, Resources};
+use super::invocation::Invocation;
+use super::job::Job;
+use super::place::{self, Placed};
+use super::supervisor::Supervisor;
+use super::{hosts, streams};
 use crate::cli::install::Installation;
-use crate::cli::running_job::STATE_RUN;
-use crate::flux::api::broker::{ANY_BROKER, Broker, DEFAULT_URGENCY, job_name};
-use crate::flux::formats::events::fatal_exception;
-use crate::flux::formats::plan::{self, Plan};
-use crate::flux::formats::resource_request::Pool;
-use crate::local::signals::{self, Reaction};
-use crate::model::{Ending, IdSet, JobId, Variables};
-
-/// A job that has no resources by then is said to wait.
-const PROMPT_START: Duration = Duration::from_secs(1);
+use crate::flux::api::broker::{ANY_BROKER, DEFAULT_URGENCY};
+use crate::flux::formats::bypass;
+use crate::flux::formats::forwarding::Forwarding;
+use crate::flux::formats::plan::{self, NodeBindings, Plan};
+use crate::flux::formats::resource_request::{Pool, ResourceRequest};
+use crate::model::{IdSet, MapBy, Object, Variables};
+use crate::placement::{Program, UsedNode};
+use crate::process::node_lock::NodeLock;
+use crate::process::output_writer::OutputWriter;
 
 /// The plugin replaces this with each rank's program, so no rank runs without it.
 const WITHOUT_PLUGIN: [&str; 3] = [
@@ -32,56 +33,188 @@ const WITHOUT_PLUGIN: [&str; 3] = [
     "echo 'mpiexec: Flux does not find the PMIx plugin; run flux-pmix doctor' >&2; exit 1",
 ];
 
-/// Waits for a line from us. End of input instead means that we were killed.
-const CANCELLER: &str =
-    r#"read -r _ || exec flux job raise --type=cancel "$1" 'mpiexec was killed'"#;
+/// By their names in the shell option `rlimit`.
+const LIMITS: [(&str, Resource); 15] = [
+    ("cpu", Resource::RLIMIT_CPU),
+    ("fsize", Resource::RLIMIT_FSIZE),
+    ("data", Resource::RLIMIT_DATA),
+    ("stack", Resource::RLIMIT_STACK),
+    ("core", Resource::RLIMIT_CORE),
+    ("nofile", Resource::RLIMIT_NOFILE),
+    ("as", Resource::RLIMIT_AS),
+    ("rss", Resource::RLIMIT_RSS),
+    ("nproc", Resource::RLIMIT_NPROC),
+    ("memlock", Resource::RLIMIT_MEMLOCK),
+    ("msgqueue", Resource::RLIMIT_MSGQUEUE),
+    ("nice", Resource::RLIMIT_NICE),
+    ("rtprio", Resource::RLIMIT_RTPRIO),
+    ("rttime", Resource::RLIMIT_RTTIME),
+    ("sigpending", Resource::RLIMIT_SIGPENDING),
+];
 
-pub fn run(invocation: &mut Invocation, environment: Variables) -> Result<u8> {
-    let broker = Broker::open()?;
-    let mut pool = Pool::new(&broker.ask("resource.sched-status", 0, &json!({}))?, |_| Ok(()))?;
-    pool.alias(broker.rank()?, "localhost");
-    let cpus = IdSet::below(sysconf(SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(1) as u32);
-    let placed = invocation.place(&pool, "localhost", &cpus, &environment)?;
-    let app = placed.apps.first().context("no program was given")?;
-    let pmix: Value = placed.pmix_options.iter().cloned().collect();
-    let system = json!({
+pub fn run(instance: &Instance, invocation: &mut Invocation, environment: Variables) -> Result<u8> {
+    let (broker, local) = (instance.broker, instance.broker.rank()?);
+    let choosing = instance
+        .starts_at_once(invocation)
+        .then(|| NodeLock::take(&bypass::lock_name(broker)))
+        .transpose()?;
+    let mut resources = instance.resources(invocation)?;
+    let own_gpus = resources
+        .pool
+        .nodes
+        .iter()
+        .find(|node| node.broker == local)
+        .map(|node| node.resources.gpus.clone());
+    hosts::name(invocation, &mut resources.pool, local)?;
+    let placed = place::place(invocation, &resources.pool, |places| {
+        instance.hardware(&resources.pool, places)
+    })?;
+    let Some(mut job) = Job::new(invocation, &placed, &environment)? else { return Ok(0) };
+    let writer = OutputWriter::new(invocation.output.clone(), placed.placement.layout.size())?;
+
+    let service = format!(
+        "{}-mpiexec-{}-{}",
+        getuid(),
+        std::process::id(),
+        crate::flux::jobs::jobspec::now().to_bits()
+    );
+    let forwarding = Forwarding {
+        service,
+        broker: local,
+        stdin: invocation.stdin,
+        is_raw: invocation.output.raw,
+    };
+    let request = resource_request(&resources, &placed, &mut job)?;
+    let mut options = shell_options(&job)?;
+    if resources.ownership.is_some() {
+        // Flux would bind the shell to just the cores that the ranks take.
+        options["cpu-affinity"] = "off".into();
+    }
+    if !is_left_to_flux(instance, &resources, own_gpus, &environment) {
+        options["gpu-affinity"] = "off".into();
+    }
+    let app = job.apps.first().context("no program was given")?;
+    options[plan::OPTION.to_str()?] = json!(Plan {
+        apps: job.apps.clone(),
+        rules: job.rules,
+        forwarding: Some(forwarding.clone()),
+        umask: Some(own_umask()),
+        bindings: if resources.ownership.is_some() {
+            bindings(&resources.pool, &placed)
+        } else {
+            Vec::new()
+        },
+        ownership: resources.ownership,
+        preloads: job.preloads.clone(),
+        ..Plan::default()
+    });
+    let mut system = json!({
         "duration": 0,
         "cwd": app.cwd,
         "environment": job_environment(environment),
-        "job": { "name": app.argv[0].rsplit('/').next() },
-        "shell": { "options": {
-            "mpi": "openmpi@5",
-            "pmix": pmix,
-            "exit-timeout": "none",
-            "output": { "limit": "1G" },
-            plan::OPTION.to_str()?: Plan { apps: placed.apps.clone(), rules: placed.rules, ..Plan::default() },
-        } },
+        "job": { "name": invocation.programs[0].argv[0].rsplit('/').next() },
+        "shell": { "options": options },
     });
-    let request = pool.request(&invocation.programs(), &placed.placement, 0);
+    resources.queue.into_iter().for_each(|queue| system["queue"] = queue.into());
     let jobspec = request.into_jobspec(&WITHOUT_PLUGIN.map(str::to_owned), system);
 
-    let (sender, signals) = mpsc::channel();
-    let handled = [&signals::HANDLED[..], &[Signal::SIGCHLD]].concat();
-    let mask = signals::forward(&handled, sender, |signal| signal)?;
-    invocation.output.around(placed.placement.layout.size(), || {
-        let id =
-            broker.submit(&jobspec, DEFAULT_URGENCY)?.job_id().context("Flux refused the job")?;
-        let job = Job { broker, id, mask };
-        let mut canceller = job
-            .helper("sh")
-            .args(["-c", CANCELLER, "sh", &job.id.to_string()])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()?;
-        let status = job.supervise(job.attach(invocation)?, &signals)?;
-        if let Some(mut input) = canceller.stdin.take() {
-            input.write_all(b"\n")?;
+    let supervisor = Supervisor::new(invocation, choosing.is_some())?;
+    let streams = streams::serve(&forwarding, writer, job.preloads, supervisor.on_failed_output())?;
+    let id = broker.submit(&jobspec, DEFAULT_URGENCY)?.job_id().context("Flux refused the job")?;
+    let job = supervisor.watch(id)?;
+    if choosing.is_some() {
+        broker.ask("job-list.list-id", ANY_BROKER, &bypass::listed_request(id))?;
+    }
+    drop(choosing);
+    let status = job.wait(broker)?;
+    streams.flush(broker)?;
+    job.finish(status)
+}
+
+/// A job that waits gets other cores than it was placed on, so its nodes bind it by its mappings.
+fn resource_request(
+    resources: &Resources,
+    placed: &Placed,
+    job: &mut Job,
+) -> Result<ResourceRequest> {
+    let Resources { pool, ownership, expiration, .. } = resources;
+    if ownership.is_some() {
+        let cores_of = |node: &UsedNode| {
+            let (taken, of_pool) = (placed.cores_on(node), &pool.nodes[node.place]);
+            // An instance may be configured with cores that its machine does not have.
+            let is_usable = !taken.is_empty() && taken.without(&of_pool.resources.cores).is_empty();
+            if is_usable { taken } else { of_pool.first_cores(node.cpus) }
+        };
+        let in_cores = placed.programs.iter().map(|(_, mapping)| match mapping.cpu_kind() {
+            Object::Core => mapping.cpus_per_rank(),
+            _ => 1,
+        });
+        let cores = placed.placement.nodes.iter().map(cores_of).collect();
+        return Ok(pool.claim(&placed.placement, cores, in_cores.max().unwrap_or(1), *expiration));
+    }
+    for (app, (_, mapping)) in job.apps.iter_mut().zip(&placed.programs) {
+        ensure!(
+            !matches!(mapping.map_by, MapBy::PeList | MapBy::RankFile),
+            "a job that waits for the scheduler cannot choose its CPUs; run this under flux alloc or flux batch"
+        );
+        app.mapping = mapping.clone();
+    }
+    let programs: Vec<_> = job.apps.iter().map(Program::from).collect();
+    Ok(pool.request(&programs, &placed.placement, 0))
+}
+
+fn bindings(pool: &Pool, placed: &Placed) -> Vec<NodeBindings> {
+    let (mut groups, mut places) = (Vec::<NodeBindings>::new(), HashMap::new());
+    for node in &placed.placement.nodes {
+        let (all, of_ranks) = (placed.all_cpus_on(node), placed.cpus_on(node));
+        let place =
+            *places.entry(postcard::to_stdvec(&(&all, &of_ranks)).ok()).or_insert(groups.len());
+        if place == groups.len() {
+            groups.push(NodeBindings { brokers: IdSet::default(), all, of_ranks });
         }
-        canceller.wait()?;
-        // As under mpirun, the deaths that a job has survived do not count.
-        Ok(if invocation.fault_tolerant && !job.has_exception()? { 0 } else { status })
-    })
+        groups[place].brokers.insert(pool.nodes[node.place].broker);
+    }
+    groups
+}
+
+/// Whether Flux is to set `CUDA_VISIBLE_DEVICES` to each node's GPUs, or to -1 for none. A value that
+/// just lists this node's is the enclosing job's, and not the user's own.
+fn is_left_to_flux(
+    instance: &Instance,
+    resources: &Resources,
+    own_gpus: Option<IdSet>,
+    environment: &Variables,
+) -> bool {
+    let given = environment.get("CUDA_VISIBLE_DEVICES");
+    if resources.ownership.is_none() {
+        return given.is_none() && !instance.is_owner;
+    }
+    let listed = |gpus: IdSet| gpus.iter().map(|gpu| gpu.to_string()).collect::<Vec<_>>().join(",");
+    let own = own_gpus.map(|gpus| if gpus.is_empty() { "-1".into() } else { listed(gpus) });
+    let has_gpus = resources.pool.nodes.iter().any(|node| !node.resources.gpus.is_empty());
+    has_gpus && (given.is_none() || given == own.as_ref())
+}
+
+fn shell_options(job: &Job) -> Result<Value> {
+    let soft_limit = |(name, resource)| {
+        let (soft, _) = getrlimit(resource)?;
+        Ok((name, if soft == RLIM_INFINITY { -1 } else { i64::try_from(soft)? }))
+    };
+    Ok(json!({
+        "mpi": "openmpi@5",
+        "pmix": job.pmix_options.iter().cloned().collect::<Value>(),
+        "exit-timeout": "none",
+        "rlimit": LIMITS.into_iter().map(soft_limit).collect::<Result<Value>>()?,
+        // Where it is installed, it would bind the ranks anew, and choose GPUs for them.
+        "mpibind": "off",
+    }))
+}
+
+/// It can only be read by setting it. This command has no other thread yet.
+fn own_umask() -> u32 {
+    let mask = umask(Mode::empty());
+    umask(mask);
+    mask.bits()
 }
 
 fn job_environment(mut environment: Variables) -> Variables {
@@ -100,96 +233,4 @@ fn job_environment(mut environment: Variables) -> Variables {
         }
     }
     environment
-}
-
-struct Job {
-    broker: Broker,
-    id: JobId,
-    /// The signal mask that we were started with.
-    mask: SigSet,
-}
-
-impl Job {
-    /// It is out of reach of the terminal's signals, which are ours to act on.
-    fn helper(&self, program: &str) -> Command {
-        let mut command = Command::new(program);
-        signals::detach(&mut command, self.mask);
-        command
-    }
-
-    fn attach(&self, invocation: &Invocation) -> Result<Child> {
-        let mut command = self.helper("flux");
-        let labels = invocation.output.needs_labels().then_some("--label-io");
-        let stdin_ranks = format!("--stdin-ranks={}", invocation.stdin.unwrap_or(0));
-        command.args(["job", "attach"]).args(labels).arg(stdin_ranks).arg(self.id.to_string());
-        command.env("FLUX_ATTACH_NONINTERACTIVE", "1").stdin(match invocation.stdin {
-            None => Stdio::null(),
-            Some(_) if io::stdin().is_terminal() => Stdio::piped(),
-            Some(_) => Stdio::inherit(),
-        });
-        let mut child = command.spawn().context("cannot run flux job attach")?;
-        if let Some(pipe) = child.stdin.take() {
-            thread::Builder::new().spawn(move || signals::copy_input(pipe))?;
-        }
-        Ok(child)
-    }
-
-    fn supervise(&self, mut attach: Child, signals: &Receiver<Signal>) -> Result<u8> {
-        let (mut patience, mut ended_by) = (PROMPT_START, None);
-        loop {
-            if let Some(status) = attach.try_wait()? {
-                let status = Ending::from_wait_status(status.into_raw());
-                // It dies when our output is closed, and the job would go on unseen.
-                if let Ending::Signal(_) = status {
-                    self.cancel("its output was closed");
-                }
-                return Ok(ended_by.map_or(status.status(), |signal| 128 + signal as u8));
-            }
-            match signals.recv_timeout(patience) {
-                Err(RecvTimeoutError::Timeout) => {
-                    patience = Duration::MAX;
-                    if self.state()?.is_some_and(|state| state < STATE_RUN.into()) {
-                        let name = job_name(self.id);
-                        eprintln!("mpiexec: job {name} is waiting for resources (see flux jobs)");
-                    }
-                }
-                Ok(Signal::SIGCHLD) | Err(RecvTimeoutError::Disconnected) => {}
-                Ok(signal) => match signals::reaction_to(signal) {
-                    Reaction::End if ended_by.is_some() => attach.kill()?,
-                    Reaction::End => {
-                        ended_by = Some(signal);
-                        self.cancel(&format!("mpiexec got {signal}"));
-                    }
-                    Reaction::Forward => self.signal(signal),
-                    Reaction::Suspend => {
-                        self.signal(Signal::SIGSTOP);
-                        signals::suspend_self();
-                    }
-                },
-            }
-        }
-    }
-
-    /// Flux refuses this and the next only for a job that is not running, or is over.
-    fn signal(&self, signal: Signal) {
-        let request = json!({ "id": self.id, "signum": signal as i32 });
-        let _ = self.broker.ask("job-manager.kill", ANY_BROKER, &request);
-    }
-
-    fn cancel(&self, note: &str) {
-        let _ = self.broker.raise(self.id, "cancel", note, None).and_then(|answer| answer.get());
-    }
-
-    fn state(&self) -> Result<Option<u64>> {
-        let request = json!({ "id": self.id, "attrs": ["state"] });
-        Ok(self.broker.ask("job-list.list-id", ANY_BROKER, &request)?["job"]["state"].as_u64())
-    }
-
-    fn has_exception(&self) -> Result<bool> {
-        let request = json!({ "id": self.id, "keys": ["eventlog"], "flags": 0 });
-        let found = self.broker.ask("job-info.lookup", ANY_BROKER, &request)?;
-        let eventlog = found["eventlog"].as_str().unwrap_or_default();
-        let mut events = eventlog.lines().flat_map(serde_json::from_str::<Value>);
-        Ok(events.any(|event| fatal_exception(&event).is_some()))
-    }
 }

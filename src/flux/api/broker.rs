@@ -40,6 +40,10 @@ impl Broker {
     /// For the command: connects to the instance that `FLUX_URI` names, for as long as the process lives.
     pub fn open() -> Result<Self> {
         library::load()?;
+        Self::connect()
+    }
+
+    pub(super) fn connect() -> Result<Self> {
         // SAFETY: a null URI stands for FLUX_URI.
         let handle = NonNull::new(unsafe { (flux().flux_open)(ptr::null(), 0) });
         let handle = handle.ok_or_else(io::Error::last_os_error);
@@ -70,13 +74,46 @@ impl Broker {
 
     /// Sends bytes and expects no answer.
     pub fn post(self, topic: &str, broker: u32, bytes: &[u8]) -> Result<()> {
-        let (topic, flags) = (c_text(topic), ABI_RPC_NORESPONSE as c_int);
-        let (start, length) = (bytes.as_ptr().cast(), bytes.len());
+        self.send(topic, broker, bytes, ABI_RPC_NORESPONSE).map(drop)
+    }
+
+    /// Sends bytes. It leads to [`Future::bytes`].
+    pub fn call_raw(self, topic: &str, broker: u32, bytes: &[u8]) -> Result<Future> {
+        self.send(topic, broker, bytes, 0)
+    }
+
+    fn send(self, topic: &str, broker: u32, bytes: &[u8], flags: u32) -> Result<Future> {
+        let (topic, start, length) = (c_text(topic), bytes.as_ptr().cast(), bytes.len());
         // SAFETY: the handle is valid, and the topic and bytes are copied.
         unsafe {
-            checked!(flux().flux_rpc_raw(self.0, topic.as_ptr(), start, length, broker, flags))
+            checked!(flux().flux_rpc_raw(
+                self.0,
+                topic.as_ptr(),
+                start,
+                length,
+                broker,
+                flags as c_int
+            ))
         }
-        .map(|future| drop(Future(future)))
+        .map(Future)
+    }
+
+    /// Blocks until a request of this user's comes for a service that this connection has added.
+    pub fn next_request(self) -> Result<KeptRequest> {
+        let requests = abi_match {
+            typemask: ABI_MSGTYPE_REQUEST as c_int,
+            matchtag: 0,
+            topic_glob: ptr::null(),
+        };
+        loop {
+            // SAFETY: the handle is valid, and the message that it returns is ours.
+            let request =
+                KeptRequest(self, unsafe { checked!(flux().flux_recv(self.0, requests, 0)) }?);
+            // SAFETY: the message is valid.
+            if unsafe { (flux().flux_msg_authorize)(request.1, libc::getuid()) } == 0 {
+                return Ok(request);
+            }
+        }
     }
 
     pub fn call(self, topic: &str, broker: u32, request: &Value) -> Result<Future> {
@@ -89,10 +126,14 @@ impl Broker {
     }
 
     /// Submits a job, signed as the user's own commands would. It leads to [`Future::job_id`].
+    ///
+    /// The scheduler may reject a job that it could not place, so one that bypasses it is not validated.
     pub fn submit(self, jobspec: &Value, urgency: u32) -> Result<Future> {
+        let bypasses = jobspec["attributes"]["system"]["alloc-bypass"].is_object();
+        let flags = if bypasses { ABI_JOB_NOVALIDATE as c_int } else { 0 };
         let (jobspec, urgency) = (c_text(&jobspec.to_string()), urgency as c_int);
         // SAFETY: the handle is valid, and the jobspec is copied.
-        unsafe { checked!(flux().flux_job_submit(self.0, jobspec.as_ptr(), urgency, 0)) }
+        unsafe { checked!(flux().flux_job_submit(self.0, jobspec.as_ptr(), urgency, flags)) }
             .map(Future)
     }
 
@@ -164,6 +205,26 @@ impl Future {
         }
     }
 
+    /// Like [`Self::get`], for an answer that is no JSON.
+    pub fn bytes(&self) -> Result<&[u8]> {
+        let (mut start, mut length) = (ptr::null(), 0);
+        // SAFETY: the future is valid, and lends its payload until it is reset, which borrows it anew.
+        unsafe {
+            if (flux().flux_rpc_get_raw)(self.0, &mut start, &mut length) < 0 {
+                return Err(self.error());
+            }
+            Ok(if start.is_null() { &[] } else { std::slice::from_raw_parts(start.cast(), length) })
+        }
+    }
+
+    /// Blocks until the next of a stream of answers is there.
+    pub fn take_next(&mut self) -> Result<Value> {
+        let answer = self.get()?;
+        // SAFETY: the future is valid.
+        unsafe { (flux().flux_future_reset)(self.0) };
+        Ok(answer)
+    }
+
     /// Blocks. A wait that times out loses the answers to other requests.
     pub fn is_answered_within(&self, limit: Duration) -> bool {
         // SAFETY: the future is valid.
@@ -225,7 +286,10 @@ impl Future {
         let (future, seconds) = (self.0, timeout.map_or(-1.0, |timeout| timeout.as_secs_f64()));
         let state = Box::into_raw(Box::new((self, on_answer))).cast();
         // SAFETY: the future is valid, and the state lives until `resume` drops it.
-        unsafe { checked!(flux_future_then(future, seconds, Some(resume::<F>), state)) }.map(drop)
+        let added =
+            unsafe { checked!(flux_future_then(future, seconds, Some(resume::<F>), state)) };
+        // SAFETY: Flux has not kept the pointer, which was made from this box.
+        added.map(drop).inspect_err(|_| drop(unsafe { Box::from_raw(state.cast::<(Self, F)>()) }))
     }
 }
 
@@ -295,9 +359,19 @@ impl KeptRequest {
         Self(request.0, unsafe { (flux().flux_msg_incref)(request.1) })
     }
 
-    pub fn respond(self, answer: &Value) -> Result<()> {
+    pub fn request(&self) -> Request<'_> {
         // SAFETY: we hold a reference to the message.
-        Request(self.0, unsafe { &*self.1 }).respond(answer)
+        Request(self.0, unsafe { &*self.1 })
+    }
+
+    pub fn respond(self, answer: &Value) -> Result<()> {
+        self.request().respond(answer)
+    }
+
+    pub fn respond_raw(self, bytes: &[u8]) -> Result<()> {
+        let (start, length) = (bytes.as_ptr().cast(), bytes.len().try_into()?);
+        // SAFETY: the handle and the message are valid, and the bytes are copied.
+        unsafe { checked!(flux().flux_respond_raw(self.0.0, self.1, start, length)) }.map(drop)
     }
 }
 
@@ -305,5 +379,26 @@ impl Drop for KeptRequest {
     fn drop(&mut self) {
         // SAFETY: the reference is ours, and is given up once.
         unsafe { (flux().flux_msg_decref)(self.1) }
+    }
+}
+
+/// A further connection, which is opened here and then used by one other thread alone.
+pub struct SpareBroker(Broker);
+
+// SAFETY: a handle belongs to no thread, and nothing else has this one.
+unsafe impl Send for SpareBroker {}
+
+impl SpareBroker {
+    /// With a `service`, requests for that go to [`Broker::next_request`].
+    pub fn open(service: Option<&str>) -> Result<Self> {
+        let broker = Broker::connect()?;
+        if let Some(service) = service {
+            broker.ask("service.add", ANY_BROKER, &json!({ "service": service }))?;
+        }
+        Ok(Self(broker))
+    }
+
+    pub fn into_broker(self) -> Broker {
+        self.0
     }
 }

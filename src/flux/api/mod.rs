@@ -10,7 +10,7 @@ pub mod subprocess;
 mod sys;
 pub mod task;
 
-pub use broker::{ANY_BROKER, Broker, KeptRequest, Request};
+pub use broker::{ANY_BROKER, Broker, KeptRequest, Request, SpareBroker};
 pub use call::owned_text;
 pub use reactor::{Timer, Watcher};
 pub use shell::{Arguments, Shell};

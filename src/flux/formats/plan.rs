@@ -4,8 +4,11 @@ use std::ffi::CStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::resource_set::CoreCounts;
-use crate::model::{App, Origin, Rules};
+use super::bypass::Ownership;
+use super::forwarding::Forwarding;
+use super::resource_set::CoreSets;
+use crate::model::{App, IdSet, Origin, Rules};
+use crate::process::preload::Preload;
 
 pub const OPTION: &CStr = c"pmix-plan";
 
@@ -16,5 +19,22 @@ pub struct Plan {
     /// For a spawned job.
     pub origin: Option<Origin>,
     /// The cores of the jobs that it descends from, which its own children cannot wait for.
-    pub held: CoreCounts,
+    pub held: CoreSets,
+    /// The rest is for a job of mpiexec's and its descendants.
+    pub forwarding: Option<Forwarding>,
+    pub umask: Option<u32>,
+    /// Unless they wait for the scheduler.
+    pub ownership: Option<Ownership>,
+    pub bindings: Vec<NodeBindings>,
+    pub preloads: Vec<Preload>,
+}
+
+/// The CPUs on some nodes that are alike.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NodeBindings {
+    pub brokers: IdSet,
+    /// All that mpiexec has there.
+    pub all: IdSet,
+    /// Those of each local rank. Empty if the ranks are not bound.
+    pub of_ranks: Vec<IdSet>,
 }

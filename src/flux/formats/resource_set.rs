@@ -4,62 +4,96 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::model::{IdSet, hostlist};
 
 #[derive(Debug, Default)]
 pub struct ResourceSet {
-    /// Each node's name and number of cores, by its broker's rank.
-    pub nodes: BTreeMap<u32, (String, u32)>,
-    properties: BTreeMap<String, IdSet>,
+    /// By the rank of each node's broker.
+    pub nodes: BTreeMap<u32, NodeResources>,
+    pub properties: BTreeMap<String, IdSet>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct NodeResources {
+    pub host: String,
+    /// Logical indexes in the broker's topology.
+    pub cores: IdSet,
+    pub gpus: IdSet,
 }
 
 /// Some brokers, and the cores of each.
-pub type CoreCounts = Vec<(IdSet, u32)>;
+pub type CoreSets = Vec<(IdSet, IdSet)>;
 
 fn idset(text: &Value) -> Result<IdSet> {
     text.as_str().unwrap_or_default().parse()
 }
 
 /// What `R_lite` says, which stays short for any number of nodes that are alike.
-pub fn core_counts(set: &Value) -> Result<CoreCounts> {
+pub fn core_sets(set: &Value) -> Result<CoreSets> {
+    children(set, "core")
+}
+
+fn children(set: &Value, kind: &str) -> Result<Vec<(IdSet, IdSet)>> {
     let entries = set["execution"]["R_lite"].as_array().into_iter().flatten();
-    entries
-        .map(|entry| Ok((idset(&entry["rank"])?, idset(&entry["children"]["core"])?.len())))
-        .collect()
+    entries.map(|entry| Ok((idset(&entry["rank"])?, idset(&entry["children"][kind])?))).collect()
 }
 
 impl ResourceSet {
     pub fn read(set: &Value) -> Result<Self> {
-        let execution = &set["execution"];
-        let counts = core_counts(set)?;
-        let cores = counts
-            .iter()
-            .flat_map(|(brokers, cores)| brokers.iter().map(|broker| (broker, *cores)));
-        let cores: BTreeMap<_, _> = cores.collect();
+        let (execution, mut nodes) = (&set["execution"], BTreeMap::new());
+        for ((brokers, cores), (_, gpus)) in core_sets(set)?.into_iter().zip(children(set, "gpu")?)
+        {
+            let node = NodeResources { host: String::new(), cores, gpus };
+            nodes.extend(brokers.iter().map(|broker| (broker, node.clone())));
+        }
         let lists = Option::<Vec<String>>::deserialize(&execution["nodelist"])?.unwrap_or_default();
         let hosts = hostlist::expand(&lists.join(","))?;
-        ensure!(hosts.len() == cores.len(), "{} names for {} nodes", hosts.len(), cores.len());
-        let nodes =
-            cores.into_iter().zip(hosts).map(|((broker, cores), host)| (broker, (host, cores)));
+        ensure!(hosts.len() == nodes.len(), "{} names for {} nodes", hosts.len(), nodes.len());
+        nodes.values_mut().zip(hosts).for_each(|(node, host)| node.host = host);
         let properties = execution["properties"].as_object().into_iter().flatten();
         let properties = properties.map(|(name, brokers)| Ok((name.clone(), idset(brokers)?)));
-        Ok(Self { nodes: nodes.collect(), properties: properties.collect::<Result<_>>()? })
+        Ok(Self { nodes, properties: properties.collect::<Result<_>>()? })
     }
 
     pub fn brokers(&self) -> IdSet {
         self.nodes.keys().copied().collect()
     }
 
-    pub fn subtract(&mut self, taken: &CoreCounts) {
-        for (brokers, count) in taken {
+    pub fn subtract(&mut self, taken: &CoreSets) {
+        for (brokers, cores) in taken {
             for range in brokers.ranges() {
-                for (_, (_, cores)) in self.nodes.range_mut(range) {
-                    *cores = cores.saturating_sub(*count);
-                }
+                self.nodes.range_mut(range).for_each(|(_, node)| node.cores.remove_all(cores));
             }
         }
+    }
+
+    /// Keeps just these cores, and their nodes.
+    pub fn keep(&mut self, kept: &CoreSets) {
+        self.nodes.retain(|&broker, node| {
+            let entry = kept.iter().find(|(brokers, _)| brokers.contains(broker));
+            entry.map(|(_, cores)| node.cores = node.cores.intersection(cores)).is_some()
+        });
+    }
+
+    /// As Flux writes it. A time of 0 is none.
+    pub fn to_json(&self, expiration: f64) -> Value {
+        let mut alike = BTreeMap::<_, IdSet>::new();
+        for (&broker, node) in &self.nodes {
+            alike
+                .entry((node.cores.to_string(), node.gpus.to_string()))
+                .or_default()
+                .insert(broker);
+        }
+        let entries = alike.into_iter().map(|((cores, gpus), brokers)| {
+            let children =
+                [("core", cores), ("gpu", gpus)].into_iter().filter(|(_, ids)| !ids.is_empty());
+            json!({ "rank": brokers.to_string(), "children": children.collect::<Value>() })
+        });
+        let hosts = hostlist::compress(self.nodes.values().map(|node| node.host.as_str()));
+        let entries: Value = entries.collect();
+        json!({ "version": 1, "execution": { "R_lite": entries, "nodelist": [hosts], "starttime": 0.0, "expiration": expiration } })
     }
 
     /// Keeps the nodes that meet a constraint. Null is met by all.
@@ -98,7 +132,7 @@ impl ResourceSet {
             ("properties", Some(property)) => self.brokers().without(&having(property)),
             ("hostlist", _) => {
                 let hosts: HashSet<_> = hostlist::expand(text)?.into_iter().collect();
-                let named = self.nodes.iter().filter(|(_, (host, _))| hosts.contains(host));
+                let named = self.nodes.iter().filter(|(_, node)| hosts.contains(&node.host));
                 named.map(|(&broker, _)| broker).collect()
             }
             _ => self.meeting(term)?,
@@ -108,8 +142,6 @@ impl ResourceSet {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -134,7 +166,7 @@ mod tests {
             assert_eq!(
                 (
                     set.brokers().to_string().as_str(),
-                    set.nodes.values().map(|node| node.1).sum::<u32>()
+                    set.nodes.values().map(|node| node.cores.len()).sum::<u32>()
                 ),
                 (brokers, cores)
             );

@@ -14,12 +14,16 @@ use super::eventlog;
 use super::jobspec::{self, Draft};
 use crate::flux::api::broker::{ANY_BROKER, Broker, DEFAULT_URGENCY, Future, job_name};
 use crate::flux::api::log::LogLevel;
+use crate::flux::formats::bypass::{self, Ownership};
 use crate::flux::formats::events::failure;
+use crate::flux::formats::resource_set::{CoreSets, core_sets};
+use crate::flux::formats::service::running_jobs_request;
 use crate::flux::mailbox::{self, Mail};
 use crate::flux::output::log;
 use crate::model::{
     Child, ChildEvent, Failure, Input, JobId, JobSpec, Level, Namespace, OutputOwner, Stream,
 };
+use crate::process::node_lock::{self, NodeLock};
 
 #[derive(Clone)]
 pub struct Children {
@@ -37,6 +41,9 @@ struct State {
     allocated_at: Option<f64>,
     has_time_limit: bool,
 }
+
+/// A child's jobspec so far, its urgency, and whose output it shares.
+type Submission = (Draft, u32, OutputOwner);
 
 /// Shared by the watches on a child's two eventlogs. When both are over, so is the child.
 struct Followed {
@@ -69,14 +76,83 @@ impl Children {
                 if let Some(state) = children.states.borrow_mut().get_mut(&name) {
                     state.has_time_limit = draft.has_time_limit();
                 }
-                let status = children.broker.call("resource.sched-status", 0, &json!({}))?;
-                children.then(name, status, move |children, status| {
-                    let submitted =
-                        children.broker.submit(&draft.finish(&status.get()?)?, urgency)?;
-                    children.then(name, submitted, move |children, answer| {
-                        children.clone().on_submitted(name, answer.job_id()?, owner)
-                    })
-                })
+                match draft.ownership.clone() {
+                    Some(ownership) => {
+                        children.bypass_scheduler(name, ownership, (draft, urgency, owner), 0)
+                    }
+                    None => children.place(name, (draft, urgency, owner), CoreSets::new(), None),
+                }
+            })
+        })
+    }
+
+    /// As mpiexec does for its own job, but without blocking.
+    fn bypass_scheduler(
+        &self,
+        name: Namespace,
+        ownership: Ownership,
+        submission: Submission,
+        attempt: u32,
+    ) -> Result<()> {
+        let lock = NodeLock::try_take(&bypass::lock_name(self.broker))?;
+        if lock.is_none() && attempt < node_lock::ATTEMPTS {
+            let children = self.clone();
+            let again = move || children.bypass_scheduler(name, ownership, submission, attempt + 1);
+            mailbox::post(Mail::After(node_lock::PAUSE, Box::new(again)));
+            return Ok(());
+        }
+        let listing = self.broker.call("job-list.list", ANY_BROKER, &running_jobs_request(&[]))?;
+        self.then(name, listing, move |children, listing| {
+            let look_up =
+                |request| children.broker.call("job-manager.getattr", ANY_BROKER, &request);
+            let lookups = ownership
+                .lookups(&listing.get()?)
+                .into_iter()
+                .map(look_up)
+                .collect::<Result<_>>()?;
+            children.add_busy(name, submission, lookups, CoreSets::new(), lock)
+        })
+    }
+
+    fn add_busy(
+        &self,
+        name: Namespace,
+        submission: Submission,
+        mut lookups: Vec<Future>,
+        mut busy: CoreSets,
+        lock: Option<NodeLock>,
+    ) -> Result<()> {
+        let Some(lookup) = lookups.pop() else { return self.place(name, submission, busy, lock) };
+        self.then(name, lookup, move |children, answer| {
+            // A job may have ended since it was listed.
+            busy.extend(core_sets(&answer.get().unwrap_or_default()["R"])?);
+            children.add_busy(name, submission, lookups, busy, lock)
+        })
+    }
+
+    fn place(
+        &self,
+        name: Namespace,
+        (draft, urgency, owner): Submission,
+        busy: CoreSets,
+        lock: Option<NodeLock>,
+    ) -> Result<()> {
+        let status = self.broker.call("resource.sched-status", 0, &json!({}))?;
+        self.then(name, status, move |children, status| {
+            let submitted =
+                children.broker.submit(&draft.finish(&status.get()?, &busy)?, urgency)?;
+            children.then(name, submitted, move |children, answer| {
+                let id = answer.job_id()?;
+                if lock.is_some() {
+                    let listed = children.broker.call(
+                        "job-list.list-id",
+                        ANY_BROKER,
+                        &bypass::listed_request(id),
+                    )?;
+                    listed
+                        .then(Some(node_lock::PAUSE * node_lock::ATTEMPTS), move |_| drop(lock))?;
+                }
+                children.clone().on_submitted(name, id, owner)
             })
         })
     }

@@ -6,10 +6,13 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use crate::flux::formats::bypass::Ownership;
+use crate::flux::formats::forwarding::Forwarding;
 use crate::flux::formats::plan::{self, Plan};
 use crate::flux::formats::resource_request::{Pool, ResourceRequest, per_slot};
-use crate::flux::formats::resource_set::{CoreCounts, core_counts};
-use crate::model::{Child, JobId, JobSpec};
+use crate::flux::formats::resource_set::{CoreSets, core_sets};
+use crate::machine::union;
+use crate::model::{Child, IdSet, JobId, JobSpec};
 use crate::placement::Program;
 use crate::process::environment;
 
@@ -33,7 +36,10 @@ const OWN_OPTIONS: [&str; 10] = [
 pub struct Draft {
     child: Child,
     system: Value,
-    held: CoreCounts,
+    held: CoreSets,
+    /// For a child that bypasses the scheduler, as its parent has.
+    pub ownership: Option<Ownership>,
+    expiration: f64,
     gpus_per_rank: u32,
     /// The parent's nodes may bear names that Flux does not know.
     aliases: Vec<(u32, String)>,
@@ -47,20 +53,34 @@ fn without(object: &Value, keys: &[&str]) -> Value {
 
 impl Draft {
     /// `info` is what the parent's shell says of its job, and `current` is from [`lookup_request`].
-    pub fn new(info: &Value, current: &Value, parent: &JobSpec, child: Child) -> Result<Self> {
+    pub fn new(info: &Value, current: &Value, parent: &JobSpec, mut child: Child) -> Result<Self> {
+        if parent.rules.children_oversubscribe {
+            child.apps.iter_mut().for_each(|app| _ = app.mapping.oversubscribe.get_or_insert(true));
+        }
         let app = child.apps.first().context("there is no program to start")?;
         let inherited = &current["jobspec"]["attributes"]["system"];
         let options = &info["jobspec"]["attributes"]["system"]["shell"]["options"];
         let (mut options, plan_key) = (without(options, &OWN_OPTIONS), plan::OPTION.to_str()?);
-        let mut held = Option::<Plan>::deserialize(&options[plan_key])?.unwrap_or_default().held;
-        held.extend(core_counts(&info["R"])?);
-        let (Child { origin, apps }, rules) = (child.clone(), parent.rules.for_child());
-        options[plan_key] = json!(Plan { apps, rules, origin: Some(origin), held: held.clone() });
+        let Plan { mut held, forwarding, umask, ownership, .. } =
+            Option::<Plan>::deserialize(&options[plan_key])?.unwrap_or_default();
+        held.extend(core_sets(&info["R"])?);
+        options[plan_key] = json!(Plan {
+            apps: child.apps.clone(),
+            rules: parent.rules.for_child(),
+            origin: Some(child.origin.clone()),
+            held: held.clone(),
+            forwarding: forwarding.map(|forwarding| Forwarding { stdin: None, ..forwarding }),
+            umask,
+            ownership: ownership.clone(),
+            ..Plan::default()
+        });
         if options["pmix"].get("hold").is_some() {
             options["pmix"] = without(&options["pmix"], &["hold"]);
         }
         // As under mpirun. Nobody would ever close the input that Flux gives by default.
         options["input"] = json!({ "stdin": { "type": "file", "path": "/dev/null" } });
+        // Flux would keep the child's shell for half a second, to commit the end of that file.
+        options["input"]["batch-timeout"] = json!(0.001);
         // The most that Flux allows. The output only passes through, to wherever the parent's goes.
         options["output"] = json!({ "limit": "1G" });
         // A map is about the parent's own cores or GPUs.
@@ -87,33 +107,62 @@ impl Draft {
             system = without(&system, &["constraints"]);
             aliases = parent.map.nodes.iter().zip(parent.map.hosts.iter().cloned()).collect();
         }
-        Ok(Self { child, system, held, gpus_per_rank: per_slot(&info["jobspec"], "gpu"), aliases })
+        let (gpus_per_rank, expiration) =
+            (per_slot(&info["jobspec"], "gpu"), expiration(info).unwrap_or(0.0));
+        Ok(Self { child, system, held, ownership, expiration, gpus_per_rank, aliases })
     }
 
     pub fn has_time_limit(&self) -> bool {
         self.system["duration"] != 0.0
     }
 
-    /// `status` is the answer to `resource.sched-status`. It fails if the child could never run.
-    pub fn finish(self, status: &Value) -> Result<Value> {
+    /// `status` is the answer to `resource.sched-status`, and `busy` has the cores of the jobs that it
+    /// does not know. It fails if the child could never run.
+    pub fn finish(self, status: &Value, busy: &CoreSets) -> Result<Value> {
         let apps = &self.child.apps;
         let mut pool = Pool::new(status, |nodes| {
             nodes.subtract(&self.held);
-            nodes.restrict(&self.system["constraints"])
+            match &self.ownership {
+                Some(ownership) => nodes.keep(&ownership.cores),
+                None => nodes.restrict(&self.system["constraints"])?,
+            }
+            Ok(())
         })?;
+        if self.ownership.is_none() {
+            pool.mark_busy(&core_sets(&status["allocated"])?);
+        }
+        pool.mark_busy(busy);
         self.aliases.iter().for_each(|(broker, name)| pool.alias(*broker, name));
         let programs: Vec<Program> = apps.iter().map(Program::from).collect();
         let placement = pool.place(&programs)?;
-        let cores = apps.first().map_or(1, |app| app.mapping.cores_per_rank());
+        let cores = apps.first().map_or(1, |app| app.mapping.cpus_per_rank());
         let is_plain = apps
             .iter()
-            .all(|app| app.mapping.is_indifferent() && app.mapping.cores_per_rank() == cores);
-        let request = if is_plain && !placement.oversubscribed {
+            .all(|app| app.mapping.is_indifferent() && app.mapping.cpus_per_rank() == cores);
+        let request = if self.ownership.is_some() {
+            let taken = placement.nodes.iter().map(|node| {
+                let node_of_pool = &pool.nodes[node.place];
+                // An oversubscribed child may get a node whose cores its ancestors all hold.
+                Some(node_of_pool.first_cores(node.cpus))
+                    .filter(|cores| !cores.is_empty())
+                    .unwrap_or_else(|| self.held_on(node_of_pool.broker))
+            });
+            pool.claim(&placement, taken.collect(), cores, self.expiration)
+        } else if is_plain && !placement.oversubscribed {
             ResourceRequest::anywhere(placement.layout.size(), cores, self.gpus_per_rank)
         } else {
             pool.request(&programs, &placement, self.gpus_per_rank)
         };
         Ok(request.into_jobspec(apps.first().map_or(&[], |app| &app.argv), self.system))
+    }
+
+    fn held_on(&self, broker: u32) -> IdSet {
+        union(
+            self.held
+                .iter()
+                .filter(|(brokers, _)| brokers.contains(broker))
+                .map(|(_, cores)| cores),
+        )
     }
 }
 

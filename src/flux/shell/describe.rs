@@ -15,10 +15,11 @@ use super::{exit_timeout, neighbours, universe};
 use crate::flux::api::Shell;
 use crate::flux::api::broker::{Broker, job_name};
 use crate::flux::formats::multi_prog;
-use crate::flux::formats::plan::{self, Plan};
+use crate::flux::formats::plan::Plan;
 use crate::flux::formats::resource_request::per_slot;
 use crate::flux::formats::resource_set::ResourceSet;
 use crate::flux::output;
+use crate::machine::union;
 use crate::model::{
     Address, Affinity, Allocation, App, IdSet, JobId, JobMap, JobSpec, Layout, Level, Namespace,
     NodeIndex, NodeSpec, Options, Overlay, Rules, Runner, UserCommands, Variables, hostlist,
@@ -39,10 +40,12 @@ struct ShellInfo {
 }
 
 /// The node, and the directory in memory that it must not outlive.
-pub fn node(shell: Shell, info: &Value, given: &ShellOptions) -> Result<(NodeSpec, ShmDir)> {
-    let plan = Option::<Plan>::deserialize(shell.option(plan::OPTION)?)
-        .context("bad pmix-plan")?
-        .unwrap_or_default();
+pub fn node(
+    shell: Shell,
+    info: &Value,
+    given: &ShellOptions,
+    plan: Plan,
+) -> Result<(NodeSpec, ShmDir)> {
     let info = ShellInfo::deserialize(info).context("the shell's job info is malformed")?;
     let mut variables =
         Variables::deserialize(shell.environment()?).context("bad job environment")?;
@@ -51,7 +54,8 @@ pub fn node(shell: Shell, info: &Value, given: &ShellOptions) -> Result<(NodeSpe
         ResourceSet::read(&info.resources).context("the job's resource set is malformed")?;
     let nodes = resources.brokers();
     let cores_per_rank = per_slot(&info.jobspec, "core").max(1);
-    let allocation = Allocation { nodes: resources.nodes.into_values().collect(), cores_per_rank };
+    let sizes = resources.nodes.into_values().map(|node| (node.host, node.cores.len()));
+    let allocation = Allocation { nodes: sizes.collect(), cores_per_rank };
     let hosts: Vec<_> = allocation.nodes.iter().map(|(host, _)| host.clone()).collect();
     let cores: IdSet =
         shell.own_rank_info()?["resources"]["cores"].as_str().unwrap_or_default().parse()?;
@@ -64,7 +68,10 @@ pub fn node(shell: Shell, info: &Value, given: &ShellOptions) -> Result<(NodeSpe
         options => (options?, None),
     };
     let options = if plan.origin.is_some() { options.for_child() } else { options };
-    let oversubscribed = is_oversubscribed(&cores, &layout, &hosts, NodeIndex(info.rank))?;
+    let planned = plan.bindings.into_iter().map(|node| node.of_ranks).find(|cpus| !cpus.is_empty());
+    // Ranks that mpiexec has bound may each have a hardware thread.
+    let slots = planned.as_ref().map_or(cores.len(), |cpus| union(cpus).len());
+    let oversubscribed = is_oversubscribed(slots, &layout, &hosts, NodeIndex(info.rank))?;
 
     let leader = Address { job: info.jobid, node: nodes.first().context("the job has no node")? };
     let name = plan.origin.as_ref().map_or(Namespace::of_leader(leader), |origin| origin.name);
@@ -93,8 +100,11 @@ pub fn node(shell: Shell, info: &Value, given: &ShellOptions) -> Result<(NodeSpe
         variables,
         tmpdir,
         shm_dir: shm_dir.path().to_owned(),
-        affinity: Affinity::parse(shell.option(c"cpu-affinity")?.as_str().unwrap_or_default())
-            .unwrap_or(Affinity::Inherited),
+        affinity: match planned {
+            Some(cpus) => Affinity::Planned(cpus),
+            None => Affinity::parse(shell.option(c"cpu-affinity")?.as_str().unwrap_or_default())
+                .unwrap_or(Affinity::Inherited),
+        },
         oversubscribed,
         host_defaults: neighbours::variables(&given.values, is_known_to_use_pmix),
     };
@@ -112,7 +122,7 @@ pub fn node(shell: Shell, info: &Value, given: &ShellOptions) -> Result<(NodeSpe
     let topology = shell.topology();
     let node = NodeSpec {
         // Without Flux's topology, binding takes libpmix's hwloc.
-        serves_at_once: links_open_mpi || job.is_bound_by_mapping() && topology.is_none(),
+        serves_at_once: links_open_mpi || job.is_bound_by_us() && topology.is_none(),
         refusal,
         overlay: overlay(broker, &job)?,
         job: Arc::new(job),
@@ -157,7 +167,7 @@ fn apps(jobspec: &Value, ranks: IdSet) -> Result<Vec<App>> {
 
 /// Whether ranks must share CPUs: those allocated here, or those of a machine with several brokers.
 fn is_oversubscribed(
-    cores: &IdSet,
+    slots: u32,
     layout: &Layout,
     hosts: &[String],
     NodeIndex(index): NodeIndex,
@@ -165,5 +175,5 @@ fn is_oversubscribed(
     let sharing = (0..).zip(hosts).filter(|(_, host)| Some(*host) == hosts.get(index as usize));
     let on_machine: u32 = sharing.map(|(node, _)| layout.ranks_on(node).len()).sum();
     let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(libc::c_long::MAX);
-    Ok(layout.ranks_on(index).len() > cores.len() || libc::c_long::from(on_machine) > cpus)
+    Ok(layout.ranks_on(index).len() > slots || libc::c_long::from(on_machine) > cpus)
 }

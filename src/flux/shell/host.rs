@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::exit_timeout::Expiry;
+use super::forwarder::Forwarder;
 use super::{cut_off, installed, spawned_ranks};
 use crate::flux::api::{Broker, KeptRequest, Shell};
 use crate::flux::formats::service::{MESSAGE, topic};
@@ -31,6 +32,8 @@ pub struct FluxHost {
     address: Address,
     own_topic: String,
     pub children: Children,
+    /// In a job of mpiexec's.
+    pub forwarder: Option<Forwarder>,
     /// The users' commands that are under way, by their tickets.
     pub commands: BTreeMap<Ticket, KeptRequest>,
     forwards_signals: bool,
@@ -57,6 +60,7 @@ impl FluxHost {
             forwards_signals: false,
             own_topic: topic(job, MESSAGE),
             children: Children::new(broker, job),
+            forwarder: None,
             watches: Watches::default(),
             discovery: Discovery::new(broker, job),
             holding: false,
@@ -119,7 +123,9 @@ impl Host for FluxHost {
     }
 
     fn output(&mut self, owner: OutputOwner, stream: Stream, lines: &[u8]) {
-        if owner.node == self.address {
+        if let Some(forwarder) = &self.forwarder {
+            forwarder.write(owner.rank, stream, lines);
+        } else if owner.node == self.address {
             output::write(self.shell, owner.rank, stream, lines);
         } else {
             output::write_as(self.broker, owner, stream, lines);
@@ -156,7 +162,7 @@ impl Host for FluxHost {
 
     fn start_rank(&mut self, launch: RankLaunch) -> Result<i32> {
         self.forward_signals()?;
-        spawned_ranks::start(self.shell, launch)
+        spawned_ranks::start(self.shell, self.forwarder.as_ref(), launch)
     }
 
     fn cancel(&mut self, child: Namespace) -> Result<()> {

@@ -4,8 +4,10 @@ mod activation;
 mod cut_off;
 mod describe;
 mod exit_timeout;
+mod forwarder;
 mod host;
 mod installed;
+mod launch_plan;
 mod neighbours;
 mod options;
 mod plugin;
@@ -72,10 +74,12 @@ fn init(shell: Shell) -> Result<()> {
     }
     setxid::save();
     let mut must_succeed = options.activation == Activation::Asked;
-    let started = describe::node(shell, &info, &options).and_then(|(spec, shm_dir)| {
+    let mut plan = launch_plan::follow(shell)?;
+    let forwarding = plan.forwarding.take();
+    let started = describe::node(shell, &info, &options, plan).and_then(|(spec, shm_dir)| {
         must_succeed = spec.job.is_known_to_use_pmix;
         requests::serve(shell)?;
-        plugin::start(shell, spec, shm_dir)
+        plugin::start(shell, spec, shm_dir, forwarding)
     });
     match started {
         Err(error) if !must_succeed => {

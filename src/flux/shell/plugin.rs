@@ -12,10 +12,12 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
+use super::forwarder::{self, Forwarder};
 use super::host::FluxHost;
 use crate::flux::api::log::catch_panic;
 use crate::flux::api::{Broker, Shell, Task, Timer, Watcher};
 use crate::flux::formats::events::fatal_exception;
+use crate::flux::formats::forwarding::Forwarding;
 use crate::flux::formats::{plan, service};
 use crate::flux::jobs::{eventlog, jobspec};
 use crate::flux::mailbox::{self, Mail, Work};
@@ -26,7 +28,7 @@ use crate::model::{
 };
 use crate::node::{Host, Node};
 use crate::process::environment::Changes;
-use crate::process::line_buffering::LineBuffering;
+use crate::process::redirection::{Redirection, Taken};
 use crate::process::shm_dir::{DELETION_SIGNAL, ShmDir};
 
 /// How long a shell without tasks waits for the leader's word before it also watches for a fatal
@@ -57,7 +59,7 @@ pub struct Plugin {
     /// The CPUs to bind the task to which is being started, if Flux does not know of them.
     task_cpus: Option<IdSet>,
     /// For that task too.
-    line_buffering: Option<LineBuffering>,
+    redirection: Option<Redirection>,
     shm_dir: ShmDir,
 }
 
@@ -80,7 +82,12 @@ pub fn with_plugin(body: impl FnOnce(&mut Plugin) -> Result<()>) {
     expiry.into_iter().for_each(|expiry| expiry.end_shell());
 }
 
-pub fn start(shell: Shell, spec: NodeSpec, shm_dir: ShmDir) -> Result<()> {
+pub fn start(
+    shell: Shell,
+    spec: NodeSpec,
+    shm_dir: ShmDir,
+    forwarding: Option<Forwarding>,
+) -> Result<()> {
     let (job, mut host) = (spec.job.clone(), FluxHost::new(shell, spec.job.address())?);
     if let (Some(Origin { spawner, .. }), true) = (&job.origin, job.is_leader()) {
         let (topic, claim) = (service::topic(spawner.job, service::CLAIM), json!(job.map.name));
@@ -89,6 +96,9 @@ pub fn start(shell: Shell, spec: NodeSpec, shm_dir: ShmDir) -> Result<()> {
             answer.context("the job that spawned this one does not answer")?["wanted"] == true;
         ensure!(is_wanted, "the job that spawned this one no longer wants it");
     }
+    host.forwarder = forwarding
+        .map(|forwarding| Forwarder::start(forwarding, job.map.nodes.len()))
+        .transpose()?;
     let wakeups = Arc::new(
         EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).context("eventfd")?,
     );
@@ -124,7 +134,7 @@ pub fn start(shell: Shell, spec: NodeSpec, shm_dir: ShmDir) -> Result<()> {
         port_watcher: port_watcher.transpose()?,
         wakeups,
         task_cpus: None,
-        line_buffering: None,
+        redirection: None,
         shm_dir,
     };
     let followed = if job.options.stacks { plugin.follow_time_limit() } else { Ok(()) };
@@ -155,6 +165,9 @@ pub fn stop() {
             output::log(Level::Warning, &format!("cannot cancel the spawned jobs: {error:#}"));
         }
         plugin.node.stop(&mut plugin.host);
+        if let Some(Err(error)) = plugin.host.forwarder.map(|it| it.finish(plugin.host.broker)) {
+            output::log(Level::Warning, &format!("the last output is lost: {error:#}"));
+        }
     }
 }
 
@@ -180,7 +193,7 @@ pub fn before_exec() -> Result<()> {
             // SAFETY: the call takes numbers alone.
             unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
         }
-        plugin.line_buffering.iter().try_for_each(LineBuffering::insert_terminal)?;
+        plugin.redirection.iter().try_for_each(Redirection::replace_streams)?;
         let Some(cpus) = &plugin.task_cpus else { return Ok(()) };
         sched_setaffinity(Pid::from_raw(0), &cpu_set(cpus)?)
             .with_context(|| format!("cannot bind a rank to CPUs {cpus}"))
@@ -201,6 +214,9 @@ impl Plugin {
     }
 
     pub fn handle(&mut self, input: Input) {
+        if let Input::Signal { terminates: true, .. } = input {
+            self.host.forwarder.iter().for_each(Forwarder::hurry);
+        }
         self.node.handle(input, &mut self.host);
     }
 
@@ -233,6 +249,7 @@ impl Plugin {
 
     pub fn end_cut_off(&mut self) {
         self.host.shell.signal_tasks(libc::SIGKILL);
+        self.host.forwarder.iter().for_each(Forwarder::hurry);
         self.handle(Input::Signal { signal: libc::SIGKILL, terminates: false });
         let host = self.node.job().host();
         let text = format!("{host} is cut off from the Flux instance, so its ranks were killed");
@@ -270,15 +287,18 @@ impl Plugin {
         let (task, Proc { rank, .. }, _) = self.current_task()?;
         self.set_program(&task, rank)?;
         let launch = self.node.launch_of(rank)?;
-        self.task_cpus = launch.cpus.filter(|_| launch.job.is_bound_by_mapping()).cloned();
-        self.line_buffering = LineBuffering::prepare(launch.job)?;
+        self.task_cpus = launch.cpus.filter(|_| launch.job.is_bound_by_us()).cloned();
+        let taken = self.host.forwarder.as_ref().map_or(Taken::Nothing, |it| it.streams_of(rank));
+        self.redirection = Redirection::prepare(launch.job, taken)?;
         change_environment(&task, &launch.environment)
     }
 
     pub fn task_forked(&mut self) -> Result<()> {
         let (_, proc, info) = self.current_task()?;
         self.handle(Input::Forked(proc, info["pid"].as_i64().unwrap_or(0) as i32));
-        self.line_buffering.take().map_or(Ok(()), LineBuffering::copy_output)
+        // To mpiexec, a spawned job's output is that of the rank that it descends from.
+        let rank = self.node.job().origin.as_ref().map_or(proc.rank, |origin| origin.output.rank);
+        forwarder::connect(self.host.forwarder.as_ref(), rank, self.redirection.take())
     }
 
     pub fn task_exited(&mut self) -> Result<()> {

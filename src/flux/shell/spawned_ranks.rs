@@ -3,26 +3,28 @@
 
 use anyhow::{Context, Result};
 
+use super::forwarder::{self, Forwarder};
 use crate::flux::api::Shell;
 use crate::flux::api::subprocess::{Event, Subprocess};
 use crate::flux::mailbox::{self, Mail};
 use crate::machine::binding::cpu_set;
 use crate::model::{Ending, IdSet, Input, Proc, Stream, Variables};
 use crate::node::RankLaunch;
-use crate::process::line_buffering::LineBuffering;
+use crate::process::redirection::{Redirection, Taken};
 use crate::process::setxid;
 
 /// The shell stays for as long as the process does.
-pub fn start(shell: Shell, launch: RankLaunch) -> Result<i32> {
+pub fn start(shell: Shell, forwarder: Option<&Forwarder>, launch: RankLaunch) -> Result<i32> {
     let (job, cpus) = (launch.job, launch.cpus.map(cpu_set).transpose()?);
     let (proc, owner) =
         (Proc { job: job.map.name, rank: launch.rank }, job.output_owner(launch.rank));
     let (_, app) = job.app_of(proc.rank).context("a rank has no program")?;
     let environment: Vec<_> =
         environment(shell, launch)?.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    let line_buffering = LineBuffering::prepare(job)?;
+    let redirection =
+        Redirection::prepare(job, forwarder.map_or(Taken::Nothing, |_| Taken::Output))?;
     let before_exec = || {
-        if let Some(Err(error)) = line_buffering.as_ref().map(LineBuffering::insert_terminal) {
+        if let Some(Err(error)) = redirection.as_ref().map(Redirection::replace_streams) {
             eprintln!("pmix: {error:#}");
         }
         setxid::restore();
@@ -52,7 +54,7 @@ pub fn start(shell: Shell, launch: RankLaunch) -> Result<i32> {
         .start(shell.broker()?, on_event)
         .with_context(|| format!("rank {} on {} cannot run {program}", proc.rank, job.host()))?;
     shell.hold()?;
-    mailbox::or_fail(line_buffering.map_or(Ok(()), LineBuffering::copy_output));
+    mailbox::or_fail(forwarder::connect(forwarder, owner.rank, redirection));
     Ok(pid)
 }
 

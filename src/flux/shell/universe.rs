@@ -7,6 +7,7 @@ use serde_json::json;
 
 use crate::flux::api::{ANY_BROKER, Broker};
 use crate::flux::formats::resource_request::Pool;
+use crate::flux::formats::resource_set::core_sets;
 use crate::flux::jobs::jobspec;
 use crate::model::options::Universe;
 use crate::model::{Allocation, JobMap, SpawnMode};
@@ -45,10 +46,12 @@ impl Question<'_> {
         let status = broker.ask("resource.sched-status", 0, &json!({}))?;
         let current =
             broker.ask("job-info.lookup", ANY_BROKER, &jobspec::lookup_request(self.map.id))?;
-        let pool = Pool::new(&status, |nodes| {
+        let mut pool = Pool::new(&status, |nodes| {
             nodes.restrict(&current["jobspec"]["attributes"]["system"]["constraints"])
         })?;
-        let outside = pool.now.iter().map(|node| node.free_cores).fold(0, u32::saturating_add);
+        pool.mark_busy(&core_sets(&status["allocated"])?);
+        let outside =
+            pool.nodes.iter().map(|node| node.free_cores().len()).fold(0, u32::saturating_add);
         Ok(match self.mode {
             SpawnMode::Auto => inside.max(outside),
             SpawnMode::Inside => inside,

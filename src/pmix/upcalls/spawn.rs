@@ -12,7 +12,7 @@ use super::request::{check_required, is_among, submit, unsupported};
 use crate::model::{
     App, Client, HostFile, IdSet, Level, Mapping, Refusal, Reply, Request, Spawn, Variables,
 };
-use crate::placement::{Unimplemented, hostfile};
+use crate::placement::hostfile;
 use crate::pmix::completion::{Completion, status_of};
 use crate::pmix::guard::catch_panic;
 use crate::pmix::inbox::log;
@@ -168,7 +168,7 @@ fn read_hints(spawn: &mut Spawn, of_app: View, of_job: View) -> Result<Mapping> 
     for (key, adds) in [(PMIX_HOSTFILE, false), (PMIX_ADD_HOSTFILE, true)] {
         spawn.host_files.extend(hint(key)?.map(|path| HostFile { program, path, adds }));
     }
-    type Reader = fn(&mut Mapping, &str) -> Result<Unimplemented>;
+    type Reader = fn(&mut Mapping, &str) -> Result<()>;
     let readers: [(_, _, Reader); 4] = [
         ("ppr", PMIX_PPR, Mapping::read_map_by),
         ("map_by", PMIX_MAPBY, Mapping::read_map_by),
@@ -177,10 +177,9 @@ fn read_hints(spawn: &mut Spawn, of_app: View, of_job: View) -> Result<Mapping> 
     ];
     for (name, key, read) in readers {
         let Some(value) = hint(key)? else { continue };
-        let unimplemented =
-            read(&mut mapping, &value).with_context(|| format!("{name}={value}"))?;
-        spawn.ignored.extend(unimplemented.iter().map(|word| format!("{name}={word}")));
+        read(&mut mapping, &value).with_context(|| format!("{name}={value}"))?;
     }
+    spawn.ignored.extend(mapping.keep_to_spawn_hints().into_iter().map(str::to_owned));
     let is_known = |key: &str| is_among(key, &DIRECTIVES) || is_among(key, &ROUTINE_KEYS);
     let keys = of_app.each().chain(of_job.each()).map(|(key, _)| key);
     spawn.ignored.extend(keys.filter(|key| !key.is_empty() && !is_known(key)));

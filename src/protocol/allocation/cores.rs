@@ -73,12 +73,12 @@ impl CoreAccount {
         let running = cx.job.all_ranks().without(&self.ended);
         let Placement { nodes, layout, oversubscribed, .. } =
             self.place(cx, spawn, &running, |_| true)?;
-        let nodes = nodes.iter().map(|&(place, _)| NodeIndex(place as u32));
+        let nodes = nodes.iter().map(|node| NodeIndex(node.place as u32));
         let map = Arc::new(cx.job.for_child(spawn.name, layout, nodes));
         let mut first = 0;
         let running = spawn.programs.iter().map(|(ranks, mapping)| {
             first += ranks;
-            (IdSet::span(first - ranks, *ranks), mapping.cores_per_rank())
+            (IdSet::span(first - ranks, *ranks), mapping.cpus_per_rank())
         });
         let (spawner, running) = (spawn.spawner, running.collect());
         cx.send(spawner, ChildrenMessage::CoresReserved { map: map.clone() });
@@ -113,7 +113,7 @@ impl CoreAccount {
             if !self.lost.contains(node) {
                 let names = vec![cx.job.host_name(NodeIndex(node)).to_owned(), host.clone()];
                 indexes.push(node);
-                candidates.push(Candidate { names, free_cores: idle.max(0) as u32 });
+                candidates.push(Candidate::counted(names, idle.max(0) as u32));
             }
         }
         let directory = Directory::of(&candidates);
@@ -122,13 +122,16 @@ impl CoreAccount {
         {
             bail!("{host} is not one of the job's hosts");
         }
-        let programs =
-            spawn.programs.iter().map(|(ranks, mapping)| Program { ranks: Some(*ranks), mapping });
+        let programs = spawn.programs.iter().map(|(ranks, mapping)| Program {
+            ranks: *ranks,
+            mapping,
+            rank_file: &[],
+        });
         let near = cx.job.node_at(spawn.spawner.broker()).map_or(0, |node| node.0);
         let first = indexes.partition_point(|&node| node < near);
         let mut placement = placement::place(&programs.collect::<Vec<_>>(), &candidates, first)
             .map_err(|error| anyhow!("on the job's idle cores, {error:#} ({CURE})"))?;
-        placement.nodes.iter_mut().for_each(|(place, _)| *place = indexes[*place] as usize);
+        placement.nodes.iter_mut().for_each(|node| node.place = indexes[node.place] as usize);
         Ok(placement)
     }
 

@@ -330,7 +330,7 @@ impl Leader {
         let is_first = !std::mem::replace(&mut self.has_exit, true);
         let is_survived =
             cx.job.fault_tolerant && exit.phase.is_unfinalized() && self.has_survivors(cx);
-        let ends_job = rules.ends_on_any_failure && !is_survived
+        let ends_job = exit.ending().is_some_and(|ending| rules.is_fatal(ending)) && !is_survived
             || rules.exit_on_error && is_first && is_run_by_nodes;
         if ends_job && exit.is_failure() {
             self.on_rank_needed(cx, rank);

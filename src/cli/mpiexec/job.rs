@@ -1,0 +1,119 @@
+//! What a command line that has been placed gives either launcher to run.
+
+use std::env;
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::display;
+use super::invocation::{Invocation, ProgramLine};
+use super::place::Placed;
+use crate::model::{App, IdSet, Rules, TimeLimit, Variables};
+use crate::process::preload::Preload;
+use crate::process::spawned::search_directory_too;
+
+pub struct Job {
+    /// They have no mappings, as their ranks have their places.
+    pub apps: Vec<App>,
+    pub rules: Rules,
+    /// For the shell option `pmix`.
+    pub pmix_options: Vec<(&'static str, String)>,
+    pub preloads: Vec<Preload>,
+}
+
+impl Job {
+    /// Prints what the user has asked to see. `None` if that is all.
+    pub fn new(
+        invocation: &Invocation,
+        placed: &Placed,
+        environment: &Variables,
+    ) -> Result<Option<Self>> {
+        let (size, runtime) = (placed.placement.layout.size(), &invocation.runtime);
+        ensure!(
+            invocation.stdin.is_none_or(|rank| rank < size),
+            "--stdin names a rank that the job of {size} does not have"
+        );
+        io::stdout().write_all(display::text(invocation, placed)?.as_bytes())?;
+        if runtime.is_dry_run == Some(true) {
+            return Ok(None);
+        }
+        let (mut apps, mut preloads, mut first) = (Vec::new(), Vec::new(), 0);
+        for (line, &(ranks, _)) in invocation.programs.iter().zip(&placed.programs) {
+            let mut app = App { ranks: IdSet::span(first, ranks), ..app_of(line, environment)? };
+            app.argv.splice(..0, runtime.exec_agent.iter().flatten().cloned());
+            for file in &line.preloads {
+                preloads.push(Preload::new(file, Path::new(&app.cwd))?);
+            }
+            apps.push(app);
+            first += ranks;
+        }
+        Ok(Some(Self {
+            apps,
+            rules: rules(invocation),
+            pmix_options: pmix_options(invocation, placed),
+            preloads,
+        }))
+    }
+}
+
+fn rules(Invocation { runtime, display, programs, .. }: &Invocation) -> Rules {
+    let (prints_states, prints_stacks) =
+        (runtime.reports_states == Some(true), runtime.reports_stacks == Some(true));
+    let timeout = runtime.timeout.filter(|time| !time.is_zero());
+    if timeout.is_none() && (prints_states || prints_stacks) {
+        eprintln!("mpiexec: warning: without --timeout, no states or stacks will be printed");
+    }
+    Rules {
+        ends_on_any_failure: true,
+        ignores_exit_codes: runtime.fails_on_exit_code == Some(false),
+        children_oversubscribe: programs
+            .iter()
+            .any(|line| line.mapping.oversubscribe == Some(true)),
+        time_limit: timeout.map(|after| TimeLimit { after, prints_states, prints_stacks }),
+        reports_bindings: display.bindings,
+        ..Rules::default()
+    }
+}
+
+fn pmix_options(
+    Invocation { runtime, programs, .. }: &Invocation,
+    placed: &Placed,
+) -> Vec<(&'static str, String)> {
+    let universe = placed.candidates.iter().map(|node| node.slots).fold(0, u32::saturating_add);
+    let when = |is_on: bool, value: &str| is_on.then(|| value.to_owned());
+    let options = [
+        ("universe-size", Some(universe.max(1).to_string())),
+        ("fault-tolerant", when(runtime.fault_tolerant == Some(true), "1")),
+        ("hold", when(runtime.holds == Some(true), "1")),
+        ("spawn-timeout", runtime.spawn_timeout.map(|time| time.as_secs_f64().to_string())),
+        // Open MPI finds the members of a process set by a key of every rank.
+        ("remote-keys", when(programs.iter().any(|line| line.pset.is_some()), "all")),
+    ];
+    options.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+}
+
+fn app_of(line: &ProgramLine, environment: &Variables) -> Result<App> {
+    let here = env::current_dir().context("the current directory is gone")?;
+    let cwd = here.join(line.cwd.as_deref().unwrap_or_default());
+    ensure!(cwd.is_dir(), "the working directory {} does not exist", cwd.display());
+    let cwd = cwd
+        .components()
+        .as_path()
+        .to_str()
+        .context("the working directory is not UTF-8")?
+        .to_owned();
+    let variables = line.variables.clone().into_iter().chain(line.own_variables.clone()).collect();
+    let mut app =
+        App { argv: line.argv.clone(), cwd, variables, pset: line.pset.clone(), ..App::default() };
+    if line.cwd.is_some() {
+        app.variables.insert("PWD".into(), app.cwd.clone());
+    }
+    let dirs = line.path.iter().flat_map(|path| path.split(':'));
+    let mut files = dirs.map(|dir| here.join(dir).join(&app.argv[0]));
+    if let Some(file) = files.find(|file| file.is_file()) {
+        app.argv[0] = file.display().to_string();
+    }
+    search_directory_too(&mut app, environment);
+    Ok(app)
+}

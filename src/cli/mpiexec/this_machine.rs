@@ -1,0 +1,85 @@
+//! An mpirun command line on this machine alone, with the launcher of `flux-pmix run`.
+
+use std::env;
+use std::fs::File;
+
+use anyhow::{Context, Result};
+use flux_pmix_libpmix::{locate, preload_needs_of, without_signals};
+use nix::unistd::gethostname;
+
+use super::hosts;
+use super::invocation::Invocation;
+use super::job::Job;
+use super::place::{self, Hardware};
+use crate::flux::formats::resource_request::{Pool, PoolNode};
+use crate::flux::formats::resource_set::NodeResources;
+use crate::local::{self, OfMpiexec};
+use crate::model::{IdSet, Object, Variables};
+use crate::pmix::{Library, Topology};
+use crate::process::cpus::own_cpus;
+use crate::process::node_lock::NodeLock;
+
+pub fn run(invocation: &mut Invocation, environment: &Variables) -> Result<u8> {
+    let (Topology { xml, machine, .. }, cpus) = (topology(environment)?, own_cpus()?);
+    let (host, cores) =
+        (gethostname()?.to_string_lossy().into_owned(), machine.touched(Object::Core, &cpus));
+    // Launches that share a directory for their files keep off each other's cores, by a lock for each.
+    let scope = env::temp_dir().display().to_string();
+    let choosing = NodeLock::take(&scope)?;
+    let lock_of = |core| NodeLock::try_take(&format!("{scope} {core}"));
+    let mut busy_cores = IdSet::default();
+    for core in cores.iter() {
+        if lock_of(core)?.is_none() {
+            busy_cores.insert(core);
+        }
+    }
+    let resources = NodeResources { host, cores, gpus: IdSet::default() };
+    let mut pool = Pool { nodes: vec![PoolNode { resources, busy_cores, ..PoolNode::default() }] };
+    hosts::name(invocation, &mut pool, 0)?;
+    let hardware = Hardware { machine, cpus };
+    let placed = place::place(invocation, &pool, |_| Ok(vec![hardware.clone()]))?;
+    let node = placed.placement.nodes.first().context("there is no slot for a rank")?;
+    let _held = placed.cores_on(node).iter().map(lock_of).collect::<Result<Vec<_>, _>>()?;
+    drop(choosing);
+
+    let Some(job) = Job::new(invocation, &placed, environment)? else { return Ok(0) };
+    job.preloads.iter().try_for_each(|file| file.install(File::open(&file.source)?))?;
+    for (name, value) in &invocation.variables {
+        // SAFETY: this command has no other thread yet.
+        unsafe { env::set_var(name, value) };
+    }
+    // In a task of a Flux job, these would lead an MPICH to that job's PMI.
+    for name in ["PMI_FD", "PMI_RANK", "PMI_SIZE"] {
+        // SAFETY: as above.
+        unsafe { env::remove_var(name) };
+    }
+    local::launch(local::Launch {
+        nodes: 1,
+        ranks: Some(placed.placement.layout.size()),
+        options: job
+            .pmix_options
+            .iter()
+            .map(|(key, value)| format!("pmix.{key}={value}"))
+            .collect(),
+        label_io: false,
+        command: Vec::new(),
+        of_mpiexec: Some(Box::new(OfMpiexec {
+            apps: job.apps,
+            rules: job.rules,
+            stdin: invocation.stdin,
+            output: invocation.output.clone(),
+            bindings: placed.cpus_on(node),
+            topology: Some(xml),
+            forwarded_signals: invocation.forwarded_signals(),
+        })),
+    })
+}
+
+/// As mpirun sees it, through hwloc. The node then need not look again.
+fn topology(environment: &Variables) -> Result<Topology> {
+    let choice = locate::choose(None, environment);
+    preload_needs_of(&choice.path, environment);
+    let library = Library::load(choice)?;
+    // A GPU's driver may start a thread, which must not take the signals that are ours to forward.
+    without_signals(|| Topology::load(&library.handle, None, drop))?
+}
