@@ -61,7 +61,7 @@ test_expect_success 'bad requests are refused with their causes' '
     queued=$(flux submit -N4 true) && ! asks ps "$queued" && said "has not started yet" &&
     end && ! asks stacks "$id" && said "has ended" &&
     id=$(flux submit -t 60s sleep 60) && flux job wait-event -t 30 -p exec "$id" shell.start &&
-    ! asks ps "$id" && said "does not use flux-pmix" && asks ps && test "$(wc -l <out)" = 1 && end
+    shows stacks nanosleep && asks ps && test "$(wc -l <out)" = 1 && end
 '
 test_expect_success 'Flux keeps another user from asking' '
     submit -n1 "$client" slow 0 && eventually are_ready 1 &&
@@ -90,12 +90,12 @@ test_expect_success 'a stripped program that has since been deleted gets offsets
     strip -o stripped "$TEST_BUILD/sleeper" && submit -n1 ./stripped && eventually are_ready 1 && rm stripped &&
     eventually shows stacks "epoll_wait" && test "$(grep -c "stripped.*+0x" out)" -ge 2 && end
 '
-test_expect_success 'a stopped rank stays stopped, and one under a debugger is named' '
+test_expect_success 'a stopped rank stays stopped, and one that sleeps under a debugger is read' '
     submit -n2 -N1 "${noting[@]}" "$client" slow 0 && eventually are_ready 2 && kill -STOP "$(cat pid.0)" &&
     shows stacks "^0-1 +2 +main" && eventually grep "^State:.T" "/proc/$(cat pid.0)/status" && kill -CONT "$(cat pid.0)" &&
     { timeout 30 strace -o /dev/null -p "$(cat pid.1)" & } && tracer=$! &&
     eventually grep "^TracerPid:.[1-9]" "/proc/$(cat pid.1)/status" &&
-    shows stacks "^no stack of rank 1 on .*: a debugger is attached" && kill $tracer && end
+    eventually shows stacks "^0-1 +2 +main" && kill $tracer && end
 '
 test_expect_success 'a job that is sampled over and over ends well' '
     submit -N2 -n4 "$client" slow 2 && eventually are_ready 4 &&

@@ -34,6 +34,13 @@ for library in "${libraries[@]}"; do
         { echo 2 && cat uri.1 uri.0; } >expected && test_cmp expected answers && touch go && finished
     '
 done
+test_expect_success 'a tool finds its server as the manual says, with a TMPDIR that the job has set' '
+    rm -f go ready.* host.* && mkdir -p elsewhere &&
+    TMPDIR=$PWD/elsewhere in_background -N2 -n2 "${noting[@]}" sh -c "echo \$\$ >pid.\$PMIX_RANK; exec $client slow 0" &&
+    eventually test -e ready.0 -a -e ready.1 && pid=$(cat pid.1) &&
+    advice=$(grep "^export TMPDIR=" "$top/docs/debugging.md") &&
+    (eval "$advice" && tool signals 0 18) | grep SUCCESS && touch go && finished
+'
 test_expect_success 'the advice of a held job releases it' '
     in_background -N2 -n2 -o pmix.hold "$client" slow 2 && eventually said "held in MPI_Init" &&
     read -ra advice < <(sed -n "s/.*\`\(.*\)\` lets them go.*/\1/p" err) &&

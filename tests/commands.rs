@@ -1,10 +1,11 @@
-//! `ps` and `stacks` at 10,000 nodes, whose hosts are played here.
+//! `ps`, `stacks` and the watch for hangs at 10,000 nodes, whose hosts are played here.
 #![allow(clippy::unwrap_used)]
 
 mod simulator;
 
 use std::sync::Arc;
 
+use flux_pmix::model::hang::{Activity, Direction, Doing, Message, Sign};
 use flux_pmix::model::report::{self, Report};
 use simulator::*;
 
@@ -120,4 +121,63 @@ fn at_its_time_limit_a_job_prints_its_stacks_and_then_ends() {
     };
     assert!(failure.status == 241 && (ms(9100)..ms(9300)).contains(&sim.now), "{failure:?}");
     assert_eq!(lines.last().unwrap(), "0-2    3      main");
+}
+
+/// Watches for ten minutes a job in which each rank receives from the next. The odd rank does `odd`.
+/// Returns what the job prints, and the bytes that the leader has handled by the first of it.
+fn watch_ring(nodes: u32, per_node: u32, odd: Doing) -> (Vec<String>, u64) {
+    let (mut sim, job) = start(nodes, per_node);
+    let (mut printed, mut bytes) = (Vec::new(), 0);
+    let receive = Message { direction: Direction::From, tag: Some(7), communicator: None };
+    sim.after(ms(0), job.leader(), Input::Watch);
+    while let Some((node, effect)) = sim.next_effect().filter(|_| sim.now < ms(600_000)) {
+        match effect {
+            Effect::Examine { number, command, ranks, mut findings } => {
+                for LocalRank { proc, mut group, .. } in ranks {
+                    let doing =
+                        if proc.rank == ODD_RANK % job.size() { odd } else { Doing::Blocked };
+                    let finding = if let Command::Signs { .. } = command {
+                        Finding::Sign(Sign::Quiet { is_new: printed.is_empty() })
+                    } else {
+                        group.needs = IdSet::one((proc.rank + 1) % job.size());
+                        group.peers.insert(proc.rank, group.needs.clone());
+                        let messages = vec![receive.clone()];
+                        Finding::Activity(Activity { messages, ..Activity::just(doing) })
+                    };
+                    findings.add(job.name, finding, group);
+                }
+                sim.after(ms(100), node, Input::Examined(number, findings));
+            }
+            Effect::Print(_, text) => {
+                printed.push(text);
+                bytes = sim.loads[&job.leader()].bytes;
+            }
+            Effect::Fail(failure) => panic!("{failure:?}"),
+            _ => {}
+        }
+    }
+    (printed, bytes)
+}
+
+#[test]
+fn a_deadlock_of_any_size_costs_the_leader_the_same() {
+    let [few, many] = [1, 10].map(|per_node| {
+        let (printed, bytes) = watch_ring(10_000, per_node, Doing::Blocked);
+        let [report] = &printed[..] else { panic!("{printed:?}") };
+        assert!(report.contains(&format!("all {} ranks wait for each other", 10_000 * per_node)));
+        assert_eq!(report.lines().count(), 3, "{report}");
+        bytes
+    });
+    println!("{few} and {many} bytes");
+    assert!(many < 2 * few && many < 24_000, "{few} and {many} bytes");
+}
+
+#[test]
+fn a_busy_rank_is_named_once_and_one_that_may_go_on_is_not() {
+    let (printed, _) = watch_ring(40, 2, Doing::OutsideMpi);
+    assert!(
+        printed.len() == 1 && printed[0].contains("wait for rank 1, which is busy"),
+        "{printed:?}"
+    );
+    assert_eq!(watch_ring(40, 2, Doing::Stopped).0, [""; 0]);
 }

@@ -1,4 +1,4 @@
-//! `ps`, `stacks` and `release`.
+//! `ps`, `stacks`, `why` and `release`.
 
 use std::io::{self, Write};
 
@@ -44,6 +44,14 @@ pub struct Stacks {
     jobid: String,
 }
 
+#[derive(Args)]
+pub struct Why {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    jobid: String,
+}
+
 fn ranks(text: &str) -> Result<IdSet> {
     let ranks: IdSet = text.replace(' ', "").trim_matches(['[', ']']).parse()?;
     ensure!(!ranks.is_empty(), "it names no rank");
@@ -55,23 +63,41 @@ pub fn ps(Ps { ranks, json, jobid }: Ps) -> Result<u8> {
     let Some(jobid) = jobid else { return list(broker, json) };
     let all = json.then(|| IdSet::below(IdSet::MAX));
     let command = Command::Ps { ranks: ranks.clone().or(all) };
-    let report = RunningJob::named(broker, &jobid)?.command(broker, command)?;
-    check_ranks(&report, ranks)?;
-    show(&report, if json { as_json } else { report::as_table })
+    let reports = RunningJob::named(broker, &jobid)?.reports(broker, &command, 0)?;
+    check_ranks(&reports, ranks)?;
+    if json { show(&[joined(reports)], as_json) } else { show(&reports, report::as_table) }
 }
 
 pub fn stacks(Stacks { ranks, threads, full, dot, json, jobid }: Stacks) -> Result<u8> {
     let broker = Broker::open()?;
     let options = StackOptions { ranks: ranks.clone(), all_threads: threads, full_depth: full };
-    let report = RunningJob::named(broker, &jobid)?.command(broker, Command::Stacks(options))?;
-    check_ranks(&report, ranks)?;
-    let form = match (json, dot) {
-        (true, _) => as_json,
-        (_, true) => report::as_dot,
-        _ => report::as_tree,
+    let reports =
+        RunningJob::named(broker, &jobid)?.reports(broker, &Command::Stacks(options), 0)?;
+    check_ranks(&reports, ranks)?;
+    let has_stacks =
+        reports.iter().flat_map(|report| &report.jobs).any(|job| !job.stacks.is_empty());
+    let status = match (json, dot) {
+        (true, _) => show(&[joined(reports)], as_json),
+        (_, true) => show(&[joined(reports)], report::as_dot),
+        _ => show(&reports, report::as_tree),
     };
-    let has_stacks = report.jobs.iter().any(|job| !job.stacks.is_empty());
-    Ok(show(&report, form)?.max((!has_stacks).into()))
+    Ok(status?.max((!has_stacks).into()))
+}
+
+pub fn why(Why { json, jobid }: Why) -> Result<u8> {
+    let broker = Broker::open()?;
+    let reports = RunningJob::named(broker, &jobid)?.reports(broker, &Command::WHY, 0)?;
+    if json { show(&[joined(reports)], as_json) } else { show(&reports, report::as_why) }
+}
+
+/// The jobs inside a batch job, for the forms that are one object.
+fn joined(reports: Vec<Report>) -> Report {
+    let empty = Report { jobs: Vec::new(), silent: None, verdict: None };
+    reports.into_iter().fold(empty, |all, next| Report {
+        jobs: [all.jobs, next.jobs].concat(),
+        silent: all.silent.or(next.silent),
+        verdict: all.verdict.max(next.verdict),
+    })
 }
 
 pub fn release(jobid: &str) -> Result<u8> {
@@ -84,8 +110,13 @@ pub fn release(jobid: &str) -> Result<u8> {
     Ok(0)
 }
 
-fn check_ranks(report: &Report, ranks: Option<IdSet>) -> Result<()> {
-    let size = report.jobs.iter().filter_map(|job| job.size).max().unwrap_or(0);
+fn check_ranks(reports: &[Report], ranks: Option<IdSet>) -> Result<()> {
+    let size = reports
+        .iter()
+        .flat_map(|report| &report.jobs)
+        .filter_map(|job| job.size)
+        .max()
+        .unwrap_or(0);
     let unknown = ranks.unwrap_or_default().without(&IdSet::below(size));
     ensure!(unknown.is_empty(), "the job has {size} ranks, so there is no rank {unknown}");
     Ok(())
@@ -96,9 +127,9 @@ fn as_json(data: &impl Serialize) -> String {
 }
 
 /// The status is 1 if a node is missing.
-fn show(report: &Report, form: fn(&Report) -> String) -> Result<u8> {
-    print(&form(report))?;
-    Ok(report.silent.is_some().into())
+fn show(reports: &[Report], form: fn(&Report) -> String) -> Result<u8> {
+    print(&reports.iter().map(form).collect::<String>())?;
+    Ok(reports.iter().any(|report| report.silent.is_some()).into())
 }
 
 /// A reader such as `head` may have had enough.

@@ -29,6 +29,8 @@ enum Command {
     Ps(inspect::Ps),
     /// Show where a running job's ranks are, as one call tree
     Stacks(inspect::Stacks),
+    /// Say whether a running job is in a deadlock, and what its ranks wait for
+    Why(inspect::Why),
     /// Let ranks go on that -o pmix.hold holds
     Release { jobid: String },
     /// Say what a job would get, and prove it with a small one
@@ -51,7 +53,7 @@ enum Command {
     /// Print the script for bash completion
     #[command(hide = true)]
     Completion,
-    /// A shell's helper for `stacks`
+    /// A shell's helper for `stacks` and `why`
     #[command(hide = true)]
     Unwind,
     /// One pretend node of `run`
@@ -88,6 +90,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::Doctor { json, program } => doctor::examine(json, program.as_deref()),
         Command::Ps(ps) => inspect::ps(ps),
         Command::Stacks(stacks) => inspect::stacks(stacks),
+        Command::Why(why) => inspect::why(why),
         Command::Release { jobid } => inspect::release(&jobid),
         Command::Unwind => unwind::serve().map(|()| 0),
         Command::Probe => doctor::probe().map(|()| 0),

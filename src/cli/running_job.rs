@@ -1,16 +1,19 @@
 //! Finds the shells of running jobs, and gives them commands.
 
 use std::ffi::CStr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use nix::unistd::gethostname;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::flux::api::broker::{ANY_BROKER, Broker, errno_of, job_name, parse_job_id};
-use crate::flux::formats::service;
+use crate::flux::formats::service::{self, TaskFindings};
 use crate::model::report::Report;
-use crate::model::{Command, IdSet, JobId};
+use crate::model::{
+    Address, Command, Findings, IdSet, JobId, JobMap, Namespace, SAMPLING_LIMIT, hostlist,
+};
 
 /// How long a shell gets to show that it is there.
 const PING_LIMIT: Duration = Duration::from_millis(1200);
@@ -21,9 +24,13 @@ const SHELLS_TRIED: usize = 4;
 /// More than any command's gather can take.
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 
-const ATTRIBUTES: [&str; 6] = ["userid", "state", "name", "ranks", "nodelist", "ntasks"];
+/// How many instances within instances are searched for jobs.
+const DEEPEST_NESTING: u32 = 8;
+
+const ATTRIBUTES: [&str; 7] =
+    ["userid", "state", "name", "ranks", "nodelist", "ntasks", "annotations"];
 /// `FLUX_JOB_STATE_RUN`. The states before it are lower.
-pub const STATE_RUN: u32 = 16;
+const STATE_RUN: u32 = 16;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -36,6 +43,8 @@ pub struct RunningJob {
     state: u32,
     /// Of its brokers.
     ranks: String,
+    /// A job that is a Flux instance gives its URI here.
+    annotations: Value,
 }
 
 impl RunningJob {
@@ -54,16 +63,53 @@ impl RunningJob {
 
     /// The user's running jobs that use PMIx, or may: `false` for one whose first shell is silent.
     pub fn of_user(instance: Broker) -> Result<Vec<(Self, bool)>> {
-        let request = service::running_jobs_request(&ATTRIBUTES);
-        let answer = instance.ask("job-list.list", ANY_BROKER, &request)?;
         let mut listed = Vec::new();
-        for job in Vec::<Self>::deserialize(&answer["jobs"])? {
+        for job in Self::all_of_user(instance)? {
             match job.ping(instance, job.brokers()?.first().unwrap_or(0)) {
                 Err(Some(libc::ENOSYS)) => {}
                 answer => listed.push((job, answer.is_ok())),
             }
         }
         Ok(listed)
+    }
+
+    fn all_of_user(instance: Broker) -> Result<Vec<Self>> {
+        let answer = instance.ask(
+            "job-list.list",
+            ANY_BROKER,
+            &service::running_jobs_request(&ATTRIBUTES),
+        )?;
+        Ok(Vec::deserialize(&answer["jobs"])?)
+    }
+
+    /// If the job is an instance, as one of `flux batch` is. One on this machine needs no ssh.
+    fn own_instance(&self) -> Result<Option<Broker>> {
+        let Some(uri) = self.annotations["user"]["uri"].as_str() else { return Ok(None) };
+        let path = uri.strip_prefix(&format!("ssh://{}/", gethostname()?.to_string_lossy()));
+        let broker =
+            Broker::connect(Some(&path.map_or(uri.to_owned(), |path| format!("local:///{path}"))));
+        broker.map(Some).with_context(|| format!("job {} is a Flux instance", job_name(self.id)))
+    }
+
+    /// The reports of the jobs that run inside this one, or else its own.
+    pub fn reports(&self, instance: Broker, command: &Command, depth: u32) -> Result<Vec<Report>> {
+        let (mut reports, mut failure) = (Vec::new(), None);
+        if let Some(inner) = self.own_instance()?.filter(|_| depth < DEEPEST_NESTING) {
+            // A job inside may end at any time, which is no reason to keep the others from the user.
+            for job in Self::all_of_user(inner)?.iter().rev() {
+                match job.reports(inner, command, depth + 1) {
+                    Ok(found) => reports.extend(found),
+                    Err(error) => {
+                        failure = Some(error).inspect(|error| eprintln!("flux-pmix: {error:#}"))
+                    }
+                }
+            }
+        }
+        if reports.is_empty() && failure.is_none() {
+            reports.push(self.command(instance, command.clone())?);
+        }
+        anyhow::ensure!(!reports.is_empty(), "no job inside job {} answers", job_name(self.id));
+        Ok(reports)
     }
 
     fn brokers(&self) -> Result<IdSet> {
@@ -84,13 +130,13 @@ impl RunningJob {
         }
     }
 
-    /// The first shell that answers, and the brokers of those before it.
-    fn find_shell(&self, instance: Broker) -> Result<(u32, IdSet)> {
+    /// The first shell that answers, and the brokers of those before it. `None` if the job gets no PMIx.
+    fn find_shell(&self, instance: Broker) -> Result<Option<(u32, IdSet)>> {
         let (name, brokers) = (job_name(self.id), self.brokers()?);
         let (mut silent, mut lacks_service) = (IdSet::default(), false);
         for broker in brokers.iter().take(SHELLS_TRIED) {
             match self.ping(instance, broker) {
-                Ok(()) => return Ok((broker, silent)),
+                Ok(()) => return Ok(Some((broker, silent))),
                 Err(Some(libc::EPERM)) => {
                     bail!("job {name} is another user's; only its owner and the instance's may ask")
                 }
@@ -99,7 +145,7 @@ impl RunningJob {
             silent.insert(broker);
         }
         if lacks_service {
-            bail!("job {name} does not use flux-pmix, or is just starting or ending");
+            return Ok(None);
         }
         bail!(
             "no answer comes from the first shells of job {name}, which runs on {}",
@@ -108,7 +154,57 @@ impl RunningJob {
     }
 
     pub fn command(&self, instance: Broker, command: Command) -> Result<Report> {
-        let (name, (broker, silent)) = (job_name(self.id), self.find_shell(instance)?);
+        let mut report = match self.find_shell(instance)? {
+            Some((broker, silent)) => self.ask_protocol(instance, command, broker, silent)?,
+            None => self.ask_each_shell(instance, command)?,
+        };
+        for id in report.jobs.iter_mut().filter_map(|job| job.id.as_mut()) {
+            *id = job_name(id.parse()?);
+        }
+        Ok(report)
+    }
+
+    fn ask_each_shell(&self, instance: Broker, command: Command) -> Result<Report> {
+        let (nodes, deadline) = (self.brokers()?, Instant::now() + 2 * SAMPLING_LIMIT);
+        let ask = |broker| {
+            Ok((broker, instance.call(&self.topic(service::TASKS), broker, &json!(command))?))
+        };
+        let (mut findings, mut layout, mut silent) = (Findings::default(), None, IdSet::default());
+        for (broker, answer) in nodes.iter().map(ask).collect::<Result<Vec<_>>>()? {
+            let has_come =
+                answer.is_answered_within(deadline.saturating_duration_since(Instant::now()));
+            match has_come
+                .then(|| answer.bytes().ok())
+                .flatten()
+                .map(postcard::from_bytes::<TaskFindings>)
+            {
+                Some(Ok(of_shell)) => {
+                    findings.merge(of_shell.findings);
+                    layout = Some(of_shell.layout);
+                }
+                _ => silent.insert(broker),
+            }
+        }
+        let name = job_name(self.id);
+        let layout = layout.with_context(|| {
+            format!("job {name} runs without the flux-pmix plugin, or is just starting or ending")
+        })?;
+        let (name, hosts) = (
+            Namespace::of_leader(Address { job: self.id, node: 0 }),
+            hostlist::distinct(hostlist::expand(&self.nodelist)?),
+        );
+        let map = JobMap { id: self.id, name, layout, nodes, hosts, fault_tolerant: false };
+        Ok(Report::new(&map, findings, &silent, &command))
+    }
+
+    fn ask_protocol(
+        &self,
+        instance: Broker,
+        command: Command,
+        broker: u32,
+        silent: IdSet,
+    ) -> Result<Report> {
+        let name = job_name(self.id);
         let request = json!({ "command": [command, silent] });
         let pending = instance.call(&self.topic(service::COMMAND), broker, &request)?;
         if !pending.is_answered_within(ANSWER_LIMIT) {
@@ -123,11 +219,6 @@ impl RunningJob {
         if let Some(error) = answer["error"].as_str() {
             bail!("{error}");
         }
-        let mut report =
-            Report::deserialize(&answer["report"]).context("the job's answer is malformed")?;
-        for id in report.jobs.iter_mut().filter_map(|job| job.id.as_mut()) {
-            *id = job_name(id.parse()?);
-        }
-        Ok(report)
+        Report::deserialize(&answer["report"]).context("the job's answer is malformed")
     }
 }

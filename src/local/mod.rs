@@ -12,6 +12,8 @@ mod process;
 mod ranks;
 mod settings;
 pub mod signals;
+mod topology;
 
 pub use launcher::{Launch, OfMpiexec, launch};
 pub use node_process::serve;
+pub use topology::topology;

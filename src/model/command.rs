@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::frame::Frame;
+use super::hang::{Activity, Sign};
 use super::ids::{JobId, Namespace, Proc, Rank};
 use super::idset::IdSet;
 
@@ -14,6 +16,9 @@ pub const SAMPLING_LIMIT: Duration = Duration::from_secs(25);
 
 /// How many process ids a group keeps, unless ranks were asked for by number.
 const SAMPLE_PIDS: usize = 3;
+
+/// For how many of its ranks a group keeps whom exactly each needs.
+const SAMPLE_PEERS: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
@@ -30,6 +35,26 @@ pub enum Command {
     ServerUri {
         host: Option<String>,
     },
+    /// Reads the ranks' message counters, and stops nothing. Those count as quiet that have stood still
+    /// for so long.
+    Signs {
+        quiet_for: Duration,
+    },
+    /// Samples ranks twice, so far apart, to find what they do. With `quiet_for`, only the quiet ones.
+    Why {
+        gap: Duration,
+        quiet_for: Option<Duration>,
+    },
+}
+
+impl Command {
+    /// What `flux pmix why` asks.
+    pub const WHY: Self = Self::Why { gap: Duration::from_secs(2), quiet_for: None };
+
+    /// Whether a node may take up to [`SAMPLING_LIMIT`] over it.
+    pub fn reads_ranks(&self) -> bool {
+        matches!(self, Self::Stacks(_) | Self::Signs { .. } | Self::Why { .. })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -59,20 +84,6 @@ pub enum RankState {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Frame {
-    /// Without a symbol, the program or library and an offset into it.
-    pub function: String,
-    pub file: Option<String>,
-    pub line: Option<u32>,
-}
-
-impl Frame {
-    pub fn named(function: impl Into<String>) -> Self {
-        Self { function: function.into(), file: None, line: None }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Finding {
     State(RankState),
     /// The outermost call first.
@@ -81,6 +92,8 @@ pub enum Finding {
     Unsampled(String),
     /// The ranks were held, and have been released.
     Released,
+    Sign(Sign),
+    Activity(Activity),
 }
 
 /// The ranks of one job that share a [`Finding`].
@@ -93,6 +106,8 @@ pub struct RankGroup {
     pub needs: IdSet,
     pub needs_jobs: BTreeSet<Namespace>,
     pub longest_wait: Duration,
+    /// What its lowest ranks need, each by itself.
+    pub peers: BTreeMap<Rank, IdSet>,
 }
 
 impl RankGroup {
@@ -102,6 +117,10 @@ impl RankGroup {
         self.pids.extend(other.pids);
         self.needs.insert_all(&other.needs);
         self.needs_jobs.extend(other.needs_jobs);
+        self.peers.extend(other.peers);
+        while self.peers.len() > SAMPLE_PEERS {
+            self.peers.pop_last();
+        }
         self.longest_wait = self.longest_wait.max(other.longest_wait);
     }
 }
@@ -110,6 +129,8 @@ impl RankGroup {
 #[derive(Clone, Debug, PartialEq)]
 pub struct LocalRank {
     pub proc: Proc,
+    /// Of its job.
+    pub size: u32,
     /// `None` unless its process runs.
     pub pid: Option<i32>,
     pub state: RankState,

@@ -74,6 +74,8 @@ pub enum Input {
     },
     /// The host will end the job this long from now, if ever.
     TimeLeft(Option<Duration>),
+    /// A rank has connected here, so there may be an MPI to watch for hangs.
+    Watch,
     /// A tool or the user ends `pmix.hold`.
     ReleaseHeld,
 }

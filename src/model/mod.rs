@@ -6,6 +6,8 @@ mod app;
 mod collective;
 pub mod command;
 mod event;
+mod frame;
+pub mod hang;
 pub mod hostlist;
 mod ids;
 mod idset;
@@ -22,15 +24,17 @@ pub mod report;
 mod request;
 pub mod spawn;
 mod spec;
+mod verdict;
 
 pub use allocation::Allocation;
 pub use app::{App, Variables};
 pub use collective::{Awaited, Collective, Kind, Members, Stage, Wait};
 pub use command::{
-    Command, Finding, Findings, Frame, LocalRank, RankGroup, RankState, RelatedJob, Relation,
+    Command, Finding, Findings, LocalRank, RankGroup, RankState, RelatedJob, Relation,
     SAMPLING_LIMIT, StackOptions,
 };
 pub use event::{Event, Notification};
+pub use frame::Frame;
 pub use ids::{Address, BrokerRank, Endpoint, JobId, JobKey, Namespace, NodeIndex, Proc, Rank};
 pub use idset::IdSet;
 pub use input::{Input, Ticket, Time};

@@ -24,6 +24,8 @@ pub struct Options {
     pub line_buffered: Option<bool>,
     pub hold: bool,
     pub stacks: bool,
+    /// `pmix.on-deadlock=end`.
+    pub ends_on_deadlock: bool,
 }
 
 /// Whether ranks get keys about each rank on other nodes.
@@ -69,6 +71,7 @@ impl Default for Options {
             line_buffered: None,
             hold: false,
             stacks: false,
+            ends_on_deadlock: false,
         }
     }
 }
@@ -108,6 +111,14 @@ pub const SPECS: &[Spec] = &[
         key: "line-buffered",
         accepted: BOOLEAN,
         set: |options, value| boolean(value).map(|on| options.line_buffered = Some(on)),
+    },
+    Spec {
+        key: "on-deadlock",
+        accepted: "report or end",
+        set: |options, value| {
+            one_of(value, &[("report", false), ("end", true)])
+                .map(|on| options.ends_on_deadlock = on)
+        },
     },
     Spec {
         key: "remote-keys",

@@ -44,6 +44,7 @@ pub struct NodeSpec {
 pub struct UserCommands {
     pub ps: Option<String>,
     pub stacks: Option<String>,
+    pub why: Option<String>,
     pub release: Option<String>,
 }
 
@@ -234,6 +235,11 @@ impl JobSpec {
     /// Holds the ranks' own directories.
     pub fn namespace_dir(&self) -> PathBuf {
         self.tmpdir.join("pmix")
+    }
+
+    /// Where Open MPI writes the calls of a rank that crashes, with the rank and its process id appended.
+    pub fn crash_file(&self) -> PathBuf {
+        self.namespace_dir().join("crash")
     }
 
     pub fn rank_dir(&self, rank: Rank) -> PathBuf {

@@ -1,4 +1,4 @@
-//! Looks at the processes of local ranks for `ps` and `stacks`, on a thread of its own, as that blocks.
+//! Looks at the processes of local ranks for `ps`, `stacks` and `why`, on a thread of its own, as that blocks.
 
 use std::path::PathBuf;
 use std::thread;
@@ -8,7 +8,7 @@ use flux_pmix_libpmix::{catch_panic, without_signals};
 
 use crate::model::{Command, Findings, IdSet, Input, Level, LocalRank};
 use crate::pmix::{Upcall, post};
-use crate::process::sampling;
+use crate::process::sampling::{self, hang};
 
 /// Leads to `Input::Examined`. Looking at a job must not end it, so a failure here is only logged,
 /// and the node counts as silent. `helper` is the program that unwinds stacks.
@@ -32,7 +32,7 @@ pub fn start(
     Ok(())
 }
 
-fn add_findings(
+pub fn add_findings(
     findings: &mut Findings,
     command: Command,
     mut ranks: Vec<LocalRank>,
@@ -53,6 +53,10 @@ fn add_findings(
         Command::Stacks(options) => {
             ranks.retain(|rank| is_among(&options.ranks, rank));
             sampling::add_stacks(findings, ranks, &options, helper);
+        }
+        Command::Signs { quiet_for } => hang::add_signs(findings, ranks, quiet_for, helper),
+        Command::Why { gap, quiet_for } => {
+            hang::add_activities(findings, ranks, gap, quiet_for, helper)
         }
         Command::RollCall | Command::Release | Command::ServerUri { .. } => {}
     }

@@ -20,9 +20,10 @@ use crate::model::{
 };
 use crate::pmix::{self, Completion, Port, Upcall, Waker};
 use crate::process::client::ClientProcess;
-use crate::process::sampling::processes;
+use crate::process::sampling::{crash, processes};
 use crate::process::scratch;
 use crate::protocol::{Effect, Protocol};
+pub use examine::add_findings;
 pub use host::{Host, RankLaunch};
 use local_jobs::LocalJobs;
 use service::Service;
@@ -39,6 +40,9 @@ pub struct Node {
     /// The upcalls that wait for an answer. A get has the job that it reads from.
     pending: BTreeMap<Ticket, (Completion, Option<Namespace>)>,
     last_ticket: Ticket,
+    /// The ranks that have just left without finalizing, and may have crashed.
+    departed: Vec<Proc>,
+    has_explained_crash: bool,
 }
 
 impl Node {
@@ -47,7 +51,16 @@ impl Node {
         let (job, service, protocol) =
             (spec.job.clone(), Service::open(&spec)?, Protocol::new(&spec));
         let (jobs, pending) = (LocalJobs::default(), BTreeMap::new());
-        let mut node = Self { spec, service, protocol, jobs, pending, last_ticket: 0 };
+        let mut node = Self {
+            spec,
+            service,
+            protocol,
+            jobs,
+            pending,
+            last_ticket: 0,
+            departed: Vec::new(),
+            has_explained_crash: false,
+        };
         node.jobs.add(job.clone());
         if job.is_known_to_use_pmix {
             scratch::check_space(&job.tmpdir)?;
@@ -144,6 +157,23 @@ impl Node {
                 self.fail(&format!("{error:#}"), host);
             }
         }
+        for proc in std::mem::take(&mut self.departed) {
+            self.print_crash(proc, host);
+        }
+    }
+
+    /// Finding the lines blocks for a moment, so the leader hears of the rank's end first, and only a
+    /// node's first crash gets them.
+    fn print_crash(&mut self, proc: Proc, host: &mut impl Host) {
+        let Some(job) = self.jobs.spec(proc.job) else { return };
+        let Some(trace) = crash::take_trace(job, proc.rank) else { return };
+        let owner = job.output_owner(proc.rank);
+        host.output(owner, Stream::Stderr, &as_line(trace.clone()));
+        if !std::mem::replace(&mut self.has_explained_crash, true)
+            && let Some(text) = crash::explain(job, proc.rank, trace, host.command_path())
+        {
+            host.output(owner, Stream::Stderr, &as_line(text));
+        }
     }
 
     fn next_effect(&mut self) -> Option<Effect> {
@@ -176,7 +206,8 @@ impl Node {
     fn note_process(&mut self, input: &Input, host: &mut impl Host) {
         match *input {
             Input::Forked(proc, pid) => self.on_forked(proc, pid, host),
-            Input::Exited(proc, _) => {
+            Input::Exited(proc, ending) => {
+                self.departed.extend((ending.status() > 0).then_some(proc));
                 self.service.server.iter().for_each(|server| server.rank_exited(proc));
                 self.jobs.rank_exited(proc);
             }
@@ -205,7 +236,14 @@ impl Node {
 
     fn on_upcall(&mut self, upcall: Upcall, host: &mut impl Host) {
         match upcall {
-            Upcall::Input(input) => self.protocol.handle(host.now(), input),
+            Upcall::Input(input) => {
+                match input {
+                    Input::Connected(_) => self.protocol.handle(host.now(), Input::Watch),
+                    Input::Dropped(proc, _) => self.departed.push(proc),
+                    _ => {}
+                }
+                self.protocol.handle(host.now(), input)
+            }
             Upcall::Request(client, mut request, done) => {
                 if let Request::Spawn(spawn) = &mut request
                     && let Err(error) = self.jobs.complete(spawn)

@@ -156,6 +156,8 @@ fn per_job_defaults(job: &JobSpec) -> Vec<(&'static str, String)> {
         ("OMPI_MCA_osc_rdma_backing_directory", shm_dir.clone()),
         ("OMPI_MCA_osc_ucx_backing_directory", shm_dir),
         ("OMPI_MCA_orte_precondition_transports", transport_key(job)),
+        // The node prints the file, and adds the source lines.
+        ("OMPI_MCA_opal_stacktrace_output", format!("file:{}", job.crash_file().display())),
     ];
     // See `Quirk::TreematchNeedsEveryNode`.
     if job.omits_remote_keys(|| true) {

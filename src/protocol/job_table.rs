@@ -357,7 +357,7 @@ impl Protocol {
                 }
             }
             Notice::Execute(number, command) => self.execute(number, command),
-            Notice::TimedOut(failure) => self.give(from.index, Delivery::Failure(failure)),
+            Notice::End(failure) => self.give(from.index, Delivery::Failure(failure)),
         }
     }
 
@@ -366,7 +366,10 @@ impl Protocol {
         for job in self.jobs.values_mut() {
             match command {
                 Command::Release => self.effects.extend(job.release_held(&mut findings)),
-                Command::Ps { .. } | Command::Stacks(_) => {
+                Command::Ps { .. }
+                | Command::Stacks(_)
+                | Command::Signs { .. }
+                | Command::Why { .. } => {
                     ranks.extend(job.describe(self.allocation.cx.now, &mut findings))
                 }
                 Command::RollCall | Command::ServerUri { .. } => {}

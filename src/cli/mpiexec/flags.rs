@@ -113,6 +113,8 @@ pub const SPECS: &[Spec] = &[
     spec(&["output-directory"], &["DIR"], OutputDirectory, "Copy it to DIR/JOB/rank.RANK/stdout and stderr"),
     spec(&["output"], &["DIRECTIVES"], Output("{}"), "tag, rank, timestamp, merge, raw, file=FILE or dir=DIR, with :nocopy"),
     spec(&["timeout"], &["SECONDS"], RuntimeOption("timeout={}"), "End the job after this time [default: $MPIEXEC_TIMEOUT]"),
+    spec(&["stall-warning"], &["DURATION"], RuntimeOption("stall-warning={}"), "Report a hang after this time, or off [default: 60s]"),
+    spec(&["on-deadlock"], &["report|end"], RuntimeOption("on-deadlock={}"), "Whether a deadlock ends the job [default: report]"),
     spec(&["with-ft"], &["ulfm|no"], WithFaultTolerance, "Go on when ranks die"),
     spec(&["help", "h"], &[], Help, "Print this"),
     spec(&["version", "V"], &[], Version, "Print the version"),

@@ -13,9 +13,9 @@ use super::place::Hardware;
 use crate::flux::api::broker::{ANY_BROKER, Broker, errno_of, parse_job_id};
 use crate::flux::formats::bypass::Ownership;
 use crate::flux::formats::resource_request::Pool;
+use crate::flux::formats::resource_set::expiration;
 use crate::flux::formats::resource_set::{ResourceSet, core_sets};
 use crate::flux::formats::service::running_jobs_request;
-use crate::flux::jobs::jobspec::expiration;
 use crate::machine::Machine;
 use crate::model::{JobId, Variables};
 

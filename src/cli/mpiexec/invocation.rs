@@ -72,6 +72,9 @@ pub struct RuntimeOptions {
     pub fails_on_exit_code: Option<bool>,
     pub is_dry_run: Option<bool>,
     pub holds: Option<bool>,
+    /// As `pmix.stall-warning` and `pmix.on-deadlock` take them.
+    pub stall_warning: Option<String>,
+    pub on_deadlock: Option<String>,
     /// The command that each rank's program is given to.
     pub exec_agent: Option<Vec<String>>,
 }
@@ -116,6 +119,11 @@ impl Display {
     }
 }
 
+/// Refuses a bad value before anything is launched.
+fn pmix_value(key: &str, value: &str) -> Result<String> {
+    crate::model::Options::parse(&serde_json::json!({ key: value })).map(|_| value.to_owned())
+}
+
 impl RuntimeOptions {
     /// Reads `NAME[=VALUE],...`.
     pub fn read(&mut self, list: &str) -> Result<()> {
@@ -124,6 +132,8 @@ impl RuntimeOptions {
             match name.trim().to_lowercase().as_str() {
                 "timeout" => self.timeout = Some(seconds(value)?),
                 "spawn-timeout" => self.spawn_timeout = Some(seconds(value)?),
+                "stall-warning" => self.stall_warning = Some(pmix_value("stall-warning", value)?),
+                "on-deadlock" => self.on_deadlock = Some(pmix_value("on-deadlock", value)?),
                 "report-state-on-timeout" => self.reports_states = Some(truth(value)?),
                 "get-stack-traces" => self.reports_stacks = Some(truth(value)?),
                 "recoverable" | "continuous" | "notifyerrors" => {
@@ -160,6 +170,8 @@ impl RuntimeOptions {
         self.fails_on_exit_code = self.fails_on_exit_code.or(defaults.fails_on_exit_code);
         self.is_dry_run = self.is_dry_run.or(defaults.is_dry_run);
         self.holds = self.holds.or(defaults.holds);
+        self.stall_warning = self.stall_warning.take().or(defaults.stall_warning);
+        self.on_deadlock = self.on_deadlock.take().or(defaults.on_deadlock);
         self.exec_agent = self.exec_agent.take().or(defaults.exec_agent);
     }
 }

@@ -59,9 +59,9 @@ impl Job {
 
 fn rules(Invocation { runtime, display, programs, .. }: &Invocation) -> Rules {
     let (prints_states, prints_stacks) =
-        (runtime.reports_states == Some(true), runtime.reports_stacks == Some(true));
+        (runtime.reports_states == Some(true), runtime.reports_stacks != Some(false));
     let timeout = runtime.timeout.filter(|time| !time.is_zero());
-    if timeout.is_none() && (prints_states || prints_stacks) {
+    if timeout.is_none() && (prints_states || runtime.reports_stacks == Some(true)) {
         eprintln!("mpiexec: warning: without --timeout, no states or stacks will be printed");
     }
     Rules {
@@ -87,6 +87,8 @@ fn pmix_options(
         ("fault-tolerant", when(runtime.fault_tolerant == Some(true), "1")),
         ("hold", when(runtime.holds == Some(true), "1")),
         ("spawn-timeout", runtime.spawn_timeout.map(|time| time.as_secs_f64().to_string())),
+        ("stall-warning", runtime.stall_warning.clone()),
+        ("on-deadlock", runtime.on_deadlock.clone()),
         // Open MPI finds the members of a process set by a key of every rank.
         ("remote-keys", when(programs.iter().any(|line| line.pset.is_some()), "all")),
     ];

@@ -17,8 +17,8 @@ use super::invocation::Invocation;
 use crate::flux::api::broker::{ANY_BROKER, Future, errno_of, job_name};
 use crate::flux::api::log::LogLevel;
 use crate::flux::api::{Broker, SpareBroker};
+use crate::flux::formats::events;
 use crate::flux::formats::events::fatal_exception;
-use crate::flux::jobs::eventlog;
 use crate::local::signals::{self, Reaction};
 use crate::model::{Ending, JobId};
 
@@ -169,7 +169,7 @@ impl Watched {
     /// Returns the job's exit status, and why it was ended if it was.
     pub fn wait(&self, broker: Broker) -> Result<(u8, Option<String>)> {
         let job = *self.shared.job.wait();
-        let mut watch = broker.watch_eventlog(job, eventlog::MAIN, false)?;
+        let mut watch = broker.watch_eventlog(job, events::MAIN, false)?;
         let (mut exception, mut log, mut of_ranks) = (None, None, 1);
         let status_in = |value: &Value| {
             value.as_i64().map(|status| Ending::from_wait_status(status as i32).status())
@@ -216,7 +216,7 @@ impl Watched {
 fn print_log(job: JobId) -> Result<JoinHandle<Result<()>>> {
     let spare = SpareBroker::open(None)?;
     Ok(thread::Builder::new().spawn(move || {
-        let mut watch = spare.into_broker().watch_eventlog(job, eventlog::OUTPUT, true)?;
+        let mut watch = spare.into_broker().watch_eventlog(job, events::OUTPUT, true)?;
         while let Some(entry) = next_event(&mut watch)? {
             let context = &entry["context"];
             let text = |key: &str| context[key].as_str().unwrap_or_default();

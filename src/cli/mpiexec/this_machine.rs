@@ -4,7 +4,6 @@ use std::env;
 use std::fs::File;
 
 use anyhow::{Context, Result};
-use flux_pmix_libpmix::{locate, preload_needs_of, without_signals};
 use nix::unistd::gethostname;
 
 use super::hosts;
@@ -15,12 +14,12 @@ use crate::flux::formats::resource_request::{Pool, PoolNode};
 use crate::flux::formats::resource_set::NodeResources;
 use crate::local::{self, OfMpiexec};
 use crate::model::{IdSet, Object, Variables};
-use crate::pmix::{Library, Topology};
 use crate::process::cpus::own_cpus;
 use crate::process::node_lock::NodeLock;
 
 pub fn run(invocation: &mut Invocation, environment: &Variables) -> Result<u8> {
-    let (Topology { xml, machine, .. }, cpus) = (topology(environment)?, own_cpus()?);
+    let (topology, cpus) = (local::topology(environment)?, own_cpus()?);
+    let (xml, machine) = (topology.xml, topology.machine);
     let (host, cores) =
         (gethostname()?.to_string_lossy().into_owned(), machine.touched(Object::Core, &cpus));
     // Launches that share a directory for their files keep off each other's cores, by a lock for each.
@@ -73,13 +72,4 @@ pub fn run(invocation: &mut Invocation, environment: &Variables) -> Result<u8> {
             forwarded_signals: invocation.forwarded_signals(),
         })),
     })
-}
-
-/// As mpirun sees it, through hwloc. The node then need not look again.
-fn topology(environment: &Variables) -> Result<Topology> {
-    let choice = locate::choose(None, environment);
-    preload_needs_of(&choice.path, environment);
-    let library = Library::load(choice)?;
-    // A GPU's driver may start a thread, which must not take the signals that are ours to forward.
-    without_signals(|| Topology::load(&library.handle, None, drop))?
 }

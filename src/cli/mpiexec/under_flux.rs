@@ -76,7 +76,7 @@ pub fn run(instance: &Instance, invocation: &mut Invocation, environment: Variab
         "{}-mpiexec-{}-{}",
         getuid(),
         std::process::id(),
-        crate::flux::jobs::jobspec::now().to_bits()
+        crate::flux::formats::resource_set::now().to_bits()
     );
     let forwarding = Forwarding {
         service,

@@ -71,6 +71,17 @@ functions!(pub Libdw {
     fn dwarf_formudata(*mut Attribute, *mut u64) -> c_int;
     fn dwarf_getsrcfiles(*mut Die, *mut Opaque, *mut usize) -> c_int;
     fn dwarf_filesrc(Opaque, usize, Opaque, Opaque) -> *const c_char;
+    fn dwfl_report_elf(Opaque, *const c_char, *const c_char, c_int, u64, bool) -> Opaque;
+    fn dwfl_module_getsymtab(Opaque) -> c_int;
+    fn dwfl_module_getsym_info(Opaque, c_int, *mut libc::Elf64_Sym, *mut u64, Opaque, Opaque, Opaque) -> *const c_char;
+    fn dwfl_module_nextcu(Opaque, *mut Die, *mut u64) -> *mut Die;
+    fn dwarf_child(*mut Die, *mut Die) -> c_int;
+    fn dwarf_siblingof(*mut Die, *mut Die) -> c_int;
+    fn dwarf_diename(*mut Die) -> *const c_char;
+    fn dwarf_formref_die(*mut Attribute, *mut Die) -> *mut Die;
+    fn dwarf_peel_type(*mut Die, *mut Die) -> c_int;
+    fn dwarf_srclang(*mut Die) -> c_int;
+    fn dwarf_bytesize(*mut Die) -> c_int;
     fn elf_memory(*mut u8, usize) -> Opaque;
 });
 

@@ -11,6 +11,9 @@ use crate::flux::api::owned_text;
 use crate::model::Frame;
 
 const DW_TAG_INLINED_SUBROUTINE: c_int = 0x1d;
+const DW_TAG_SUBPROGRAM: c_int = 0x2e;
+/// `DW_LANG_Fortran77` to `DW_LANG_Fortran18`.
+const FORTRAN: [c_int; 6] = [0x07, 0x08, 0x0e, 0x22, 0x23, 0x2d];
 const DW_AT_NAME: c_uint = 0x03;
 const DW_AT_CALL_FILE: c_uint = 0x58;
 const DW_AT_CALL_LINE: c_uint = 0x59;
@@ -24,14 +27,44 @@ pub fn calls_at(libdw: &Libdw, module: &Module, offset: u64) -> Vec<Frame> {
         calls.push(Frame { function: call_site.function, file, line });
         (file, line) = (call_site.file, call_site.line);
     }
-    let function = function_at(libdw, module, address)
-        .map_or_else(|| format!("{}+{offset:#x}", module.file_name()), demangled);
+    let symbol = function_at(libdw, module, address);
+    let function = name_in_fortran(libdw, module, address).or(symbol.map(demangled));
+    let function = function.unwrap_or_else(|| format!("{}+{offset:#x}", module.file_name()));
     calls.push(Frame { function, file, line });
     calls.reverse();
     calls
 }
 
+/// Fortran compilers each have their own way with symbols, such as `MAIN__` for any program.
+fn name_in_fortran(libdw: &Libdw, module: &Module, address: u64) -> Option<String> {
+    let (mut bias, mut scopes) = (0, null_mut());
+    // SAFETY: the module is alive and owns the unit and the name. The array is ours to free, and has
+    // the length returned.
+    unsafe {
+        let unit = (libdw.dwfl_module_addrdie)(module.handle, address, &mut bias);
+        if unit.is_null() || !FORTRAN.contains(&(libdw.dwarf_srclang)(unit)) {
+            return None;
+        }
+        let mut innermost = null_mut();
+        if (libdw.dwarf_getscopes)(unit, address - bias, &mut innermost) <= 0 {
+            return None;
+        }
+        let count = (libdw.dwarf_getscopes_die)(innermost, &mut scopes);
+        let mut dies = (0..count.max(0) as usize).map(|place| scopes.add(place));
+        let procedure = dies.find(|&die| (libdw.dwarf_tag)(die) == DW_TAG_SUBPROGRAM);
+        let name = procedure.and_then(|die| owned_text((libdw.dwarf_diename)(die)));
+        libc::free(innermost.cast());
+        libc::free(scopes.cast());
+        name
+    }
+}
+
 fn demangled(name: String) -> String {
+    // gfortran's name for a procedure of a module is `__MODULE_MOD_NAME`.
+    if let Some((_, procedure)) = name.strip_prefix("__").and_then(|rest| rest.split_once("_MOD_"))
+    {
+        return procedure.to_owned();
+    }
     // A short C name may happen to spell a C++ type.
     let symbol = name.starts_with("_Z").then(|| Symbol::new(&name).ok()).flatten();
     symbol.and_then(|symbol| symbol.demangle().ok()).unwrap_or(name)
@@ -86,6 +119,7 @@ fn inlined_at(libdw: &Libdw, module: &Module, address: u64) -> Vec<Frame> {
         let inlined = dies.filter(|&die| (libdw.dwarf_tag)(die) == DW_TAG_INLINED_SUBROUTINE);
         let calls = inlined.map(|die| Frame {
             function: string(die, DW_AT_LINKAGE_NAME)
+                .filter(|name| name.starts_with("_Z"))
                 .or_else(|| string(die, DW_AT_NAME))
                 .map_or("(inlined)".into(), demangled),
             file: number(die, DW_AT_CALL_FILE).and_then(|index| {

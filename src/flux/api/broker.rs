@@ -40,14 +40,24 @@ impl Broker {
     /// For the command: connects to the instance that `FLUX_URI` names, for as long as the process lives.
     pub fn open() -> Result<Self> {
         library::load()?;
-        Self::connect()
+        Self::connect(None)
     }
 
-    pub(super) fn connect() -> Result<Self> {
-        // SAFETY: a null URI stands for FLUX_URI.
-        let handle = NonNull::new(unsafe { (flux().flux_open)(ptr::null(), 0) });
+    /// Once libflux-core has been loaded. The default is `FLUX_URI`.
+    pub fn connect(uri: Option<&str>) -> Result<Self> {
+        let text = uri.map(c_text);
+        // SAFETY: the URI is a C string or null.
+        let handle = NonNull::new(unsafe {
+            (flux().flux_open)(text.as_deref().map_or(ptr::null(), CStr::as_ptr), 0)
+        });
         let handle = handle.ok_or_else(io::Error::last_os_error);
-        Ok(Self(handle.context("cannot connect to Flux (see FLUX_URI)")?.as_ptr()))
+        Ok(Self(
+            handle
+                .with_context(|| {
+                    format!("cannot connect to Flux ({})", uri.unwrap_or("see FLUX_URI"))
+                })?
+                .as_ptr(),
+        ))
     }
 
     pub fn rank(self) -> Result<u32> {
@@ -391,7 +401,7 @@ unsafe impl Send for SpareBroker {}
 impl SpareBroker {
     /// With a `service`, requests for that go to [`Broker::next_request`].
     pub fn open(service: Option<&str>) -> Result<Self> {
-        let broker = Broker::connect()?;
+        let broker = Broker::connect(None)?;
         if let Some(service) = service {
             broker.ask("service.add", ANY_BROKER, &json!({ "service": service }))?;
         }

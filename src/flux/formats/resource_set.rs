@@ -1,12 +1,23 @@
 //! Flux's resource sets (RFC 20), and the constraints on them (RFC 31).
 
 use std::collections::{BTreeMap, HashSet};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::model::{IdSet, hostlist};
+
+/// In the unit of an expiration.
+pub fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+/// When the job's time is up, if ever.
+pub fn expiration(info: &Value) -> Option<f64> {
+    info["R"]["execution"]["expiration"].as_f64().filter(|&time| time > 0.0)
+}
 
 #[derive(Debug, Default)]
 pub struct ResourceSet {

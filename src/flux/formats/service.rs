@@ -3,10 +3,11 @@
 use std::ffi::CStr;
 
 use nix::unistd::getuid;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::flux::api::broker::job_name;
-use crate::model::JobId;
+use crate::model::{Findings, JobId, Layout};
 
 /// Takes the protocol's messages.
 pub const MESSAGE: &CStr = c"pmix";
@@ -22,6 +23,16 @@ pub const CLAIM: &CStr = c"pmix-claim";
 
 /// Takes a user's command. Flux admits only the job's owner and the instance's.
 pub const COMMAND: &CStr = c"pmix-command";
+
+/// Takes a command for the tasks of one shell, in a job that gets no PMIx.
+pub const TASKS: &CStr = c"pmix-tasks";
+
+/// The answer to [`TASKS`].
+#[derive(Serialize, Deserialize)]
+pub struct TaskFindings {
+    pub layout: Layout,
+    pub findings: Findings,
+}
 
 /// Tells a shell that a broker above its own has lost its parent.
 pub const CUT_OFF: &CStr = c"pmix-cut-off";

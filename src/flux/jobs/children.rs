@@ -15,6 +15,7 @@ use super::jobspec::{self, Draft};
 use crate::flux::api::broker::{ANY_BROKER, Broker, DEFAULT_URGENCY, Future, job_name};
 use crate::flux::api::log::LogLevel;
 use crate::flux::formats::bypass::{self, Ownership};
+use crate::flux::formats::events;
 use crate::flux::formats::events::failure;
 use crate::flux::formats::resource_set::{CoreSets, core_sets};
 use crate::flux::formats::service::running_jobs_request;
@@ -212,7 +213,9 @@ impl Children {
     pub fn set_expiration(&self, expiration: f64) -> Result<()> {
         for State { id, allocated_at, has_time_limit } in self.states.borrow().values().copied() {
             let (Some(id), true) = (id, has_time_limit) else { continue };
-            let duration = (expiration - allocated_at.unwrap_or_else(jobspec::now)).max(1.0);
+            let duration = (expiration
+                - allocated_at.unwrap_or_else(crate::flux::formats::resource_set::now))
+            .max(1.0);
             let request =
                 json!({ "id": id, "updates": { "attributes.system.duration": duration } });
             self.broker.call("job-manager.update", ANY_BROKER, &request)?.then(None, move |answer| {
@@ -252,7 +255,7 @@ impl Children {
 
 fn follow(child: Followed, job: JobId, owner: OutputOwner) -> Result<()> {
     let (broker, mut child) = (child.children.broker, Some(Rc::new(child)));
-    eventlog::follow(broker, job, eventlog::MAIN, move |event| {
+    eventlog::follow(broker, job, events::MAIN, move |event| {
         let (Some(event), Some(shared)) = (event, &child) else {
             return stop_following(&mut child);
         };
@@ -264,7 +267,7 @@ fn follow(child: Followed, job: JobId, owner: OutputOwner) -> Result<()> {
         } else if event["name"] == "start" && shared.children.is_wanted(shared.name) {
             let (name, mut child) = (shared.name, child.clone());
             let following =
-                eventlog::follow(broker, job, eventlog::OUTPUT, move |entry| match entry {
+                eventlog::follow(broker, job, events::OUTPUT, move |entry| match entry {
                     Some(entry) => pass_on(&entry, job, owner),
                     None => stop_following(&mut child),
                 });

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::jobspec::now;
 use crate::flux::api::broker::{ANY_BROKER, Broker, errno_of, job_name};
+use crate::flux::formats::resource_set::now;
 use crate::flux::formats::service::{PING, running_jobs_request, topic};
 use crate::flux::mailbox::{self, deliver};
 use crate::flux::output::log;

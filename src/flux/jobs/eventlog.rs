@@ -7,12 +7,10 @@ use anyhow::Result;
 use serde_json::Value;
 
 use crate::flux::api::broker::{Broker, errno_of, job_name};
+use crate::flux::formats::events::MAIN;
 use crate::flux::mailbox::{self, Mail};
 use crate::flux::output::log;
 use crate::model::{JobId, Level};
-
-pub const MAIN: &CStr = c"eventlog";
-pub const OUTPUT: &CStr = c"guest.output";
 
 /// How soon a watch that has failed is made again.
 const PAUSE: Duration = Duration::from_secs(1);

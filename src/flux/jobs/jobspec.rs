@@ -1,7 +1,5 @@
 //! The jobspec (RFC 25) of a spawned job, which takes after its parent's.
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -10,7 +8,7 @@ use crate::flux::formats::bypass::Ownership;
 use crate::flux::formats::forwarding::Forwarding;
 use crate::flux::formats::plan::{self, Plan};
 use crate::flux::formats::resource_request::{Pool, ResourceRequest, per_slot};
-use crate::flux::formats::resource_set::{CoreSets, core_sets};
+use crate::flux::formats::resource_set::{CoreSets, core_sets, expiration, now};
 use crate::machine::union;
 use crate::model::{Child, IdSet, JobId, JobSpec};
 use crate::placement::Program;
@@ -164,15 +162,6 @@ impl Draft {
                 .map(|(_, cores)| cores),
         )
     }
-}
-
-pub fn now() -> f64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
-}
-
-/// When the job's time is up, if ever.
-pub fn expiration(info: &Value) -> Option<f64> {
-    info["R"]["execution"]["expiration"].as_f64().filter(|&time| time > 0.0)
 }
 
 /// For `job-info.lookup`. A shell has the jobspec as it was submitted. This one also has the site's

@@ -8,6 +8,7 @@ use anyhow::Result;
 
 use super::eventlog;
 use crate::flux::api::Broker;
+use crate::flux::formats::events;
 use crate::flux::formats::events::failure;
 use crate::flux::mailbox;
 use crate::model::{Input, JobId};
@@ -23,7 +24,7 @@ impl Watches {
             return Ok(());
         }
         let mut unreported = Some(self.0.clone());
-        eventlog::follow(broker, job, eventlog::MAIN, move |event| {
+        eventlog::follow(broker, job, events::MAIN, move |event| {
             let failure = event.as_ref().and_then(failure);
             if let Some(watched) = unreported.take_if(|_| failure.is_some() || event.is_none()) {
                 watched.borrow_mut().remove(&job);

@@ -117,7 +117,7 @@ pub fn node(
             format!("cannot read the programs in {config}, so MPI_APPNUM is 0 for all ranks");
         output::log(Level::Warning, &text);
     }
-    let [ps, stacks, release] = ["ps", "stacks", "release"]
+    let [ps, stacks, why, release] = ["ps", "stacks", "why", "release"]
         .map(|command| Some(format!("flux pmix {command} {}", job_name(info.jobid))));
     let topology = shell.topology();
     let node = NodeSpec {
@@ -130,7 +130,7 @@ pub fn node(
         cpus: own_cpus()?,
         cores: Some(cores),
         topology,
-        user_commands: UserCommands { ps, stacks, release },
+        user_commands: UserCommands { ps, stacks, why, release },
     };
     Ok((node, shm_dir))
 }

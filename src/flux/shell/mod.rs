@@ -1,6 +1,7 @@
 //! The host for flux-shell: the plugin's callbacks, in the order of the shell's life.
 
 mod activation;
+mod bystander;
 mod cut_off;
 mod describe;
 mod exit_timeout;
@@ -70,6 +71,7 @@ fn init(shell: Shell) -> Result<()> {
     let options = ShellOptions::read(shell, &info)?;
     FOR_ALL_TASKS.set(neighbours::changes_for_all(shell, &options)?);
     if options.activation == Activation::Off {
+        bystander::start(shell);
         return Ok(());
     }
     setxid::save();
@@ -111,11 +113,18 @@ fn on_topic(shell: Shell, topic: &CStr, arguments: &Arguments) -> Result<()> {
             plugin::before_exec()?;
         }
         b"shell.resource-update" => with_plugin(plugin::Plugin::follow_time_limit),
-        b"task.fork" => with_plugin(plugin::Plugin::task_forked),
-        b"task.exit" => with_plugin(plugin::Plugin::task_exited),
+        b"task.fork" => {
+            bystander::note_task();
+            with_plugin(plugin::Plugin::task_forked)
+        }
+        b"task.exit" => {
+            bystander::note_task();
+            with_plugin(plugin::Plugin::task_exited)
+        }
         b"shell.lost" => with_plugin(|plugin| plugin.shell_lost(&arguments.get()?)),
         b"shell.exit" => {
             with_plugin(plugin::Plugin::kill_abandoned_tasks);
+            bystander::stop();
             plugin::stop();
         }
         b"mustache.render.pmix-braces" => arguments.answer(&json!({ "result": "{{" }))?,

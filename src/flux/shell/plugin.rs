@@ -18,8 +18,9 @@ use crate::flux::api::log::catch_panic;
 use crate::flux::api::{Broker, Shell, Task, Timer, Watcher};
 use crate::flux::formats::events::fatal_exception;
 use crate::flux::formats::forwarding::Forwarding;
+use crate::flux::formats::{events, resource_set};
 use crate::flux::formats::{plan, service};
-use crate::flux::jobs::{eventlog, jobspec};
+use crate::flux::jobs::eventlog;
 use crate::flux::mailbox::{self, Mail, Work};
 use crate::flux::output;
 use crate::machine::binding::cpu_set;
@@ -137,7 +138,11 @@ pub fn start(
         redirection: None,
         shm_dir,
     };
-    let followed = if job.options.stacks { plugin.follow_time_limit() } else { Ok(()) };
+    let followed = if job.is_known_to_use_pmix || job.options.stacks {
+        plugin.follow_time_limit()
+    } else {
+        Ok(())
+    };
     PLUGIN.with(|slot| slot.replace(Some(plugin)));
 
     // The shell often ends by calling `exit`, without its `shell.exit` callbacks.
@@ -258,10 +263,13 @@ impl Plugin {
     }
 
     pub fn follow_time_limit(&mut self) -> Result<()> {
-        let expiration = jobspec::expiration(&self.host.shell.info()?);
-        let left =
-            expiration.and_then(|time| Duration::try_from_secs_f64(time - jobspec::now()).ok());
-        self.handle(Input::TimeLeft(left));
+        let expiration = resource_set::expiration(&self.host.shell.info()?);
+        let left = expiration
+            .and_then(|time| Duration::try_from_secs_f64(time - resource_set::now()).ok());
+        // A job that does not use PMIx is to print nothing of ours.
+        if self.host.is_engaged || self.node.job().options.stacks {
+            self.handle(Input::TimeLeft(left));
+        }
         expiration.map_or(Ok(()), |time| self.host.children.set_expiration(time))
     }
 
@@ -328,6 +336,9 @@ impl Plugin {
     }
 
     fn on_engaged(&mut self) {
+        if !self.node.job().is_known_to_use_pmix {
+            mailbox::or_fail(self.follow_time_limit());
+        }
         self.await_release_or_exception();
         let on_deletion = || with_plugin(Plugin::restore_shm_dir);
         let watcher = Watcher::on_signal(self.host.broker, DELETION_SIGNAL, on_deletion);
@@ -389,7 +400,7 @@ impl Plugin {
 }
 
 fn release_on_fatal_exception(broker: Broker, job: JobId) -> Result<()> {
-    eventlog::follow(broker, job, eventlog::MAIN, |event| {
+    eventlog::follow(broker, job, events::MAIN, |event| {
         if event.as_ref().and_then(fatal_exception).is_some() {
             mailbox::post(Mail::Release);
         }

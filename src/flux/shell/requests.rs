@@ -60,7 +60,10 @@ fn on_command(request: Request) {
         });
         let refusal = match read {
             Ok((
-                command @ (Command::Ps { .. } | Command::Stacks(_) | Command::Release),
+                command @ (Command::Ps { .. }
+                | Command::Stacks(_)
+                | Command::Why { .. }
+                | Command::Release),
                 silent,
             )) => {
                 let (ticket, input) = plugin.node.command(command, silent);

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::data::{JobReport, Report, StackRow, columns};
-use crate::model::command::Frame;
+use crate::model::frame::Frame;
 use crate::model::hostlist::shortened;
 use crate::model::idset::IdSet;
 
@@ -55,10 +55,9 @@ fn calls(job: &JobReport) -> Vec<Call<'_>> {
 }
 
 fn label(frame: &Frame) -> String {
-    match (frame.file.as_ref().and_then(|path| path.rsplit('/').next()), frame.line) {
-        (Some(file), Some(line)) => format!("{} at {file}:{line}", frame.function),
-        _ => frame.function.clone(),
-    }
+    frame
+        .source()
+        .map_or(frame.function.clone(), |source| format!("{} at {source}", frame.function))
 }
 
 pub fn as_tree(report: &Report) -> String {

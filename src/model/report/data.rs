@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::command::{Frame, Relation};
+use crate::model::command::Relation;
+use crate::model::frame::Frame;
+use crate::model::hang::{Doing, Message};
 use crate::model::hostlist::shortened;
 use crate::model::ids::Rank;
 
@@ -12,6 +14,33 @@ pub struct Report {
     pub jobs: Vec<JobReport>,
     /// The ranks of that job on the nodes that gave no answer.
     pub silent: Option<Ranks>,
+    /// For `why`: the gravest of the jobs'.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<VerdictName>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum VerdictName {
+    None,
+    /// Some ranks could not be read.
+    Unknown,
+    Waiting,
+    Deadlock,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ActivityRow {
+    #[serde(flatten)]
+    pub ranks: Ranks,
+    pub doing: Doing,
+    pub call: Option<String>,
+    pub place: Option<Frame>,
+    pub messages: Vec<Message>,
+    /// An idset of the ranks that could release these.
+    pub for_ranks: String,
+    /// Whether the verdict is about these ranks.
+    pub in_verdict: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +59,13 @@ pub struct JobReport {
     pub unsampled: Vec<UnsampledRow>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reached: Option<Ranks>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub activities: Vec<ActivityRow>,
+    /// The verdict on this job, and the same in a sentence.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<VerdictName>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub summary: Option<String>,
 }
 
 /// An idset, and a host list.

@@ -3,10 +3,11 @@
 mod call_tree;
 mod data;
 mod state_table;
+mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::command::{Finding, Findings, RankGroup, RankState, Relation};
+use super::command::{Command, Finding, Findings, RankGroup, RankState, Relation};
 use super::hostlist;
 use super::ids::{BrokerRank, JobId, Namespace};
 use super::idset::IdSet;
@@ -14,10 +15,12 @@ use super::map::JobMap;
 pub use call_tree::{as_dot, as_tree};
 pub use data::*;
 pub use state_table::as_table;
+pub use why::{as_alert, as_why};
 
 impl Report {
     /// `silent` are the broker ranks of the nodes that gave no answer.
-    pub fn new(own: &JobMap, mut findings: Findings, silent: &IdSet, only: Option<&IdSet>) -> Self {
+    pub fn new(own: &JobMap, mut findings: Findings, silent: &IdSet, command: &Command) -> Self {
+        let only = if let Command::Ps { ranks } = command { ranks.as_ref() } else { None };
         let hosts = |brokers: &IdSet| {
             hostlist::compress(brokers.iter().map(|broker| own.host_at(BrokerRank(broker))))
         };
@@ -33,6 +36,7 @@ impl Report {
         for (name, job) in findings.related {
             jobs.entry(name).or_insert_with(|| job_report(name, job.relation, job.place));
         }
+        let mut activities = BTreeMap::<_, Vec<_>>::new();
         for ((name, finding), group) in findings.groups {
             let shown = only.map_or(group.ranks.clone(), |only| only.intersection(&group.ranks));
             if shown.is_empty() {
@@ -47,13 +51,37 @@ impl Report {
                 Finding::Stack(frames) => job.stacks.push(StackRow { ranks, frames }),
                 Finding::Unsampled(cause) => job.unsampled.push(UnsampledRow { ranks, cause }),
                 Finding::Released => job.reached = Some(ranks),
+                Finding::Activity(activity) => {
+                    activities.entry(name).or_default().push((activity, group))
+                }
+                Finding::Sign(_) => {}
+            }
+        }
+        for (name, job) in &mut jobs {
+            let (Command::Why { gap, quiet_for }, groups) =
+                (command, activities.remove(name).unwrap_or_default())
+            else {
+                break;
+            };
+            let ranks_in = |some: &IdSet, group: &RankGroup| {
+                ranks(
+                    some,
+                    &if *name == own.name { own.nodes_of(some) } else { group.brokers.clone() },
+                )
+            };
+            let groups: Vec<_> = groups.iter().map(|(activity, group)| (activity, group)).collect();
+            if !(groups.is_empty() && job.unsampled.is_empty()) {
+                why::judge(job, &groups, quiet_for.unwrap_or(*gap), own.fault_tolerant, ranks_in);
             }
         }
         let mut silent_ranks = IdSet::default();
         silent.iter().for_each(|broker| silent_ranks.insert_all(&own.ranks_at(BrokerRank(broker))));
         let mut jobs: Vec<_> = jobs.into_values().collect();
         jobs.sort_by_key(|job| job.relation);
-        Self { jobs, silent: (!silent.is_empty()).then(|| ranks(&silent_ranks, silent)) }
+        let of_silence = (matches!(command, Command::Why { .. }) && !silent.is_empty())
+            .then_some(VerdictName::Unknown);
+        let verdict = jobs.iter().map(|job| job.verdict).max().flatten().max(of_silence);
+        Self { jobs, verdict, silent: (!silent.is_empty()).then(|| ranks(&silent_ranks, silent)) }
     }
 }
 
@@ -93,6 +121,9 @@ fn job_report(
         stacks: Vec::new(),
         unsampled: Vec::new(),
         reached: None,
+        activities: Vec::new(),
+        verdict: None,
+        summary: None,
     }
 }
 

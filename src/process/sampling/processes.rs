@@ -1,9 +1,31 @@
 //! A rank's processes: which is its MPI program, when the rank is a script that has started that.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::fs;
 
 use memchr::memmem;
+
+/// Finds the MPI processes of ranks. Most are their own, which spares reading all of /proc.
+#[derive(Default)]
+pub struct MpiProcesses(OnceCell<ProcessTree>);
+
+impl MpiProcesses {
+    pub fn of(&self, rank_pid: i32) -> i32 {
+        match has_mpi(&maps_of(rank_pid)) {
+            true => rank_pid,
+            false => self.0.get_or_init(ProcessTree::read).mpi_process(rank_pid),
+        }
+    }
+}
+
+fn maps_of(pid: i32) -> Vec<u8> {
+    fs::read(format!("/proc/{pid}/maps")).unwrap_or_default()
+}
+
+fn has_mpi(maps: &[u8]) -> bool {
+    ["/libmpi", "/libpmix"].iter().any(|name| memmem::find(maps, name.as_ref()).is_some())
+}
 
 /// The children of each process on this machine.
 pub struct ProcessTree(BTreeMap<i32, Vec<i32>>);
@@ -26,7 +48,7 @@ impl ProcessTree {
 
     /// The nearest to the rank's own process that has loaded MPI or PMIx, or else the farthest,
     /// which is what all the others wait for.
-    pub fn mpi_process(&self, rank_pid: i32) -> i32 {
+    fn mpi_process(&self, rank_pid: i32) -> i32 {
         if !self.0.contains_key(&rank_pid) {
             return rank_pid;
         }
@@ -34,11 +56,8 @@ impl ProcessTree {
         // The bound holds even if ids were reused while the tree was read.
         for _ in 0..=self.0.values().map(Vec::len).sum() {
             let Some(pid) = queue.pop_front() else { break };
-            let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-            if ["/libmpi", "/libpmix"]
-                .iter()
-                .any(|name| memmem::find(&maps, name.as_ref()).is_some())
-            {
+            let maps = maps_of(pid);
+            if has_mpi(&maps) {
                 return pid;
             }
             // A zombie has no maps.
@@ -66,10 +85,31 @@ pub fn threads_of(pid: i32) -> Vec<i32> {
 }
 
 pub fn status_field(pid: i32, name: &str) -> Option<String> {
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
-    Some(value.trim().to_owned())
+    Some(Status::of(pid)?.field(name)?.to_owned())
+}
+
+/// The kernel's view of a process or a thread.
+pub struct Status(String);
+
+impl Status {
+    pub fn of(pid: i32) -> Option<Self> {
+        Some(Self(
+            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).ok()?).into_owned(),
+        ))
+    }
+
+    pub fn field(&self, name: &str) -> Option<&str> {
+        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
+    }
+
+    pub fn is_traced(&self) -> bool {
+        self.field("TracerPid").is_some_and(|tracer| tracer != "0")
+    }
+
+    /// By a signal or a debugger.
+    pub fn is_held(&self) -> bool {
+        self.is_traced() || self.field("State").is_some_and(|state| state.starts_with(['T', 't']))
+    }
 }
 
 pub fn numbers_in(dir: &str) -> Vec<i32> {

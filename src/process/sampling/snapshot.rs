@@ -1,7 +1,13 @@
-//! Stops a thread for as long as it takes to copy its registers and the top of its stack.
+//! Copies a thread's registers and the top of its stack, without changing what the thread does.
+//!
+//! To stop a thread in a system call would change that call: a large write returns short, a receive
+//! with a time-out fails, and `epoll_wait` begins its time-out anew. So a thread that sleeps is read
+//! through /proc as it lies, which gives just two registers. One that runs is stopped for a moment, but
+//! only once it has been seen to run its own code for a while, and never to sleep.
 
 use std::ffi::{c_int, c_long, c_void};
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
@@ -10,7 +16,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::processes::status_field;
+use super::memory::{HAS_ENDED, forbidden};
+use super::processes::{Status, status_field};
 
 /// Only the top 64 KiB of the stack is copied while the thread is stopped. Deeper frames are read
 /// afterwards, which is safe in a hung rank as they don't change.
@@ -18,6 +25,11 @@ const STACK_BYTES: usize = 64 << 10;
 
 /// A thread that waits for a disk or a file server does not stop until that has answered.
 const STOP_LIMIT: Duration = Duration::from_secs(1);
+
+/// How long a thread must have gone without sleeping before it may be stopped, and how long it is
+/// watched for that.
+const WAKEFUL: Duration = Duration::from_millis(20);
+const WATCH_LIMIT: Duration = Duration::from_secs(2);
 
 /// Where the kernel's register set has the program counter, the stack pointer and DWARF's registers.
 #[cfg(target_arch = "x86_64")]
@@ -36,46 +48,120 @@ type RegisterSet = [u64; 64];
 
 #[derive(Serialize, Deserialize)]
 pub struct Snapshot {
-    pub pid: i32,
+    pub thread: i32,
     pub program_counter: u64,
-    /// In DWARF's order.
+    /// In DWARF's order. Empty for a thread that sleeps.
     pub registers: Vec<u64>,
     pub stack_pointer: u64,
     pub stack: bytes::Bytes,
 }
 
-/// With the process's memory, for what lies beyond the copy.
-pub fn take(pid: i32, thread: i32) -> Result<(Snapshot, File)> {
-    // The end of the tracing thread lets go even of a thread that has not stopped.
-    thread::scope(|scope| {
-        let tracer = thread::Builder::new().spawn_scoped(scope, || trace(pid, thread))?;
-        tracer.join().map_err(|_| anyhow!("sampling it has panicked"))?
-    })
+/// How a thread has used the CPU so far.
+#[derive(Clone, Copy)]
+pub struct Usage {
+    at: Instant,
+    sleeps: u64,
+    /// In clock ticks.
+    user: u64,
+    system: u64,
 }
 
-fn trace(pid: i32, thread: i32) -> Result<(Snapshot, File)> {
+impl Usage {
+    pub fn of(pid: i32, thread: i32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/task/{thread}/stat")).ok()?;
+        // The thread's name comes before, and may hold anything.
+        let mut times = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?)
+            .ok()?
+            .split_whitespace()
+            .skip(11);
+        let (user, system) = (times.next()?.parse().ok()?, times.next()?.parse().ok()?);
+        let sleeps = status_field(thread, "voluntary_ctxt_switches")?.parse().ok()?;
+        Some(Self { at: Instant::now(), sleeps, user, system })
+    }
+
+    pub fn is_idle_since(&self, earlier: &Self) -> bool {
+        (self.user, self.system) == (earlier.user, earlier.system)
+    }
+}
+
+/// `earlier` saves watching the thread, if it is old enough.
+pub fn take(pid: i32, thread: i32, memory: &File, earlier: Option<Usage>) -> Result<Snapshot> {
+    let usage = || Usage::of(pid, thread).context(HAS_ENDED);
+    let (started, mut awake_since) = (Instant::now(), earlier.map_or_else(usage, Ok)?);
+    while started.elapsed() < WATCH_LIMIT {
+        let (now, sleep) = (usage()?, sleep_of(pid, thread)?);
+        if let Some((stack_pointer, program_counter)) = sleep {
+            let stack = read_stack(memory, stack_pointer);
+            if sleep_of(pid, thread)? == sleep && usage()?.sleeps == now.sleeps {
+                return Ok(Snapshot {
+                    thread,
+                    program_counter,
+                    registers: Vec::new(),
+                    stack_pointer,
+                    stack,
+                });
+            }
+        }
+        if now.sleeps != awake_since.sleeps {
+            awake_since = now;
+        }
+        let is_only_in_kernel = now.user == awake_since.user && now.system != awake_since.system;
+        if sleep.is_none() && now.at >= awake_since.at + WAKEFUL && !is_only_in_kernel {
+            // The end of the tracing thread lets go even of a thread that has not stopped.
+            return thread::scope(|scope| {
+                let tracer =
+                    thread::Builder::new().spawn_scoped(scope, || trace(thread, memory))?;
+                tracer.join().map_err(|_| anyhow!("sampling it has panicked"))?
+            });
+        }
+        thread::sleep(Duration::from_micros(500));
+    }
+    bail!("it is busy in system calls, which stopping it would disturb")
+}
+
+/// The stack pointer and program counter of a thread that does not run.
+fn sleep_of(pid: i32, thread: i32) -> Result<Option<(u64, u64)>> {
+    let line = fs::read_to_string(format!("/proc/{pid}/task/{thread}/syscall"));
+    let line = line.map_err(|error| {
+        if error.kind() == ErrorKind::PermissionDenied { forbidden() } else { anyhow!(HAS_ENDED) }
+    })?;
+    let mut numbers = line
+        .split_whitespace()
+        .rev()
+        .map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+    Ok(numbers
+        .next()
+        .flatten()
+        .zip(numbers.next().flatten())
+        .map(|(counter, pointer)| (pointer, counter)))
+}
+
+/// The read ends early where the stack does.
+fn read_stack(memory: &File, pointer: u64) -> bytes::Bytes {
+    let mut stack = vec![0; STACK_BYTES];
+    let length = memory.read_at(&mut stack, pointer).unwrap_or(0);
+    stack.truncate(length);
+    stack.into()
+}
+
+fn trace(thread: i32, memory: &File) -> Result<Snapshot> {
     let (counter, pointer, order) = LAYOUT.context("stacks need an x86-64 or AArch64 processor")?;
     request(libc::PTRACE_SEIZE as _, thread, 0).map_err(|errno| why_not(thread, errno))?;
-    let memory = File::open(format!("/proc/{pid}/mem")).context("cannot read its memory")?;
-    let mut stack = vec![0; STACK_BYTES];
     request(libc::PTRACE_INTERRUPT as _, thread, 0).map_err(|errno| why_not(thread, errno))?;
     let mut registers = await_stop(thread)?;
-    // The read ends early where the stack does.
-    let length = memory.read_at(&mut stack, registers[pointer]).unwrap_or(0);
+    let stack = read_stack(memory, registers[pointer]);
     let signal = interrupted_signal(thread);
     if signal == 0 && resume_interrupted_call(&mut registers) {
         let _ = transfer(libc::PTRACE_SETREGSET as _, thread, &mut registers);
     }
     let _ = request(libc::PTRACE_DETACH as _, thread, signal);
-    stack.truncate(length);
-    let snapshot = Snapshot {
-        pid,
+    Ok(Snapshot {
+        thread,
         program_counter: registers[counter],
         registers: order.iter().map(|&place| registers[place]).collect(),
         stack_pointer: registers[pointer],
-        stack: stack.into(),
-    };
-    Ok((snapshot, memory))
+        stack,
+    })
 }
 
 /// This polls, as the shell's own `waitpid` takes the news of a stop.
@@ -83,7 +169,7 @@ fn await_stop(thread: i32) -> Result<RegisterSet> {
     let (started, mut registers) = (Instant::now(), [0; 64]);
     while transfer(libc::PTRACE_GETREGSET as _, thread, &mut registers).is_err() {
         if started.elapsed() > STOP_LIMIT {
-            let state = status_field(thread, "State").context("it has just ended")?;
+            let state = status_field(thread, "State").context(HAS_ENDED)?;
             bail!("it does not stop, and is in state {state}");
         }
         thread::sleep(Duration::from_micros(100));
@@ -102,7 +188,8 @@ fn interrupted_signal(thread: i32) -> c_int {
     if info.si_code >> 8 == libc::PTRACE_EVENT_STOP { 0 } else { info.si_signo }
 }
 
-/// Linux restarts most system calls after a stop, but fails these few with EINTR.
+/// The thread may have entered a system call just as it was stopped. Linux restarts most, but fails
+/// these with EINTR, or those on sockets if they have a time-out. None has done anything yet.
 #[cfg(target_arch = "x86_64")]
 fn resume_interrupted_call(registers: &mut RegisterSet) -> bool {
     use libc::*;
@@ -114,6 +201,16 @@ fn resume_interrupted_call(registers: &mut RegisterSet) -> bool {
         SYS_semop,
         SYS_semtimedop,
         SYS_io_getevents,
+        SYS_read,
+        SYS_readv,
+        SYS_recvfrom,
+        SYS_recvmsg,
+        SYS_accept,
+        SYS_accept4,
+        SYS_write,
+        SYS_writev,
+        SYS_sendto,
+        SYS_sendmsg,
     ];
     let (call, result) = (registers[ORIG_RAX as usize] as i64, &mut registers[RAX as usize]);
     let was_interrupted = *result as i64 == -i64::from(EINTR) && calls.contains(&call);
@@ -144,38 +241,11 @@ fn transfer(what: u32, thread: i32, registers: &mut RegisterSet) -> nix::Result<
 }
 
 fn why_not(thread: i32, errno: Errno) -> anyhow::Error {
-    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    let is_traced = status_field(thread, "TracerPid").is_some_and(|tracer| tracer != "0");
-    anyhow!(refusal(errno, is_traced, scope.trim()))
-}
-
-fn refusal(errno: Errno, is_traced: bool, yama_scope: &str) -> String {
-    match (errno, yama_scope) {
-        (Errno::ESRCH, _) => "it has just ended".into(),
-        _ if is_traced => "a debugger is attached to it; ask that, or detach it".into(),
-        (_, "2") => "the kernel forbids tracing (Yama's ptrace_scope is 2); an administrator can \
-            allow it with `sysctl kernel.yama.ptrace_scope=1`"
-            .into(),
-        (_, "3") => "the kernel forbids tracing (Yama's ptrace_scope is 3); an administrator can \
-            set kernel.yama.ptrace_scope=1 and reboot"
-            .into(),
-        _ => format!(
-            "the kernel forbids tracing it ({}); the program must not be setuid or turn off \
-             PR_SET_DUMPABLE, a container must allow ptrace (--cap-add=SYS_PTRACE), and SELinux \
-             needs deny_ptrace off",
-            errno.desc()
-        ),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_refusal_by_yama_gives_the_setting_that_cures_it() {
-        assert!(refusal(Errno::EPERM, false, "2").contains("sysctl kernel.yama.ptrace_scope=1"));
-        assert!(refusal(Errno::EPERM, false, "3").contains("reboot"));
-        assert!(!refusal(Errno::EPERM, false, "1").contains("yama"));
+    match Status::of(thread) {
+        Some(status) if status.is_traced() => {
+            anyhow!("a debugger is attached to it; ask that, or detach it")
+        }
+        Some(_) if errno != Errno::ESRCH => forbidden(),
+        _ => anyhow!(HAS_ENDED),
     }
 }

@@ -1,38 +1,77 @@
-//! The helper process that turns snapshots into calls, as the shell sees it.
+//! The helper process that reads ranks' stacks and libraries, as the shell sees it.
 
 use std::fs::File;
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
+use nix::cmsg_space;
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::Snapshot;
-use crate::model::Frame;
+use crate::model::IdSet;
+use crate::model::hang::Activity;
 use crate::process::frames;
 
+/// Each comes with a file: the memory of the process, which Yama lets only an ancestor open. Its answer
+/// is a `Result` of what is named here, or of a reason.
 #[derive(Serialize, Deserialize)]
-pub enum ToUnwinder {
-    Unwind { snapshot: Snapshot, full_depth: bool },
-    Word(Option<u64>),
+pub enum Question {
+    /// For each thread, its frames with the outermost first, or why there are none.
+    Stacks { pid: i32, threads: Vec<Snapshot>, full_depth: bool },
+    /// [`Counters`].
+    Counters { pid: i32 },
+    /// A [`Sample`] of a rank in a job of so many.
+    Sample { pid: i32, threads: Vec<Snapshot>, size: u32 },
+    /// The frames, with the innermost first, of what Open MPI has written of a crash. The paths in that
+    /// are relative to the `directories`.
+    Crash { trace: String, directories: Vec<PathBuf> },
 }
 
-#[derive(Serialize, Deserialize)]
-pub enum FromUnwinder {
-    /// Asks for the word at an address beyond the snapshot.
-    Read(u64),
-    /// The outermost call first, or why there are none.
-    Stack(Result<Vec<Frame>, String>),
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Counters {
+    /// A digest that changes when a message does. With `has_threads`, any thread may call MPI.
+    Read {
+        digest: u64,
+        has_threads: bool,
+    },
+    /// MPI has not been initialized, or is changing what was being read.
+    Changing,
+    UnknownLibrary,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    /// As far as one sample shows.
+    pub activity: Activity,
+    pub needs: IdSet,
+    /// Of the program's own part of the stacks that are in MPI, which stands still while they are blocked.
+    pub stack_digest: u64,
 }
 
 pub struct Unwinder {
     program: Result<PathBuf>,
-    deadline: Instant,
+    pub deadline: Instant,
     running: Option<(Child, UnixStream)>,
+}
+
+/// For the helper.
+pub fn next_question(mut link: &UnixStream) -> Result<(Question, File)> {
+    let (mut byte, mut space) = ([0], cmsg_space!(i32));
+    let mut parts = [IoSliceMut::new(&mut byte)];
+    let message = recvmsg::<()>(link.as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::empty())?;
+    let Some(ControlMessageOwned::ScmRights(files)) = message.cmsgs()?.next() else {
+        bail!("nothing was asked")
+    };
+    // SAFETY: the kernel has just made this descriptor for us.
+    let file = unsafe { File::from_raw_fd(*files.first().context("no file was sent")?) };
+    Ok((frames::read(&mut link)?, file))
 }
 
 impl Unwinder {
@@ -41,7 +80,7 @@ impl Unwinder {
     }
 
     /// Also after a crash, so that one odd program costs no other its stack.
-    pub fn start(&mut self) -> Result<&UnixStream> {
+    fn start(&mut self) -> Result<&UnixStream> {
         let running = match self.running.take() {
             Some(running) => running,
             None => {
@@ -61,34 +100,29 @@ impl Unwinder {
         Ok(&self.running.insert(running).1)
     }
 
-    pub fn unwind(&mut self, sample: (Snapshot, File), full_depth: bool) -> Result<Vec<Frame>> {
-        let exchanged = self.exchange(sample, full_depth).inspect_err(|_| self.stop());
-        exchanged
+    pub fn ask<T: DeserializeOwned>(&mut self, question: &Question, file: &File) -> Result<T> {
+        let left = self
+            .deadline
+            .checked_duration_since(Instant::now())
+            .context("its node ran out of time")?;
+        let mut link = self.start()?;
+        let mut exchange = || {
+            link.set_read_timeout(Some(left)).and(link.set_write_timeout(Some(left)))?;
+            let (byte, file) = ([IoSlice::new(&[0])], [file.as_raw_fd()]);
+            sendmsg::<()>(
+                link.as_raw_fd(),
+                &byte,
+                &[ControlMessage::ScmRights(&file)],
+                MsgFlags::MSG_NOSIGNAL,
+                None,
+            )?;
+            frames::write(link, question)?;
+            frames::read::<Result<T, String>>(&mut link)
+        };
+        let answer = exchange().inspect_err(|_| self.stop());
+        answer
             .context("`flux-pmix unwind` has failed or run out of time")?
             .map_err(anyhow::Error::msg)
-    }
-
-    fn exchange(
-        &mut self,
-        (snapshot, memory): (Snapshot, File),
-        full_depth: bool,
-    ) -> Result<Result<Vec<Frame>, String>> {
-        let (deadline, mut link) = (self.deadline, self.start()?);
-        let mut message = ToUnwinder::Unwind { snapshot, full_depth };
-        loop {
-            // A timeout of zero is an error, which ends the loop.
-            let left = Some(deadline.saturating_duration_since(Instant::now()));
-            link.set_read_timeout(left).and(link.set_write_timeout(left))?;
-            frames::write(link, &message)?;
-            let mut word = [0; 8];
-            message = match frames::read(&mut link)? {
-                FromUnwinder::Stack(stack) => return Ok(stack),
-                FromUnwinder::Read(address) => {
-                    let read = memory.read_exact_at(&mut word, address);
-                    ToUnwinder::Word(read.ok().map(|()| u64::from_ne_bytes(word)))
-                }
-            };
-        }
     }
 
     /// The host may reap the helper first. Its id is not used again unless it still runs.

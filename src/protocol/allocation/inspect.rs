@@ -1,5 +1,5 @@
-//! Looking into the ranks: the commands `ps`, `stacks` and `release`, a tool's query of a server's URI,
-//! and what a job prints by itself at a stall or at its time limit.
+//! Looking into the ranks: the commands `ps`, `stacks`, `why` and `release`, a tool's query of a server's URI,
+//! and what a job prints by itself at a stall, a hang or its time limit.
 //!
 //! The node that is asked sends `AskCommand` along the allocation's tree. Each node carries the command
 //! out on the ranks of all its jobs, and each branch answers with its merged `Findings`.
@@ -7,10 +7,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::time_limit::TimeLimits;
+use super::watch::Watch;
 use crate::model::report::{self, Report};
 use crate::model::{
-    Client, Command, Endpoint, Failure, Findings, IdSet, Level, Proc, Refusal, Reply,
-    SAMPLING_LIMIT, StackOptions, Ticket, Time, TimeLimit, UserCommands,
+    Client, Command, Endpoint, Findings, IdSet, Level, Proc, Refusal, Reply, SAMPLING_LIMIT,
+    StackOptions, Ticket, Time, UserCommands,
 };
 use crate::protocol::engine::deadlines::earliest;
 use crate::protocol::engine::wire::{Message, messages};
@@ -24,12 +26,6 @@ const PROMPT: Patience =
 
 /// A roll call comes first, so that nobody waits this long for a silent node.
 const SAMPLING: Patience = Patience { transit: Duration::from_secs(5), work: SAMPLING_LIMIT };
-
-/// How long before the host's time limit the stacks are sampled, unless the limit is short.
-const LEAD: Duration = Duration::from_secs(10);
-
-/// What mpirun exits with after its `--timeout`.
-const TIMED_OUT: u8 = 241;
 
 messages! {
     InspectMessage of Inspect {
@@ -61,10 +57,9 @@ pub struct Inspection {
     examining: BTreeMap<Number, Round>,
     last_number: Number,
     user_commands: UserCommands,
-    /// At the leader: when to print what, as a time limit comes.
-    at_time_limit: Option<(Time, Vec<Command>)>,
-    /// At mpirun's time limit, the job ends once that has been printed.
-    timed_out: Option<Failure>,
+    /// These two are in use only at the leader.
+    pub time_limits: TimeLimits,
+    pub watch: Watch,
 }
 
 struct PendingCommand {
@@ -76,7 +71,12 @@ struct PendingCommand {
 
 impl PendingCommand {
     fn new(command: Command, recipient: Recipient, silent: IdSet) -> Self {
-        Self { is_roll_call: matches!(command, Command::Stacks(_)), command, recipient, silent }
+        Self {
+            is_roll_call: command.reads_ranks() && !matches!(recipient, Recipient::Watch),
+            command,
+            recipient,
+            silent,
+        }
     }
 }
 
@@ -84,37 +84,26 @@ impl PendingCommand {
 #[derive(Clone, Copy)]
 pub enum Recipient {
     Client(Ticket, Client),
-    /// The job's output, after this line.
-    Output(&'static str),
+    /// The job's output, after a stall warning.
+    Output,
+    TimeLimit,
+    Watch,
     /// The line that tells how to debug this rank, which is held.
     HoldNotice(Proc),
     /// Only a silent node is mentioned.
     Nobody,
 }
 
-fn stacks() -> Command {
-    Command::Stacks(StackOptions::default())
-}
-
 impl Inspection {
     pub fn new(cx: &Context, user_commands: UserCommands) -> Self {
-        let limit = cx.spec.rules.time_limit.filter(|_| cx.is_leader());
-        let commands = |TimeLimit { after, prints_states, prints_stacks }| {
-            let states = prints_states.then_some(Command::Ps { ranks: None });
-            (after, states.into_iter().chain(prints_stacks.then(stacks)).collect())
-        };
-        let failure = |TimeLimit { after, .. }| Failure {
-            status: TIMED_OUT,
-            note: format!("the job has reached its time limit of {} s", after.as_secs_f64()),
-        };
         Self {
             gather: Gather::default(),
             pending: BTreeMap::new(),
             examining: BTreeMap::new(),
             last_number: 0,
             user_commands,
-            at_time_limit: limit.map(commands),
-            timed_out: limit.map(failure),
+            time_limits: TimeLimits::new(cx),
+            watch: Watch::default(),
         }
     }
 
@@ -128,27 +117,24 @@ impl Inspection {
     pub fn on_stall(&mut self, cx: &mut Context) {
         if !cx.spec.options.stacks {
             let advice = match &self.user_commands {
-                UserCommands { ps: Some(ps), stacks: Some(stacks), .. } => {
-                    format!("`{ps}` and `{stacks}` show where the ranks are")
+                UserCommands { ps: Some(ps), stacks: Some(stacks), why: Some(why), .. } => {
+                    format!("`{ps}`, `{stacks}` and `{why}` show where the ranks are")
                 }
                 _ => "with -o pmix.stacks, this warning shows where the ranks are".to_owned(),
             };
             cx.log(Level::Warning, advice);
         } else if !self.is_printing() {
-            let recipient = Recipient::Output("the ranks during that wait:");
-            self.begin(cx, stacks(), recipient, IdSet::default());
-        }
-    }
-
-    pub fn on_time_left(&mut self, cx: &Context, left: Option<Duration>) {
-        if cx.spec.options.stacks && cx.spec.rules.time_limit.is_none() && cx.is_leader() {
-            self.at_time_limit =
-                left.map(|left| (cx.after(left - LEAD.min(left / 3)), vec![stacks()]));
+            self.begin(
+                cx,
+                Command::Stacks(StackOptions::default()),
+                Recipient::Output,
+                IdSet::default(),
+            );
         }
     }
 
     fn is_printing(&self) -> bool {
-        self.pending.values().any(|pending| matches!(pending.recipient, Recipient::Output(_)))
+        self.pending.values().any(|pending| matches!(pending.recipient, Recipient::Output))
     }
 
     /// The nodes with the `silent` broker ranks are left out.
@@ -160,7 +146,7 @@ impl Inspection {
     fn ask(&mut self, cx: &mut Context, pending: PendingCommand) {
         let (command, patience) = match &pending.command {
             _ if pending.is_roll_call => (Command::RollCall, PROMPT),
-            command @ Command::Stacks(_) => (command.clone(), SAMPLING),
+            command if command.reads_ranks() => (command.clone(), SAMPLING),
             command => (command.clone(), PROMPT),
         };
         let brokers = match &command {
@@ -196,9 +182,14 @@ impl Inspection {
     }
 
     pub fn on_timers(&mut self, cx: &mut Context) {
-        let due = self.at_time_limit.take_if(|(time, _)| *time <= cx.now);
-        let recipient = Recipient::Output("the ranks as the time limit comes:");
-        for command in due.into_iter().flat_map(|(_, commands)| commands) {
+        let at_limit = self
+            .time_limits
+            .take_due(cx.now)
+            .into_iter()
+            .map(|command| (command, Recipient::TimeLimit));
+        for (command, recipient) in
+            at_limit.chain(self.watch.take_due(cx.now).zip(Some(Recipient::Watch)))
+        {
             self.ask(cx, PendingCommand::new(command, recipient, IdSet::default()));
         }
         self.gather.on_timers(cx);
@@ -215,17 +206,19 @@ impl Inspection {
                 self.hand_over(cx, pending, answer);
             }
         }
-        let is_over = self.at_time_limit.is_none() && !self.is_printing();
-        if let Some(failure) = self.timed_out.take_if(|_| is_over) {
-            cx.notify(Notice::TimedOut(failure));
+        if let Some(failure) = self.time_limits.settle(cx) {
+            cx.notify(Notice::End(failure));
         }
     }
 
-    fn hand_over(&self, cx: &mut Context, pending: PendingCommand, mut findings: Findings) {
+    fn hand_over(&mut self, cx: &mut Context, pending: PendingCommand, mut findings: Findings) {
         let PendingCommand { command, recipient, silent, .. } = pending;
-        let only = if let Command::Ps { ranks } = &command { ranks.as_ref() } else { None };
+        if let Command::Signs { .. } = command {
+            return self.watch.on_signs(cx, &findings, !silent.is_empty());
+        }
         let uri = findings.server_uri.take();
-        let mut report = Report::new(&cx.job, findings, &silent.intersection(&cx.job.nodes), only);
+        let mut report =
+            Report::new(&cx.job, findings, &silent.intersection(&cx.job.nodes), &command);
         match recipient {
             Recipient::Client(ticket, Client::User) => cx.answer(ticket, Ok(Reply::Report(report))),
             // A user gets what there is. A PMIx call has only its status to say what is missing.
@@ -233,16 +226,20 @@ impl Inspection {
                 let refusal = if silent.is_empty() { Refusal::NotFound } else { Refusal::Timeout };
                 cx.answer(ticket, uri.map(Reply::ServerUri).ok_or(refusal));
             }
-            Recipient::Output(heading) => {
+            Recipient::Output | Recipient::TimeLimit => {
                 report.jobs[0].id = Some(cx.spec.label.clone());
-                let form = match command {
-                    Command::Stacks(_) => report::as_tree,
-                    _ => report::as_table,
+                let text = match command {
+                    Command::Stacks(_) => report::as_tree(&report),
+                    _ => report::as_table(&report),
                 };
-                for line in [heading].into_iter().chain(form(&report).lines()) {
+                if let Recipient::TimeLimit = recipient {
+                    return self.time_limits.on_answer(&text);
+                }
+                for line in ["the ranks during that wait:"].into_iter().chain(text.lines()) {
                     cx.log(Level::Warning, line.to_owned());
                 }
             }
+            Recipient::Watch => self.watch.on_why(cx, &report),
             Recipient::HoldNotice(Proc { rank, .. }) => {
                 let process = report.jobs[0].states.iter().flat_map(|row| &row.pids).next();
                 let pid = process.map_or("PID".into(), |process| process.pid.to_string());
@@ -265,7 +262,7 @@ impl Inspection {
     }
 
     pub fn deadline(&self) -> Option<Time> {
-        earliest([self.gather.deadline(), self.at_time_limit.as_ref().map(|&(time, _)| time)])
+        earliest([self.gather.deadline(), self.time_limits.deadline(), self.watch.deadline()])
     }
 
     pub fn is_idle(&self) -> bool {

@@ -8,6 +8,8 @@ mod descendants;
 mod event_log;
 pub mod inspect;
 pub mod names;
+mod time_limit;
+mod watch;
 
 use anyhow::Result;
 
@@ -61,7 +63,8 @@ impl AllocationPart {
                 self.cores.on_node_lost(cx, broker);
             }
             Input::Examined(number, findings) => self.inspection.on_examined(cx, number, *findings),
-            Input::TimeLeft(left) => self.inspection.on_time_left(cx, left),
+            Input::TimeLeft(left) => self.inspection.time_limits.on_time_left(cx, left),
+            Input::Watch => self.inspection.watch.start(cx),
             Input::ReleaseHeld => {
                 self.inspection.begin(cx, Command::Release, Recipient::Nobody, IdSet::default())
             }
@@ -78,7 +81,11 @@ impl AllocationPart {
         match notice {
             Notice::Stalled => self.inspection.on_stall(cx),
             Notice::Held(proc) => self.inspection.on_held(cx, proc),
-            Notice::AllEnded => self.release_at = Some(self.names.needed_until(cx)),
+            Notice::AllEnded => {
+                self.release_at = Some(self.names.needed_until(cx));
+                self.inspection.watch.end();
+                self.inspection.time_limits.cancel();
+            }
             // The job table sees to the rest.
             _ => {}
         }

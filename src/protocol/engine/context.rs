@@ -80,8 +80,8 @@ pub enum Notice {
     Start(Box<Child>, Arc<JobMap>),
     /// Carry out a command on the local ranks of all jobs.
     Execute(u64, Command),
-    /// The host's job has reached its time limit.
-    TimedOut(Failure),
+    /// The host's job is to end, at its time limit or in a deadlock.
+    End(Failure),
 }
 
 /// A digest of the raising node and its count of events.

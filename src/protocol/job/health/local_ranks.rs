@@ -115,6 +115,7 @@ impl LocalRanks {
     pub fn states(&self, cx: &Context) -> Vec<LocalRank> {
         let ranks = self.states.iter().map(|(&rank, state)| LocalRank {
             proc: Proc { job: cx.job.name, rank },
+            size: cx.job.size(),
             pid: (self.running.contains(rank) && state.pid > 0).then_some(state.pid),
             state: match &state.exit {
                 Some(exit) => RankState::Ended(exit.to_string()),

@@ -1,0 +1,22 @@
+//! One call on a rank's stack.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Frame {
+    /// Without a symbol, the program or library and an offset into it.
+    pub function: String,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+}
+
+impl Frame {
+    pub fn named(function: impl Into<String>) -> Self {
+        Self { function: function.into(), file: None, line: None }
+    }
+
+    /// As in `halo.c:31`.
+    pub fn source(&self) -> Option<String> {
+        Some(format!("{}:{}", self.file.as_ref()?.rsplit('/').next()?, self.line?))
+    }
+}
