@@ -8,6 +8,7 @@ use std::alloc::System;
 use std::time::Duration;
 
 use bytes::Bytes;
+use simulator::fence_data::noise;
 use simulator::*;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
@@ -34,7 +35,11 @@ fn requests(operation: &str, job: &JobMap, node: u32) -> Vec<Request> {
     match operation {
         "barrier" => vec![arrival(&fence(job, None), "", None)],
         "exchange" => {
-            vec![arrival(&fence(job, None), vec![0; BYTES_PER_RANK * PER_NODE as usize], None)]
+            vec![arrival(
+                &fence(job, None),
+                noise(node.into(), BYTES_PER_RANK * PER_NODE as usize),
+                None,
+            )]
         }
         _ => job.ranks_on(node).iter().map(from_next_node).collect(),
     }
@@ -80,43 +85,62 @@ fn measure(nodes: u32, operation: &str) {
     );
 }
 
-/// Ranks arrive over 5 s, with 200 bytes each, at brokers whose links carry 25 Gbit/s.
-fn model_start(nodes: u32, fanout: u32) {
+/// A rank's 102 bytes as Open MPI puts them over UCX and TCP: all but three short fields repeat. As
+/// `noise` they are of no known form and do not compress, so they are sent as libpmix gives them.
+fn address(rank: Rank, is_noise: bool) -> Vec<u8> {
+    let (mut value, own) = (noise(0, 84), noise(rank.into(), 102));
+    [10, 40, 70].into_iter().for_each(|at| value[at..at + 6].copy_from_slice(&own[at..at + 6]));
+    if is_noise { own } else { fence_data::of_rank(rank, &value, false) }
+}
+
+/// The three fences of `MPI_Init` and the one of `MPI_Finalize`, of which the first and third collect.
+/// Ranks reach the first over 5 s, at brokers whose links carry 25 Gbit/s.
+fn model_start(overlay: &str, fanout: u32, is_noise: bool) {
+    const NODES: u32 = 10_000;
     const BANDWIDTH: f64 = 25e9 / 8.0;
     const ARRIVALS: Duration = Duration::from_secs(5);
-    static DATA: [u8; 200] = [0; 200];
-    let mut sim = Simulator::new(0, Overlay::parse(&format!("kary:{fanout}"), nodes));
+    let mut sim = Simulator::new(0, Overlay::parse(overlay, NODES));
     (sim.latency_per_link, sim.bandwidth) = (Some(Duration::from_micros(100)), Some(BANDWIDTH));
-    let job = sim.start(job(1, IdSet::below(nodes), PER_NODE));
+    sim.options.stall_warning = Duration::MAX;
+    let job = sim.start(job(1, IdSet::below(NODES), PER_NODE));
+    let what = fence(&job, None);
     for rank in job.all_ranks().iter() {
         let delay = ARRIVALS.mul_f64(sim.rng.f64());
-        sim.rank_enters(delay, &job, rank, &fence(&job, None), Bytes::from_static(&DATA));
+        sim.rank_enters(delay, &job, rank, &what, address(rank, is_noise).into());
     }
-    let mut owed = nodes;
+    let (mut completed, mut owed, mut result_bytes) = (vec![0; NODES as usize], 4 * NODES, 0);
     while owed > 0 {
-        if let (_, Effect::Answer(_, answer)) = sim.next_effect().unwrap() {
-            owed -= answer.map(|_| 1).unwrap();
-        }
+        let (at, Effect::Answer(_, answer)) = sim.next_effect().unwrap() else { continue };
+        let Ok(Reply::Gathered { data, .. }) = answer else { panic!("{answer:?}") };
+        result_bytes += if at == job.leader() { data.size() } else { 0 };
+        owed -= 1;
+        completed[at.node as usize] += 1;
+        let again = || {
+            job.ranks_on(at.node).iter().flat_map(|it| address(it, is_noise)).collect::<Vec<_>>()
+        };
+        let (ticket, data) = match completed[at.node as usize] {
+            2 => (2, fence_data::of_node(&again(), false)),
+            4 => continue,
+            count => (count, Vec::new()),
+        };
+        sim.after(ms(0), at, asking(ticket, arrival(&what, data, None)));
     }
     let busiest = sim.loads.values().max_by_key(|load| load.bytes).unwrap();
     let exchange = (sim.now - ARRIVALS).as_secs_f64();
-    let floor = f64::from(fanout) * f64::from(job.size()) * DATA.len() as f64 / BANDWIDTH;
+    let floor = f64::from(fanout) * result_bytes as f64 / BANDWIDTH;
     println!(
-        "| {nodes} | `kary:{fanout}` | {:.2} s | {exchange:.3} s | {floor:.3} s | {:.2} | {} | {} MB |",
-        sim.now.as_secs_f64(),
+        "| `{overlay}` | {} | {exchange:.3} s | {floor:.3} s | {:.2} | {} MB |",
+        if is_noise { "as given" } else { "once, compressed" },
         exchange / floor,
-        busiest.messages,
         busiest.bytes / 1_000_000,
     );
 }
 
 fn main() {
-    println!(
-        "| Nodes | Overlay | Time | After the last rank | Floor | Ratio | Messages | Traffic |"
-    );
-    println!("|---|---|---|---|---|---|---|---|");
-    for (nodes, fanout) in [(1000, 32), (1000, 8), (1000, 2), (10_000, 32)] {
-        model_start(nodes, fanout);
+    println!("| Overlay | Addresses | After the last rank | Floor | Ratio | Traffic |");
+    println!("|---|---|---|---|---|---|");
+    for (overlay, fanout) in [("kary:32", 32), ("kary:2", 2)] {
+        [true, false].into_iter().for_each(|is_noise| model_start(overlay, fanout, is_noise));
     }
     println!();
     println!(

@@ -13,6 +13,11 @@ test_expect_success 'a barrier on one node, and on four' '
 test_expect_success 'a fence collects a megabyte from each rank' '
     succeeds -N4 -n7 "$client" exchange 1000000
 '
+for library in "${libraries[@]}"; do
+    test_expect_success "after fences of the same data, what is put later arrives, in subsets too, with $library" '
+        succeeds -N4 -n8 -o "pmix.library=$library" "$client" repeat 3 5000 later
+    '
+done
 test_expect_success 'overlapping fences run at once' '
     succeeds -N4 -n6 "$client" ring_fences
 '

@@ -91,8 +91,9 @@ test_expect_success 'a rank that is stopped, or under a debugger, is no deadlock
     sleep 2.5 && { timeout 30 strace -o /dev/null -p "$(cat pid.1)" & } && tracer=$! &&
     is_left_alone eval "kill $tracer; wait $tracer; kill -CONT $(cat pid.1)" && ! grep "^flux-pmix" err
 '
-test_expect_success !FLUX 'where tracing is forbidden, that is said once' '
+test_expect_success 'where tracing is forbidden, that is said once' '
     (
+        TEST_HOST=local launcher=(flux-pmix run)
         ! test_have_prereq ROOT || launcher=(setpriv --bounding-set -sys_ptrace --inh-caps -sys_ptrace "${launcher[@]}")
         begins -n2 "$mpi" busy_rank private && eventually said "cannot watch this job for hangs" && is_left_alone true
     ) && said "cannot watch this job for hangs"

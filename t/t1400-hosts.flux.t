@@ -31,6 +31,19 @@ test_expect_success HOSTS 'Open MPI starts on four hosts, with and without remot
 test_expect_success HOSTS 'a large exchange, gets on demand, and names' '
     succeeds -N4 -n8 "$client" exchange 1000000 && succeeds -N4 "$client" late_commits && succeeds -N2 -n4 "$client" names
 '
+# sent ARG...: runs a case, and prints the bytes that this host has sent meanwhile.
+sent () {
+    local bytes=(awk '$1 == "eth0:" { print $10 }' /proc/net/dev) began
+    began=$("${bytes[@]}") && succeeds "$@" >&2 && echo $(($("${bytes[@]}") - began))
+}
+for library in "${libraries[@]}"; do
+    [[ $library != */pmix6/* ]] || continue
+    test_expect_success HOSTS "ten fences of the same data cost little more than one, with $library" '
+        job=(-N4 --tasks-per-node=3 -o cpu-affinity=off -o "pmix.library=$library" "$client" repeat) &&
+        one=$(sent "${job[@]}" 1 100000) && ten=$(sent "${job[@]}" 10 100000) && echo "$one $ten" &&
+        test "$one" -gt 2000000 && test $((10 * ten)) -le $((12 * one))
+    '
+done
 test_expect_success HOSTS,OMPI5 'Sessions' '
     run -N4 "$mpi" sessions 2 && test -s out && test_must_be_empty err
 '

@@ -48,10 +48,10 @@ fn overlapping_fences_each_gather_their_own_members_data() {
         let mut contexts = BTreeMap::new();
         while let Some((at, effect)) = sim.next_effect() {
             let Effect::Answer(ticket, answer) = effect else { continue };
-            let Ok(Reply::Gathered { pieces, context }) = answer else {
+            let Ok(Reply::Gathered { data, context }) = answer else {
                 panic!("seed {seed}: {answer:?}")
             };
-            let data = Bytes::from(pieces.concat());
+            let data = data.expand().unwrap();
             let nodes = job.nodes_of(&sets[(ticket / ROUNDS) as usize]);
             let expected: Vec<u8> = nodes.iter().map(|node| byte(node, ticket)).collect();
             assert_eq!(sorted(&data), expected, "seed {seed}");
@@ -86,8 +86,8 @@ fn nodes_that_time_out_and_retry_stay_in_step() {
         let mut rounds: HashMap<Address, Vec<(u64, Bytes)>> = HashMap::new();
         while let Some((at, effect)) = sim.next_effect() {
             match effect {
-                Effect::Answer(ticket, Ok(Reply::Gathered { pieces, .. })) => {
-                    let data = Bytes::from(pieces.concat());
+                Effect::Answer(ticket, Ok(Reply::Gathered { data, .. })) => {
+                    let data = data.expand().unwrap();
                     rounds.entry(at).or_default().push((ticket, data));
                 }
                 Effect::Answer(_, Err(Refusal::Timeout)) => timeouts += 1,

@@ -6,21 +6,27 @@ mod simulator;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use simulator::fence_data::noise;
 use simulator::*;
 
-/// A node's data: its number, over and over. Two of them make several pieces.
+/// The size of a node's data. Two of them make several pieces.
 const SHARE: usize = 70_000;
+
+/// A node's number, and then what does not compress.
+fn share_of(node: u8) -> Vec<u8> {
+    [vec![node], noise(node.into(), SHARE - 1)].concat()
+}
 
 /// The nodes whose shares make up `data`, each whole and once.
 fn contributors(data: &[u8]) -> BTreeSet<u32> {
-    assert!(data.chunks(SHARE).all(|share| share == [share[0]; SHARE]));
+    assert!(data.chunks(SHARE).all(|share| share == share_of(share[0])));
     let nodes: BTreeSet<_> = data.chunks(SHARE).map(|share| share[0].into()).collect();
     assert_eq!(nodes.len() * SHARE, data.len());
     nodes
 }
 
 fn enter(sim: &mut Simulator, job: &JobMap, node: u32, timeout: Option<Duration>) {
-    let request = arrival(&fence(job, None), vec![node as u8; SHARE], timeout);
+    let request = arrival(&fence(job, None), share_of(node as u8), timeout);
     sim.within(ms(20), job.address(node), asking(1, request));
 }
 
@@ -28,13 +34,11 @@ fn enter(sim: &mut Simulator, job: &JobMap, node: u32, timeout: Option<Duration>
 fn lengths_after_exchange(sim: &mut Simulator, nodes: u32, share: usize) -> Vec<usize> {
     let job = sim.start(job(1, IdSet::below(nodes), 1));
     for node in 0..nodes {
-        let request = arrival(&fence(&job, None), vec![0; share], None);
+        let request = arrival(&fence(&job, None), noise(node.into(), share), None);
         sim.after(ms(0), job.address(node), asking(1, request));
     }
     let lengths = std::iter::from_fn(|| sim.next_effect()).filter_map(|(_, effect)| match effect {
-        Effect::Answer(_, Ok(Reply::Gathered { pieces, .. })) => {
-            Some(pieces.iter().map(|piece| piece.len()).sum())
-        }
+        Effect::Answer(_, Ok(Reply::Gathered { data, .. })) => Some(data.expand().unwrap().len()),
         _ => None,
     });
     lengths.take(nodes as usize).collect()
@@ -84,8 +88,8 @@ fn nodes_that_time_out_among_the_pieces_get_all_data_at_their_next_try() {
         let mut answered = 0;
         while let Some((at, effect)) = sim.next_effect() {
             match effect {
-                Effect::Answer(_, Ok(Reply::Gathered { pieces, .. })) => {
-                    let data = pieces.concat();
+                Effect::Answer(_, Ok(Reply::Gathered { data, .. })) => {
+                    let data = data.expand().unwrap();
                     assert_eq!(contributors(&data), (0..9).collect(), "seed {seed}");
                     answered += 1;
                 }
@@ -119,8 +123,8 @@ fn a_survivor_of_a_loss_among_the_pieces_gets_all_data_or_none() {
         sim.lose(delay, &job, doomed);
         let mut answers = BTreeMap::new();
         for (at, effect) in sim.run_for(ms(5000)) {
-            if let Effect::Answer(_, Ok(Reply::Gathered { pieces, .. })) = effect {
-                let data = pieces.concat();
+            if let Effect::Answer(_, Ok(Reply::Gathered { data, .. })) = effect {
+                let data = data.expand().unwrap();
                 answers.insert(at.node, contributors(&data));
             }
         }

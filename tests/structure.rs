@@ -154,14 +154,14 @@ fn each_layer_imports_only_what_lies_below_it() {
     let allowed: [(&str, &[&str]); 11] = [
         ("model", &[]),
         ("machine", &["model"]),
-        ("placement", &["model"]),
+        ("placement", &["model", "machine"]),
         ("process", &["model", "machine", "placement"]),
         ("protocol", &["model", "placement"]),
         ("protocol/engine", &["model"]),
         ("pmix", &["model", "machine", "placement", "process"]),
         ("node", &["model", "machine", "process", "protocol", "pmix"]),
         ("flux/api", &[]),
-        ("flux/formats", &["model", "placement", "flux/api"]),
+        ("flux/formats", &["model", "placement", "process", "flux/api"]),
         ("cli", &["model", "machine", "placement", "process", "local", "flux/api", "flux/formats"]),
     ];
     let imports = imports("src");

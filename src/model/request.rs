@@ -9,6 +9,7 @@ use super::collective::{Collective, Members};
 use super::command::Command;
 use super::ids::{Namespace, Proc};
 use super::idset::IdSet;
+use super::packed::Packed;
 use super::publish::{NameRequest, Published};
 use super::query::{Query, QueryResults};
 use super::report::Report;
@@ -78,7 +79,7 @@ pub enum Reply {
     Report(Report),
     /// The outcome of a collective: everyone's data, and a number that no other has had.
     Gathered {
-        pieces: Vec<Bytes>,
+        data: Packed,
         context: u64,
     },
 }

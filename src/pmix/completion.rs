@@ -57,11 +57,7 @@ impl Completion {
         Self(Some(Box::new(move |answer| {
             let Some(callback) = callback else { return };
             let status = status_of(&answer);
-            let bytes = match answer {
-                Ok(Reply::Data(data)) => data,
-                Ok(Reply::Gathered { pieces, .. }) => joined(pieces),
-                _ => Bytes::new(),
-            };
+            let bytes = if let Ok(Reply::Data(data)) = answer { data } else { Bytes::new() };
             if bytes.len() >= LARGE_EXCHANGE {
                 keep_freed_memory();
             }
@@ -89,6 +85,12 @@ impl Completion {
             // SAFETY: the caller's promise. The results live until libpmix releases the loan.
             unsafe { callback(status, start, count, data, release, loan) }
         })
+    }
+
+    /// Has `change` rewrite the answer just before it is given.
+    pub(super) fn mapped(mut self, change: impl FnOnce(Answer) -> Answer + Send + 'static) -> Self {
+        let give = self.0.take();
+        Self(give.map(|give| Box::new(move |answer| give(change(answer))) as _))
     }
 
     /// Asks `is_still_owed` just before the answer is given, and drops the answer unless it is.
@@ -131,10 +133,6 @@ impl Opaque {
     fn pointer(self) -> *mut c_void {
         self.0
     }
-}
-
-pub fn joined(pieces: Vec<Bytes>) -> Bytes {
-    if let [whole] = &pieces[..] { whole.clone() } else { pieces.concat().into() }
 }
 
 pub fn status_of(answer: &Answer) -> pmix_status_t {

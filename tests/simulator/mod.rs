@@ -4,6 +4,7 @@
 //! always gives one run. `host` stands in for Flux, `network` for its brokers, and `ranks` for libpmix.
 #![allow(dead_code, unused_imports, clippy::unwrap_used)]
 
+pub mod fence_data;
 mod host;
 mod network;
 mod ranks;

@@ -53,7 +53,9 @@ impl Simulator {
         fence.data.extend(data);
         if fence.entered.len() == local.len() as usize {
             let ticket = *fence.ticket.insert(FIRST_TICKET + self.steps);
-            let request = arrival(&what, std::mem::take(&mut fence.data), None);
+            let ranks = std::mem::take(&mut fence.data);
+            let data = if ranks.is_empty() { ranks } else { fence_data::of_node(&ranks, false) };
+            let request = arrival(&what, data, None);
             self.after(Duration::ZERO, node, asking(ticket, request));
         }
         if was_idle {

@@ -8,8 +8,8 @@ use flux_pmix_libpmix::{serves_groups, version_text};
 
 use super::group_info;
 use super::request::{check_required, submit, unsupported};
-use crate::model::{Client, Collective, Kind, Level, Refusal, Reply, Request};
-use crate::pmix::completion::{Completion, joined, status_of};
+use crate::model::{Answer, Client, Collective, Kind, Level, Refusal, Reply, Request};
+use crate::pmix::completion::{Completion, status_of};
 use crate::pmix::guard::catch_panic;
 use crate::pmix::inbox::log;
 use crate::pmix::library::Library;
@@ -48,6 +48,7 @@ pub unsafe extern "C" fn fence(
             }
             true
         });
+        let done = done.mapped(expanded);
         submit_collective(done, callback_data, infos, || {
             check_required("PMIx_Fence", infos, &COLLECTIVE_DIRECTIVES)?;
             let what = Collective { kind: Kind::Fence, members: members? };
@@ -55,6 +56,14 @@ pub unsafe extern "C" fn fence(
             let data = if what.members.jobs().count() == 1 { data } else { Bytes::new() };
             Ok((what, data))
         })
+    })
+}
+
+fn expanded(answer: Answer) -> Answer {
+    let Ok(Reply::Gathered { data, .. }) = answer else { return answer };
+    data.expand().map(Reply::Data).map_err(|error| {
+        log(Level::Error, format!("cannot read the data of a fence: {error:#}"));
+        Refusal::Unreachable
     })
 }
 
@@ -130,11 +139,13 @@ pub unsafe extern "C" fn group(
         let mut members = procs.to_vec();
         members.sort_by_key(|member| (member.nspace, member.rank));
         let describe = move |reply, results: &mut Infos| {
-            if let Reply::Gathered { context, pieces } = reply {
+            if let Reply::Gathered { context, data } = reply {
                 results
                     .size(PMIX_GROUP_CONTEXT_ID, context as usize)
                     .procs(PMIX_GROUP_MEMBERSHIP, members);
-                group_info::unpack(&joined(pieces), results).unwrap_or_else(log_lost_group_info);
+                data.expand()
+                    .and_then(|data| group_info::unpack(&data, results))
+                    .unwrap_or_else(log_lost_group_info);
             }
         };
         // SAFETY: the callback is this upcall's, and we return success.

@@ -203,6 +203,7 @@ impl JobPart {
                 self.lifecycle.leave_if_abandoned(cx, &health.ranks);
             }
             Input::Committed(proc, read) => {
+                self.collectives.deliveries.forget(proc.rank);
                 self.modex.on_committed(cx, &mut health.ranks, proc.rank, read)
             }
             Input::Waiting(_) => health.watch_waits(cx),

@@ -108,20 +108,29 @@ CASE (near)
     MPI_Finalize ();
 }
 
-/* time_spawn ROUNDS: prints the mean milliseconds of a spawn of one rank with its disconnect. */
+/* The loader calls this before the constructors of any library. */
+static double loaded;
+static void note_loading (void) { loaded = now_ms (); }
+__attribute__ ((used, section (".preinit_array"))) static void (*const at_loading) (void) = note_loading;
+
+/* time_spawn ROUNDS: prints the mean milliseconds of a spawn of one rank with its disconnect, without
+ * those that the child's libraries take before main. */
 CASE (time_spawn)
 {
     MPI_Comm other;
-    double spent = 0;
+    double spent = 0, before_main = now_ms () - loaded;
     start ();
     MPI_Comm_get_parent (&other);
-    if (other != MPI_COMM_NULL)
+    if (other != MPI_COMM_NULL) {
+        MPI_Send (&before_main, 1, MPI_DOUBLE, 0, 0, other);
         MPI_Comm_disconnect (&other);
+    }
     for (int round = 0; args[0] && round < atoi (args[0]); round++) {
         double began = now_ms ();
         other = spawn (MPI_COMM_SELF, (char *[]){ "time_spawn", NULL }, 1, MPI_INFO_NULL);
+        MPI_Recv (&before_main, 1, MPI_DOUBLE, 0, 0, other, MPI_STATUS_IGNORE);
         MPI_Comm_disconnect (&other);
-        spent += now_ms () - began;
+        spent += now_ms () - began - before_main;
         /* mpirun refuses a spawn while the last child still holds its slot. */
         sleep_ms (200);
     }

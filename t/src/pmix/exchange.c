@@ -24,6 +24,60 @@ CASE (exchange)
     leave ();
 }
 
+/* repeat ROUNDS BYTES [LATER]: so many fences of the same data. With LATER, what is put then must arrive. */
+CASE (repeat)
+{
+    pmix_info_t with_data = collect ();
+    join ();
+    pmix_rank_t far = (self.rank + job_size / 2) % job_size;
+    pmix_proc_t pair[] = { self, peer (far) };
+    commit_pattern ("a", atol (args[1]));
+    /* The ranks of a node differ in their keys, and one has a type that the plugin cannot read. */
+    if (self.rank % 2)
+        commit_pattern ("odd", 1);
+    if (self.rank == 0)
+        MUST (PMIx_Put (PMIX_GLOBAL, (pmix_key_t){ "real" }, &(pmix_value_t){ PMIX_DOUBLE, .data.dval = 1 }));
+    for (int round = 0; round < atoi (args[0]); round++) {
+        MUST (PMIx_Commit ());
+        MUST (PMIx_Fence (NULL, 0, &with_data, 1));
+    }
+    check_pattern (far, "a", atol (args[1]), true);
+    if (!args[2]) {
+        leave ();
+        return;
+    }
+    commit_pattern ("b", 8);
+    MUST (PMIx_Fence (pair, 2, &with_data, 1));
+    check_pattern (far, "b", 8, true);
+    MUST (PMIx_Fence (NULL, 0, &with_data, 1));
+    for (uint32_t rank = 0; rank < job_size; rank++)
+        check_pattern (rank, "b", 8, true);
+    leave ();
+}
+
+/* growth ROUNDS BYTES CHANGE: rank 0 prints the kB that its server gains over so many collecting fences. */
+CASE (growth)
+{
+    pmix_info_t with_data = collect ();
+    char path[32];
+    long pages[2] = { 0 };
+    join ();
+    snprintf (path, sizeof path, "/proc/%d/statm", getppid ());
+    for (int round = -100; round <= atoi (args[0]); round++) {
+        if (round == -100 || atoi (args[2]))
+            commit_pattern ("a", atol (args[1]) + (round & 1));
+        MUST (PMIx_Fence (NULL, 0, &with_data, 1));
+        if (round == 0 || round == atoi (args[0])) {
+            FILE *file = fopen (path, "r");
+            REQUIRE (file && fscanf (file, "%*d %ld", &pages[round > 0]) == 1 && fclose (file) == 0);
+        }
+    }
+    if (self.rank == 0)
+        printf ("%ld\n", (pages[1] - pages[0]) * getpagesize () / 1000);
+    barrier ();
+    MUST (PMIx_Finalize (NULL, 0));
+}
+
 static void count_fence (pmix_status_t status, void *finished)
 {
     MUST (status);
@@ -128,8 +182,9 @@ CASE (time_fences)
     double total = 0;
     join ();
     for (int round = 0; round < atoi (args[0]); round++) {
+        /* A byte more or less, as data that has not changed would not be sent. */
         if (size > 0)
-            commit_pattern ("a", size);
+            commit_pattern ("a", size + (atoi (args[0]) - 1 - round) % 2);
         barrier ();
         total -= now_ms ();
         MUST (PMIx_Fence (NULL, 0, &with_data, 1));

@@ -7,13 +7,16 @@
 //! 1. A node sends `Up` to its parent when its own ranks and all its children have arrived.
 //! 2. The root sends `Down` with everyone's data, and each node passes it on and answers its ranks.
 //!
-//! Large data goes ahead of either in `PieceOfUp` or `PieceOfDown`.
+//! A fence leaves out the data that its nodes have. The rest is `Packed`, and if large goes ahead of either
+//! message in `PieceOfUp` or `PieceOfDown`.
 //!
 //! A node that times out sends `Retract`, and leaves only on `Retracted`, so a time-out and a
 //! completion can never both count. When deaths change the set of nodes, the survivors send `Up`
 //! again, and `WasItCompleted` to their new neighbours. So where members may die, a node remembers a
 //! round until `Completed` has gone up the tree and `Forget` has come down.
 
+mod contribution;
+mod deliveries;
 mod last_round;
 mod messages;
 mod pieces;
@@ -25,9 +28,10 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use bytes::Bytes;
 
-use crate::model::{Collective, Rank, Refusal, Ticket, Time};
+use crate::model::{Collective, Kind, Rank, Refusal, Ticket, Time};
 use crate::protocol::engine::Context;
 use crate::protocol::engine::wire::{self, Envelope};
+use deliveries::Deliveries;
 pub use messages::{CollectiveMessage, Key};
 #[cfg(test)]
 pub use pieces::Ahead;
@@ -41,6 +45,7 @@ pub struct Collectives {
     completed: u64,
     /// The highest stamp that this node has given or seen.
     clock: u64,
+    pub deliveries: Deliveries,
 }
 
 pub fn key_of(what: &Collective) -> Key {
@@ -57,6 +62,10 @@ impl Collectives {
     ) -> Result<(), Refusal> {
         what.members.jobs().try_for_each(|job| cx.check_series(job))?;
         let place = Place::in_collective(cx, &what)?;
+        // Where members may die, a node may miss a round's data. libpmix 6 has another form for it.
+        let is_tracked = what.kind == Kind::Fence && !place.changeable && cx.series < 6;
+        let data =
+            if is_tracked { self.deliveries.news(ticket, &place.brokers, data) } else { data };
         self.update(cx, key_of(&what), |slot, cx| slot.enter(cx, ticket, what, place, data));
         Ok(())
     }
@@ -108,8 +117,10 @@ impl Collectives {
             let context = (wire::digest(&cx.me) as u64 >> 1) + self.completed;
             slot.complete_as_root(cx, key, stamp, context, data);
         }
+        slot.completed.drain(..).for_each(|ticket| self.deliveries.on_completed(ticket));
         if slot.is_idle() {
             self.slots.remove(&key);
         }
+        self.deliveries.retain(|ticket| self.slots.values().any(|slot| slot.holds(ticket)));
     }
 }

@@ -8,6 +8,8 @@ pub struct Place {
     pub view: u64,
     pub parent: Option<Endpoint>,
     pub children: Vec<Endpoint>,
+    /// Those of this job's nodes that take part.
+    pub brokers: IdSet,
     /// Whether every other node of the collective is a child of this one.
     pub is_parent_of_all: bool,
     /// Whether members may die. Only then may a node miss a `Down`, and ask others about it.
@@ -33,6 +35,7 @@ impl Place {
         let here = |(job, brokers): &&(_, IdSet)| *job == cx.me.job && brokers.contains(cx.me.node);
         let (_, brokers) = jobs.iter().find(here).ok_or(Refusal::BadParameter)?;
         Neighbours { parent: place.parent, children: place.children } = cx.neighbours(brokers);
+        place.brokers = brokers.clone();
         if place.parent.is_none() && jobs.len() > 1 {
             let mut roots = jobs
                 .iter()

@@ -12,7 +12,7 @@ use super::messages::CollectiveMessage::{
 use super::messages::Key;
 use super::pieces::{self, Ahead, Pieces};
 use super::place::Place;
-use crate::model::{Collective, Endpoint, Rank, Refusal, Reply, Ticket, Time};
+use crate::model::{Collective, Endpoint, Packed, Rank, Refusal, Reply, Ticket, Time};
 use crate::protocol::engine::wire::Envelope;
 use crate::protocol::engine::{Change, Context};
 
@@ -34,6 +34,8 @@ pub struct Slot {
     leaving: BTreeSet<Endpoint>,
     /// Neighbours that have sent `WasItCompleted`, and their stamps.
     asking: BTreeMap<Endpoint, u64>,
+    /// The local arrivals that have just been answered with success.
+    pub completed: Vec<Ticket>,
 }
 
 #[derive(Default, PartialEq)]
@@ -300,7 +302,7 @@ impl Slot {
         if entry.quitting.is_some() || self.arrived.len() < entry.place.children.len() {
             return None;
         }
-        let (own, mut parts) = (entry.stamp?, vec![&entry.data[..]]);
+        let (own, mut children) = (entry.stamp?, Packed::default());
         let mut stamp = own;
         for child in &entry.place.children {
             // A child that has had the `Down` which we have missed is in the next round already.
@@ -308,9 +310,9 @@ impl Slot {
                 |arrival: &&Arrival| arrival.after < own && arrival.view == entry.place.view;
             let arrival = self.arrived.get(child).filter(is_current)?;
             stamp = stamp.max(arrival.stamp);
-            parts.extend(arrival.data.iter().map(|piece| &piece[..]));
+            children.0.extend(arrival.data.iter().cloned());
         }
-        Some((stamp, if parts.len() == 1 { entry.data.clone() } else { parts.concat().into() }))
+        Some((stamp, Packed::merge(&entry.data, &children)))
     }
 
     pub fn complete_as_root(
@@ -349,7 +351,8 @@ impl Slot {
 
         (self.highest_stamp, self.state, self.result) =
             (stamp, State::Gathering, Pieces::default());
-        cx.answer(entry.ticket, Ok(Reply::Gathered { pieces, context }));
+        cx.answer(entry.ticket, Ok(Reply::Gathered { data: Packed(pieces), context }));
+        self.completed.push(entry.ticket);
         if entry.place.changeable {
             self.last_round =
                 Some(LastRound::new(cx, (stamp, context), from, waiting, entry.tree_has_changed));

@@ -1,0 +1,148 @@
+//! Fences that leave out what their nodes already have. A failure names its seed.
+#![allow(clippy::unwrap_used)]
+
+mod simulator;
+
+use std::collections::BTreeMap;
+
+use simulator::fence_data::{self, noise};
+use simulator::*;
+
+const NODES: u32 = 5;
+const PER_NODE: u32 = 2;
+
+/// A job, with the value that each rank has put, and those that each node's libpmix holds.
+struct Scene {
+    sim: Simulator,
+    job: std::sync::Arc<JobMap>,
+    put: Vec<Vec<u8>>,
+    held: BTreeMap<u32, BTreeMap<Rank, Vec<u8>>>,
+    ticket: Ticket,
+}
+
+impl Scene {
+    fn new(seed: u64, size: usize, fault_tolerant: bool) -> Self {
+        let mut sim = Simulator::new(seed, Overlay::parse("kary:2", NODES));
+        let job = sim.start(JobMap { fault_tolerant, ..job(1, IdSet::below(NODES), PER_NODE) });
+        let put = (0..job.size()).map(|rank| noise(rank.into(), size)).collect();
+        Self { sim, job, put, held: BTreeMap::new(), ticket: 0 }
+    }
+
+    /// The node's ranks come in any order, and their keys in either form.
+    fn enter(&mut self, node: u32, ranks: &IdSet, timeout: Option<Time>) {
+        let mut local: Vec<_> = self.job.ranks_on(node).intersection(ranks).iter().collect();
+        self.sim.rng.shuffle(&mut local);
+        let table = self.sim.rng.bool();
+        let parts =
+            local.iter().map(|&rank| fence_data::of_rank(rank, &self.put[rank as usize], table));
+        let data = fence_data::of_node(&parts.collect::<Vec<_>>().concat(), table);
+        self.ticket += 1;
+        let request = arrival(&fence(&self.job, Some(ranks)), data, timeout);
+        self.sim.within(ms(20), self.job.address(node), asking(self.ticket, request));
+    }
+
+    /// Returns the number of values that have arrived, at all nodes together.
+    fn settle(&mut self) -> usize {
+        let mut count = 0;
+        for (at, effect) in self.sim.run_for(ms(3000)) {
+            if let Effect::Answer(_, Ok(Reply::Gathered { data, .. })) = effect {
+                let values = fence_data::values(&data.expand().unwrap());
+                count += values.len();
+                self.held.entry(at.node).or_default().extend(values);
+            }
+        }
+        count
+    }
+
+    fn fence(&mut self, ranks: &IdSet, context: &str) -> usize {
+        let nodes = self.job.nodes_of(ranks);
+        nodes.iter().for_each(|node| self.enter(node, ranks, None));
+        let count = self.settle();
+        for (node, rank) in nodes.iter().flat_map(|node| ranks.iter().map(move |rank| (node, rank)))
+        {
+            let held = self.held[&node].get(&rank);
+            assert!(
+                held == Some(&self.put[rank as usize]),
+                "{context}: rank {rank} at node {node}"
+            );
+        }
+        count
+    }
+
+    /// Of three, so that an earlier one often comes back.
+    fn put_any(&mut self, rank: Rank) {
+        self.put[rank as usize] = vec![self.sim.rng.u8(..3); 9];
+    }
+}
+
+#[test]
+fn a_rank_sends_only_what_has_changed() {
+    let (mut scene, all) = (Scene::new(0, 500, false), IdSet::below(NODES * PER_NODE));
+    assert_eq!([(); 3].map(|()| scene.fence(&all, "unchanged")), [50, 0, 0]);
+    assert_eq!(scene.fence(&"1-4".parse().unwrap(), "a subset"), 0);
+    scene.put_any(3);
+    assert_eq!(scene.fence(&all, "changed"), 5);
+}
+
+#[test]
+fn all_is_sent_where_a_node_may_miss_a_round_and_beyond_what_is_kept() {
+    let all = IdSet::below(NODES * PER_NODE);
+    for (mut scene, again) in [(Scene::new(0, 9, true), 50), (Scene::new(0, 9 << 20, false), 25)] {
+        assert_eq!([(); 2].map(|()| scene.fence(&all, "unchanged")), [50, again]);
+    }
+}
+
+#[test]
+fn a_fence_leaves_the_latest_values_whatever_went_before() {
+    let (mut sent, mut collected) = (0, 0);
+    for seed in 0..200 {
+        let mut scene = Scene::new(seed, 9, false);
+        for step in 0..25 {
+            let rng = &mut scene.sim.rng;
+            let (rank, other_node, is_of_all) =
+                (rng.u32(..NODES * PER_NODE), rng.u32(..NODES), rng.bool());
+            let ranks: IdSet =
+                (0..NODES * PER_NODE).filter(|&it| it == rank || is_of_all || rng.bool()).collect();
+            let (home, nodes) = (rank / PER_NODE, scene.job.nodes_of(&ranks));
+            match scene.sim.rng.u8(..6) {
+                0 => scene.put_any(rank),
+                // A fence that times out, as a node stays away.
+                1 => {
+                    scene.put_any(rank);
+                    nodes.iter().skip(1).for_each(|node| scene.enter(node, &ranks, Some(ms(50))));
+                    assert_eq!(scene.settle(), 0);
+                }
+                // Another node fetches a value that is then taken back.
+                2 => {
+                    let read = Committed { data: None, last: false };
+                    scene.sim.after(
+                        ms(0),
+                        scene.job.address(home),
+                        Input::Committed(scene.job.proc(rank), read),
+                    );
+                    scene.held.entry(other_node).or_default().insert(rank, b"passing".to_vec());
+                    scene.settle();
+                }
+                // A fence with an older value is overtaken by one of all ranks.
+                3 if ranks != scene.job.all_ranks() => {
+                    scene.put_any(rank);
+                    scene.enter(home, &ranks, None);
+                    scene.settle();
+                    scene.put_any(rank);
+                    scene.fence(&scene.job.all_ranks(), &format!("seed {seed}, step {step}"));
+                    nodes
+                        .iter()
+                        .filter(|&node| node != home)
+                        .for_each(|node| scene.enter(node, &ranks, None));
+                    scene.settle();
+                }
+                _ => {
+                    sent += scene.fence(&ranks, &format!("seed {seed}, step {step}"));
+                    collected += (ranks.len() * nodes.len()) as usize;
+                }
+            }
+        }
+        scene.sim.assert_idle();
+    }
+    assert!(sent < collected / 2, "{sent} of {collected}");
+}
