@@ -10,7 +10,7 @@ use std::iter;
 use super::idset::IdSet;
 
 /// Where a broker has more branches than this, they form a tree among themselves.
-const MAX_FANOUT: usize = 64;
+const MAX_FANOUT: u32 = 64;
 
 /// The shape of the host's network, whose nodes are numbered from 0, the root.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,16 +73,20 @@ impl Overlay {
             }
             Shape::Routers(_) => (2, self.size),
         };
-        brokers * (1 + fanout.saturating_sub(1).max(1).ilog(MAX_FANOUT as u32))
+        brokers * (1 + fanout.saturating_sub(1).max(1).ilog(MAX_FANOUT))
     }
 
     /// For each branch below `top`, the one of `nodes` that speaks for it: the lowest. So the root
     /// of any tree is its lowest node, which can be told without knowing the overlay. The work does
     /// not grow with the brokers that are not among `nodes`.
-    fn representatives(&self, nodes: &IdSet, top: u32) -> Vec<u32> {
+    fn representatives(&self, nodes: &IdSet, top: u32) -> IdSet {
         let (top, size) = (u64::from(top), u64::from(self.size));
         let mut lowest = BTreeMap::new();
         match self.shape {
+            // Each broker of a flat overlay is a branch, and they may be too many for each node to list.
+            Shape::Kary(k) if top == 0 && k >= self.size.saturating_sub(1) => {
+                return nodes.without(&IdSet::one(0));
+            }
             // At each level, each branch is a range of the same width.
             Shape::Kary(k) => {
                 let k = u64::from(k);
@@ -124,14 +128,16 @@ impl Overlay {
             return links;
         }
         for top in iter::successors(Some(me), |&node| self.parent(node)) {
-            let branches = self.representatives(nodes, top);
-            let mut heap: Vec<u32> =
-                nodes.contains(top).then_some(top).into_iter().chain(branches).collect();
-            heap.sort_unstable();
-            let Some(place) = heap.iter().position(|&node| node == me) else { break };
-            links.children.extend(heap.iter().skip(place * MAX_FANOUT + 1).take(MAX_FANOUT));
+            let mut heap = self.representatives(nodes, top);
+            if nodes.contains(top) {
+                heap.insert(top);
+            }
+            let Some(place) = heap.position(me) else { break };
+            let first_child = place.saturating_mul(MAX_FANOUT).saturating_add(1);
+            let children = (first_child..heap.len()).take(MAX_FANOUT as usize);
+            links.children.extend(children.filter_map(|place| heap.nth(place)));
             if place > 0 {
-                links.parent = Some(heap[(place - 1) / MAX_FANOUT]);
+                links.parent = heap.nth((place - 1) / MAX_FANOUT);
                 break;
             }
         }
@@ -169,6 +175,12 @@ mod tests {
             assert_eq!(overlay.links(&nodes, 70_000).children, [2_000_000_000], "{topo}");
             assert_eq!(overlay.links(&nodes, 2_000_000_000).parent, Some(70_000), "{topo}");
         }
+    }
+
+    #[test]
+    fn a_flat_overlay_is_joined_without_a_list_of_its_nodes() {
+        let links = Overlay::flat(IdSet::MAX).links(&IdSet::below(IdSet::MAX), 65);
+        assert_eq!(links, Links { parent: Some(1), children: (4161..4225).collect() });
     }
 
     proptest! {
