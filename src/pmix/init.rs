@@ -25,7 +25,9 @@ pub fn init(library: &Library, job: &JobSpec, topology: Option<&Topology>) -> Re
         .string(PMIX_HOSTNAME, job.host())
         .string(PMIX_SERVER_TMPDIR, tmpdir)
         .string(PMIX_SYSTEM_TMPDIR, tmpdir)
-        .flag(PMIX_SERVER_TOOL_SUPPORT, true);
+        .flag(PMIX_SERVER_TOOL_SUPPORT, true)
+        // See `Quirk::CrashesOnItsOwnHelp`.
+        .flag(PMIX_IOF_LOCAL_OUTPUT, false);
     if let Some(topology) = topology {
         infos.topology(PMIX_TOPOLOGY2, topology.handle);
     }

@@ -163,6 +163,14 @@ const TABLE: &[Row] = &[
         remedy: "such a fence collects nothing",
     },
     Row {
+        quirk: Quirk::LeaksCollectedData,
+        // Freeing a block that libpmix still uses would be worse, so this ends at the last one read.
+        versions: OLDEST..(5, 0, 12),
+        upstream: "pmix_gds_base_store_modex",
+        fault: "leaks a copy of each rank's data in each fence",
+        remedy: "the copies are freed for it",
+    },
+    Row {
         quirk: Quirk::ResolvesWithoutHost,
         versions: OLDEST..(5, 0, 7),
         upstream: "PMIx_Resolve_peers",
