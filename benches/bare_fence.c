@@ -76,7 +76,7 @@ int main (int argc, char **argv)
         || flux_get_size (broker, &size) < 0 || flux_future_get (flux_service_register (broker, "bare"), NULL) < 0)
         err (1, "usage: bare_fence ROUNDS BYTES, under Flux");
     int rounds = atoi (argv[1]);
-    double total = 0;
+    double own = 0, all = 0;
     data = calloc (size, atol (argv[2]) + 1);
     /* As the plugin does, so that page faults do not count as the cost of messages. */
     mallopt (M_MMAP_THRESHOLD, 32 << 20);
@@ -84,12 +84,14 @@ int main (int argc, char **argv)
     await_parent ();
     for (int round = 0; round < rounds; round++) {
         fence (0);
-        total -= now_ms ();
+        double began = now_ms ();
         fence (atol (argv[2]));
-        total += now_ms ();
+        own += now_ms () - began;
+        fence (0);
+        all += now_ms () - began;
     }
     fence (0);
     if (rank == 0)
-        printf ("%.3f\n", total / rounds);
+        printf ("%.3f %.3f\n", own / rounds, all / rounds);
     return 0;
 }

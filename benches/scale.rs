@@ -90,46 +90,49 @@ fn measure(nodes: u32, operation: &str) {
 fn address(rank: Rank, is_noise: bool) -> Vec<u8> {
     let (mut value, own) = (noise(0, 84), noise(rank.into(), 102));
     [10, 40, 70].into_iter().for_each(|at| value[at..at + 6].copy_from_slice(&own[at..at + 6]));
-    if is_noise { own } else { fence_data::of_rank(rank, &value, false) }
+    if is_noise { own } else { fence_data::of_rank(rank, &[value], false) }
 }
 
 /// The three fences of `MPI_Init` and the one of `MPI_Finalize`, of which the first and third collect.
-/// Ranks reach the first over 5 s, at brokers whose links carry 25 Gbit/s.
-fn model_start(overlay: &str, fanout: u32, is_noise: bool) {
-    const NODES: u32 = 10_000;
+/// Nodes reach the first over 5 s, at brokers whose links carry 25 Gbit/s.
+fn model_start(overlay: &str, nodes: u32, fanout: u32, is_noise: bool) {
     const BANDWIDTH: f64 = 25e9 / 8.0;
     const ARRIVALS: Duration = Duration::from_secs(5);
-    let mut sim = Simulator::new(0, Overlay::parse(overlay, NODES));
+    let mut sim = Simulator::new(0, Overlay::parse(overlay, nodes));
     (sim.latency_per_link, sim.bandwidth) = (Some(Duration::from_micros(100)), Some(BANDWIDTH));
     sim.options.stall_warning = Duration::MAX;
-    let job = sim.start(job(1, IdSet::below(NODES), PER_NODE));
+    let job = sim.start(job(1, IdSet::below(nodes), 1_000_000 / nodes));
     let what = fence(&job, None);
-    for rank in job.all_ranks().iter() {
+    let addresses = |node| {
+        let ranks: Vec<_> =
+            job.ranks_on(node).iter().flat_map(|it| address(it, is_noise)).collect();
+        fence_data::of_node(&ranks, false)
+    };
+    let mut last_arrival = Duration::ZERO;
+    for node in 0..nodes {
         let delay = ARRIVALS.mul_f64(sim.rng.f64());
-        sim.rank_enters(delay, &job, rank, &what, address(rank, is_noise).into());
+        last_arrival = last_arrival.max(delay);
+        sim.after(delay, job.address(node), asking(0, arrival(&what, addresses(node), None)));
     }
-    let (mut completed, mut owed, mut result_bytes) = (vec![0; NODES as usize], 4 * NODES, 0);
+    let (mut completed, mut owed, mut result_bytes) = (vec![0; nodes as usize], 4 * nodes, 0);
     while owed > 0 {
         let (at, Effect::Answer(_, answer)) = sim.next_effect().unwrap() else { continue };
         let Ok(Reply::Gathered { data, .. }) = answer else { panic!("{answer:?}") };
         result_bytes += if at == job.leader() { data.size() } else { 0 };
         owed -= 1;
         completed[at.node as usize] += 1;
-        let again = || {
-            job.ranks_on(at.node).iter().flat_map(|it| address(it, is_noise)).collect::<Vec<_>>()
-        };
         let (ticket, data) = match completed[at.node as usize] {
-            2 => (2, fence_data::of_node(&again(), false)),
+            2 => (2, addresses(at.node)),
             4 => continue,
             count => (count, Vec::new()),
         };
         sim.after(ms(0), at, asking(ticket, arrival(&what, data, None)));
     }
     let busiest = sim.loads.values().max_by_key(|load| load.bytes).unwrap();
-    let exchange = (sim.now - ARRIVALS).as_secs_f64();
+    let exchange = (sim.now - last_arrival).as_secs_f64();
     let floor = f64::from(fanout) * result_bytes as f64 / BANDWIDTH;
     println!(
-        "| `{overlay}` | {} | {exchange:.3} s | {floor:.3} s | {:.2} | {} MB |",
+        "| `{overlay}` | {nodes} | {} | {exchange:.3} s | {floor:.3} s | {:.2} | {} MB |",
         if is_noise { "as given" } else { "once, compressed" },
         exchange / floor,
         busiest.bytes / 1_000_000,
@@ -137,10 +140,14 @@ fn model_start(overlay: &str, fanout: u32, is_noise: bool) {
 }
 
 fn main() {
-    println!("| Overlay | Addresses | After the last rank | Floor | Ratio | Traffic |");
-    println!("|---|---|---|---|---|---|");
-    for (overlay, fanout) in [("kary:32", 32), ("kary:2", 2)] {
-        [true, false].into_iter().for_each(|is_noise| model_start(overlay, fanout, is_noise));
+    println!("| Overlay | Nodes | Addresses | After the last rank | Floor | Ratio | Traffic |");
+    println!("|---|---|---|---|---|---|---|");
+    // On a flat overlay of 10,000 nodes the start takes minutes, and simulating the waits far longer.
+    let shapes = [("kary:0", 1000, 999), ("kary:32", 10_000, 32), ("kary:2", 10_000, 2)];
+    for (overlay, nodes, fanout) in shapes {
+        for is_noise in [true, false] {
+            model_start(overlay, nodes, fanout, is_noise);
+        }
     }
     println!();
     println!(

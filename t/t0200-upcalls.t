@@ -17,6 +17,14 @@ for library in "${libraries[@]}"; do
     test_expect_success "after fences of the same data, what is put later arrives, in subsets too, with $library" '
         succeeds -N4 -n8 -o "pmix.library=$library" "$client" repeat 3 5000 later
     '
+    test_expect_success "a node that has not collected gets the data in the next fence, with $library" '
+        run -N3 -n3 -o "pmix.library=$library" "$client" abstain && grep -x done out
+    '
+    # The other nodes' data is 30 MB in all. libpmix 4.2 also leaks 10 MB of the node's own.
+    test_expect_success "a server keeps no copy of the data that fences have brought, with $library" '
+        run -N4 -n4 -o "pmix.library=$library" "$client" growth 500 20000 1 && cat out &&
+        test "$(cat out)" -lt 15000
+    '
 done
 test_expect_success 'overlapping fences run at once' '
     succeeds -N4 -n6 "$client" ring_fences

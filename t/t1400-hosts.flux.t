@@ -37,10 +37,9 @@ sent () {
     began=$("${bytes[@]}") && succeeds "$@" >&2 && echo $(($("${bytes[@]}") - began))
 }
 for library in "${libraries[@]}"; do
-    [[ $library != */pmix6/* ]] || continue
-    test_expect_success HOSTS "ten fences of the same data cost little more than one, with $library" '
+    test_expect_success HOSTS "ten fences of the same data, and one more key, cost little more than one fence, with $library" '
         job=(-N4 --tasks-per-node=3 -o cpu-affinity=off -o "pmix.library=$library" "$client" repeat) &&
-        one=$(sent "${job[@]}" 1 100000) && ten=$(sent "${job[@]}" 10 100000) && echo "$one $ten" &&
+        one=$(sent "${job[@]}" 1 100000) && ten=$(sent "${job[@]}" 10 100000 later) && echo "$one $ten" &&
         test "$one" -gt 2000000 && test $((10 * ten)) -le $((12 * one))
     '
 done

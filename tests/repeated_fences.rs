@@ -5,18 +5,20 @@ mod simulator;
 
 use std::collections::BTreeMap;
 
-use simulator::fence_data::{self, noise};
+use simulator::fence_data::{self, STRANGE, noise};
 use simulator::*;
 
 const NODES: u32 = 5;
 const PER_NODE: u32 = 2;
 
-/// A job, with the value that each rank has put, and those that each node's libpmix holds.
+/// A job, with the values that each rank has put, and those that each node's libpmix holds.
 struct Scene {
     sim: Simulator,
     job: std::sync::Arc<JobMap>,
-    put: Vec<Vec<u8>>,
-    held: BTreeMap<u32, BTreeMap<Rank, Vec<u8>>>,
+    put: Vec<Vec<Vec<u8>>>,
+    held: BTreeMap<u32, BTreeMap<(Rank, usize), Vec<u8>>>,
+    /// A node whose ranks ask for no data, so that its libpmix gives none and stores none.
+    abstainer: Option<u32>,
     ticket: Ticket,
 }
 
@@ -24,8 +26,8 @@ impl Scene {
     fn new(seed: u64, size: usize, fault_tolerant: bool) -> Self {
         let mut sim = Simulator::new(seed, Overlay::parse("kary:2", NODES));
         let job = sim.start(JobMap { fault_tolerant, ..job(1, IdSet::below(NODES), PER_NODE) });
-        let put = (0..job.size()).map(|rank| noise(rank.into(), size)).collect();
-        Self { sim, job, put, held: BTreeMap::new(), ticket: 0 }
+        let put = (0..job.size()).map(|rank| vec![noise(rank.into(), size)]).collect();
+        Self { sim, job, put, held: BTreeMap::new(), abstainer: None, ticket: 0 }
     }
 
     /// The node's ranks come in any order, and their keys in either form.
@@ -36,6 +38,7 @@ impl Scene {
         let parts =
             local.iter().map(|&rank| fence_data::of_rank(rank, &self.put[rank as usize], table));
         let data = fence_data::of_node(&parts.collect::<Vec<_>>().concat(), table);
+        let data = if self.abstainer == Some(node) { Vec::new() } else { data };
         self.ticket += 1;
         let request = arrival(&fence(&self.job, Some(ranks)), data, timeout);
         self.sim.within(ms(20), self.job.address(node), asking(self.ticket, request));
@@ -45,7 +48,9 @@ impl Scene {
     fn settle(&mut self) -> usize {
         let mut count = 0;
         for (at, effect) in self.sim.run_for(ms(3000)) {
-            if let Effect::Answer(_, Ok(Reply::Gathered { data, .. })) = effect {
+            if let Effect::Answer(_, Ok(Reply::Gathered { data, .. })) = effect
+                && self.abstainer != Some(at.node)
+            {
                 let values = fence_data::values(&data.expand().unwrap());
                 count += values.len();
                 self.held.entry(at.node).or_default().extend(values);
@@ -60,18 +65,24 @@ impl Scene {
         let count = self.settle();
         for (node, rank) in nodes.iter().flat_map(|node| ranks.iter().map(move |rank| (node, rank)))
         {
-            let held = self.held[&node].get(&rank);
-            assert!(
-                held == Some(&self.put[rank as usize]),
-                "{context}: rank {rank} at node {node}"
-            );
+            for (key, value) in self.put[rank as usize].iter().enumerate() {
+                let held = self.held[&node].get(&(rank, key));
+                assert!(held == Some(value), "{context}: key {key} of rank {rank} at node {node}");
+            }
         }
         count
     }
 
-    /// Of three, so that an earlier one often comes back.
+    fn put(&mut self, rank: Rank, key: usize, value: &[u8]) {
+        let values = &mut self.put[rank as usize];
+        values.resize(values.len().max(key + 1), Vec::new());
+        values[key] = value.to_vec();
+    }
+
+    /// Of three values, so that an earlier one often comes back.
     fn put_any(&mut self, rank: Rank) {
-        self.put[rank as usize] = vec![self.sim.rng.u8(..3); 9];
+        let (key, value) = (self.sim.rng.usize(..2), self.sim.rng.usize(..3));
+        self.put(rank, key, [b"one", b"two", STRANGE][value]);
     }
 }
 
@@ -80,8 +91,12 @@ fn a_rank_sends_only_what_has_changed() {
     let (mut scene, all) = (Scene::new(0, 500, false), IdSet::below(NODES * PER_NODE));
     assert_eq!([(); 3].map(|()| scene.fence(&all, "unchanged")), [50, 0, 0]);
     assert_eq!(scene.fence(&"1-4".parse().unwrap(), "a subset"), 0);
-    scene.put_any(3);
+    scene.put(3, 0, b"changed");
     assert_eq!(scene.fence(&all, "changed"), 5);
+    scene.put(3, 1, b"new");
+    assert_eq!(scene.fence(&all, "a further key"), 5);
+    scene.put(3, 1, STRANGE);
+    assert_eq!(scene.fence(&all, "a value of an unknown type"), 10);
 }
 
 #[test]
@@ -104,7 +119,7 @@ fn a_fence_leaves_the_latest_values_whatever_went_before() {
             let ranks: IdSet =
                 (0..NODES * PER_NODE).filter(|&it| it == rank || is_of_all || rng.bool()).collect();
             let (home, nodes) = (rank / PER_NODE, scene.job.nodes_of(&ranks));
-            match scene.sim.rng.u8(..6) {
+            match scene.sim.rng.u8(..7) {
                 0 => scene.put_any(rank),
                 // A fence that times out, as a node stays away.
                 1 => {
@@ -120,7 +135,11 @@ fn a_fence_leaves_the_latest_values_whatever_went_before() {
                         scene.job.address(home),
                         Input::Committed(scene.job.proc(rank), read),
                     );
-                    scene.held.entry(other_node).or_default().insert(rank, b"passing".to_vec());
+                    scene
+                        .held
+                        .entry(other_node)
+                        .or_default()
+                        .insert((rank, 0), b"passing".to_vec());
                     scene.settle();
                 }
                 // A fence with an older value is overtaken by one of all ranks.
@@ -136,6 +155,14 @@ fn a_fence_leaves_the_latest_values_whatever_went_before() {
                         .for_each(|node| scene.enter(node, &ranks, None));
                     scene.settle();
                 }
+                // The ranks of one node do not collect.
+                4 => {
+                    scene.put_any(rank);
+                    scene.abstainer = Some(other_node);
+                    nodes.iter().for_each(|node| scene.enter(node, &ranks, None));
+                    scene.settle();
+                    scene.abstainer = None;
+                }
                 _ => {
                     sent += scene.fence(&ranks, &format!("seed {seed}, step {step}"));
                     collected += (ranks.len() * nodes.len()) as usize;
@@ -144,5 +171,5 @@ fn a_fence_leaves_the_latest_values_whatever_went_before() {
         }
         scene.sim.assert_idle();
     }
-    assert!(sent < collected / 2, "{sent} of {collected}");
+    assert!(sent < collected * 2 / 3, "{sent} of {collected}");
 }

@@ -5,6 +5,7 @@ mod allocation;
 mod app;
 mod collective;
 pub mod command;
+pub mod contribution;
 mod event;
 mod frame;
 pub mod hang;

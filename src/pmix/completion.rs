@@ -87,20 +87,11 @@ impl Completion {
         })
     }
 
-    /// Has `change` rewrite the answer just before it is given.
-    pub(super) fn mapped(mut self, change: impl FnOnce(Answer) -> Answer + Send + 'static) -> Self {
+    /// Has `handle` get the answer in its place, and pass on what it makes of that.
+    pub(super) fn wrapped(mut self, handle: impl FnOnce(Answer, Self) + Send + 'static) -> Self {
+        // A whole `Completion` in the closure would answer as it is dropped, even if withheld.
         let give = self.0.take();
-        Self(give.map(|give| Box::new(move |answer| give(change(answer))) as _))
-    }
-
-    /// Asks `is_still_owed` just before the answer is given, and drops the answer unless it is.
-    pub(super) fn provided(
-        mut self,
-        is_still_owed: impl FnOnce(&Answer) -> bool + Send + 'static,
-    ) -> Self {
-        Self(Some(Box::new(move |answer| {
-            if is_still_owed(&answer) { self.give(answer) } else { self.withhold() }
-        })))
+        Self(Some(Box::new(move |answer| handle(answer, Self(give)))))
     }
 
     /// Answers on libpmix's thread; see `Quirk::CallbacksNeedItsThread`.
@@ -196,3 +187,24 @@ pub fn end_callbacks() {
 
 /// A callback that only keeps a call from blocking.
 pub extern "C" fn ignore(_: pmix_status_t, _: *mut c_void) {}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn a_wrapped_answer_is_given_when_dropped_but_not_when_withheld() {
+        let (sender, answers) = mpsc::channel();
+        let wrapped = || {
+            let sender = sender.clone();
+            Completion(Some(Box::new(move |answer| sender.send(answer).unwrap())))
+                .wrapped(|answer, done| done.answer(answer))
+        };
+        wrapped().withhold();
+        assert_eq!(answers.try_iter().count(), 0);
+        drop(wrapped());
+        assert_eq!(Vec::from_iter(answers.try_iter()), [Err(Refusal::Unreachable)]);
+    }
+}

@@ -41,8 +41,15 @@ fn collective_and_modex() -> String {
     let (key, data) = (300, Bytes::from("data"));
     let ahead = Ahead { source: Endpoint::home(PROC.job.home), length: 4 };
     lines([
-        Up { key, stamp: 1, after: 0, view: 2, ahead: None, data: data.clone() },
-        Down { key, stamp: 1, context: 3, ahead: Some(ahead), data: data.clone() },
+        Up { key, stamp: 1, after: 0, view: 2, all_store: true, ahead: None, data: data.clone() },
+        Down {
+            key,
+            stamp: 1,
+            context: 3,
+            all_store: false,
+            ahead: Some(ahead),
+            data: data.clone(),
+        },
         Completed { key, stamp: 1 },
         Forget { key, stamp: 1 },
         Retract { key },

@@ -1,14 +1,18 @@
-//! A node's data for a fence, as libpmix 5.0 writes and reads it, with one key for each rank.
+//! A node's data for a fence, as libpmix 5.0 writes and reads it.
 
 use std::collections::BTreeMap;
 
 use super::Rank;
 
-const KEY: &[u8] = b"address\0";
+const KEYS: [&[u8; 8]; 2] = [b"address\0", b"another\0"];
 
 /// The count of one item, and `PMIX_BYTE_OBJECT`.
 const ONE: u8 = 2;
 const BYTE_OBJECT: u8 = 27;
+
+/// This value is given a type that the plugin cannot read.
+pub const STRANGE: &[u8] = b"strange";
+const STRANGE_TYPE: u8 = 99;
 
 /// postcard writes numbers, and slices with their lengths, as libpmix does.
 fn written(items: impl serde::Serialize) -> Vec<u8> {
@@ -20,20 +24,33 @@ fn byte_object(parts: &[&[u8]]) -> Vec<u8> {
     [written((ONE, bytes.len())), bytes].concat()
 }
 
-pub fn of_rank(rank: Rank, value: &[u8], has_key_table: bool) -> Vec<u8> {
-    let key = if has_key_table { vec![0, ONE] } else { [&[2 * KEY.len() as u8], KEY].concat() };
-    byte_object(&[&written((ONE, rank, ONE)), &key, &written((BYTE_OBJECT, value.len())), value])
+fn key(index: usize) -> Vec<u8> {
+    [&[2 * KEYS[index].len() as u8], &KEYS[index][..]].concat()
 }
 
-pub fn of_node(ranks: &[u8], has_key_table: bool) -> Vec<u8> {
+/// With a value for the first key, or for both.
+pub fn of_rank(rank: Rank, values: &[Vec<u8>], has_key_table: bool) -> Vec<u8> {
+    let pairs = values.iter().enumerate().map(|(index, value)| {
+        let key = if has_key_table { vec![index as u8, ONE] } else { key(index) };
+        let kind = if value == STRANGE { STRANGE_TYPE } else { BYTE_OBJECT };
+        [&[ONE], &key[..], &written((kind, value.len())), value].concat()
+    });
+    byte_object(&[&written((ONE, rank)), &pairs.collect::<Vec<_>>().concat()])
+}
+
+fn head(has_key_table: bool) -> Vec<u8> {
     match has_key_table {
-        true => byte_object(&[&[ONE, 3, ONE, 1, ONE, 2 * KEY.len() as u8], KEY, ranks]),
-        false => byte_object(&[&[ONE, 1], ranks]),
+        true => [vec![ONE, 3, ONE, 2, 2 * ONE], key(0), key(1)].concat(),
+        false => vec![ONE, 1],
     }
 }
 
-/// The values in the data of any number of nodes.
-pub fn values(mut data: &[u8]) -> BTreeMap<Rank, Vec<u8>> {
+pub fn of_node(ranks: &[u8], has_key_table: bool) -> Vec<u8> {
+    byte_object(&[&head(has_key_table), ranks])
+}
+
+/// The values in the data of any number of nodes, by their ranks and the places of their keys.
+pub fn values(mut data: &[u8]) -> BTreeMap<(Rank, usize), Vec<u8>> {
     fn next<'a>(data: &mut &'a [u8]) -> Option<&'a [u8]> {
         let ((_, object), rest): ((u8, _), _) = postcard::take_from_bytes(data).ok()?;
         *data = rest;
@@ -41,11 +58,18 @@ pub fn values(mut data: &[u8]) -> BTreeMap<Rank, Vec<u8>> {
     }
     let mut values = BTreeMap::new();
     while let Some(node) = next(&mut data) {
-        let (head, key) = if node[1] == 3 { (6 + KEY.len(), 3) } else { (2, 2 + KEY.len()) };
-        let mut ranks = &node[head..];
+        let has_key_table = node[1] == 3;
+        let mut ranks = node.strip_prefix(&head(has_key_table)[..]).unwrap();
         while let Some(own) = next(&mut ranks) {
-            let ((_, rank), rest): ((u8, Rank), _) = postcard::take_from_bytes(own).unwrap();
-            values.insert(rank, next(&mut &rest[key..]).unwrap().to_vec());
+            let ((_, rank), mut pairs): ((u8, Rank), _) = postcard::take_from_bytes(own).unwrap();
+            while !pairs.is_empty() {
+                let (index, length) = match has_key_table {
+                    true => (pairs[1].into(), 2),
+                    false => (pairs[1..].starts_with(&key(1)).into(), key(0).len()),
+                };
+                pairs = &pairs[1 + length..];
+                values.insert((rank, index), next(&mut pairs).unwrap().to_vec());
+            }
         }
     }
     assert!(data.is_empty());

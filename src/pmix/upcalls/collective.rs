@@ -42,13 +42,18 @@ pub unsafe extern "C" fn fence(
         let members = view::members(procs);
         members.iter().for_each(|members| sockets::check(Reported::Fence(members)));
         let waiting = members.clone();
-        let done = done.provided(move |answer| {
-            if let (Ok(members), Err(_)) = (waiting, answer) {
-                sockets::fence_failed(&members, status_of(answer));
+        let done = done.wrapped(move |answer, done| {
+            let answer = expanded(answer);
+            if let (Ok(members), Err(_)) = (waiting, &answer) {
+                sockets::fence_failed(&members, status_of(&answer));
             }
-            true
+            match &answer {
+                Ok(Reply::Data(result)) => {
+                    sockets::sweeping(&result.clone(), || done.answer(answer))
+                }
+                _ => done.answer(answer),
+            }
         });
-        let done = done.mapped(expanded);
         submit_collective(done, callback_data, infos, || {
             check_required("PMIx_Fence", infos, &COLLECTIVE_DIRECTIVES)?;
             let what = Collective { kind: Kind::Fence, members: members? };

@@ -63,8 +63,10 @@ pub unsafe extern "C" fn direct_modex(
             return SUCCESS;
         }
         // SAFETY: the callback is this upcall's, and we return success.
-        let done = unsafe { Completion::modex(callback, data) }
-            .provided(move |_| fetching().remove(&tracker).is_some());
+        let done = unsafe { Completion::modex(callback, data) }.wrapped(move |answer, done| {
+            let is_still_owed = fetching().remove(&tracker).is_some();
+            if is_still_owed { done.answer(answer) } else { done.withhold() }
+        });
         submit(Client::Server, done, || {
             check_required("PMIx_Get", infos, &GET_DIRECTIVES)?;
             let timeout = infos.timeout();

@@ -55,6 +55,21 @@ CASE (repeat)
     leave ();
 }
 
+/* The last rank, on a node of its own, asks for no data in a fence that carries a changed value. */
+CASE (abstain)
+{
+    pmix_info_t with_data = collect ();
+    join ();
+    commit_pattern ("a", 10);
+    MUST (PMIx_Fence (NULL, 0, &with_data, 1));
+    commit_pattern ("a", 20);
+    /* libpmix may call such a fence an error. */
+    PMIx_Fence (NULL, 0, &with_data, self.rank < job_size - 1);
+    MUST (PMIx_Fence (NULL, 0, &with_data, 1));
+    check_pattern ((self.rank + 1) % job_size, "a", 20, true);
+    leave ();
+}
+
 /* growth ROUNDS BYTES CHANGE: rank 0 prints the kB that its server gains over so many collecting fences. */
 CASE (growth)
 {
@@ -174,26 +189,29 @@ CASE (get_timeout)
     leave ();
 }
 
-/* time_fences ROUNDS BYTES: rank 0 prints the mean milliseconds of a fence with that much data. */
+/* time_fences ROUNDS BYTES: rank 0 prints the mean milliseconds of a fence with that much data: until it has
+ * the result itself, and until a barrier has shown that all ranks do. */
 CASE (time_fences)
 {
     size_t size = atol (args[1]);
     pmix_info_t with_data = info (PMIX_COLLECT_DATA, &(bool){ size > 0 }, PMIX_BOOL);
-    double total = 0;
+    double own = 0, all = 0;
     join ();
     for (int round = 0; round < atoi (args[0]); round++) {
         /* A byte more or less, as data that has not changed would not be sent. */
         if (size > 0)
             commit_pattern ("a", size + (atoi (args[0]) - 1 - round) % 2);
         barrier ();
-        total -= now_ms ();
+        double began = now_ms ();
         MUST (PMIx_Fence (NULL, 0, &with_data, 1));
-        total += now_ms ();
+        own += now_ms () - began;
+        barrier ();
+        all += now_ms () - began;
     }
     if (size > 0)
         check_pattern ((self.rank + 1) % job_size, "a", size, true);
     if (self.rank == 0)
-        printf ("%.3f\n", total / atoi (args[0]));
+        printf ("%.3f %.3f\n", own / atoi (args[0]), all / atoi (args[0]));
     barrier ();
     MUST (PMIx_Finalize (NULL, 0));
 }

@@ -3,7 +3,8 @@
 //! A key comes again and again, and nodes keep no count of its rounds. Instead each node has a clock
 //! that goes up when its ranks enter a collective, and up to the `stamp` of each `Down`. That is the
 //! highest at which any node entered, so a lower or equal stamp is of that round or an earlier one.
-//! `view` is a digest of the nodes that the sender takes to be in the collective.
+//! `view` is a digest of the nodes that the sender takes to be in the collective. `all_store` tells that
+//! all nodes of the branch, or of the collective, will store the result.
 
 use super::pieces::Ahead;
 use crate::protocol::engine::wire::messages;
@@ -15,9 +16,9 @@ messages! {
     CollectiveMessage of Collective {
         /// The ranks of the sender and of all nodes below it have arrived. `after` is the stamp of
         /// the last round, if the sender still remembers that.
-        1 => Up { key: Key, stamp: u64, after: u64, view: u64, ahead: Option<Ahead> } + data,
+        1 => Up { key: Key, stamp: u64, after: u64, view: u64, all_store: bool, ahead: Option<Ahead> } + data,
         /// All ranks have arrived. `context` is a new `PMIX_GROUP_CONTEXT_ID`.
-        2 => Down { key: Key, stamp: u64, context: u64, ahead: Option<Ahead> } + data,
+        2 => Down { key: Key, stamp: u64, context: u64, all_store: bool, ahead: Option<Ahead> } + data,
         /// The sender wants to take its `Up` back. A `Down` that crosses this wins.
         3 => Retract { key: Key },
         4 => Retracted { key: Key, view: u64 },

@@ -15,7 +15,6 @@
 //! again, and `WasItCompleted` to their new neighbours. So where members may die, a node remembers a
 //! round until `Completed` has gone up the tree and `Forget` has come down.
 
-mod contribution;
 mod deliveries;
 mod last_round;
 mod messages;
@@ -31,7 +30,7 @@ use bytes::Bytes;
 use crate::model::{Collective, Kind, Rank, Refusal, Ticket, Time};
 use crate::protocol::engine::Context;
 use crate::protocol::engine::wire::{self, Envelope};
-use deliveries::Deliveries;
+use deliveries::{Deliveries, Offer};
 pub use messages::{CollectiveMessage, Key};
 #[cfg(test)]
 pub use pieces::Ahead;
@@ -62,11 +61,13 @@ impl Collectives {
     ) -> Result<(), Refusal> {
         what.members.jobs().try_for_each(|job| cx.check_series(job))?;
         let place = Place::in_collective(cx, &what)?;
-        // Where members may die, a node may miss a round's data. libpmix 6 has another form for it.
-        let is_tracked = what.kind == Kind::Fence && !place.changeable && cx.series < 6;
-        let data =
-            if is_tracked { self.deliveries.news(ticket, &place.brokers, data) } else { data };
-        self.update(cx, key_of(&what), |slot, cx| slot.enter(cx, ticket, what, place, data));
+        // Where members may die, a node may miss a round's data.
+        let offer = if what.kind == Kind::Fence && !place.changeable {
+            self.deliveries.offer(ticket, &place.brokers, data, cx.series)
+        } else {
+            Offer { data, stores: false }
+        };
+        self.update(cx, key_of(&what), |slot, cx| slot.enter(cx, ticket, what, place, offer));
         Ok(())
     }
 
@@ -111,13 +112,15 @@ impl Collectives {
     fn update(&mut self, cx: &mut Context, key: Key, change: impl FnOnce(&mut Slot, &mut Context)) {
         let slot = self.slots.entry(key).or_default();
         change(slot, cx);
-        while let Some((stamp, data)) = slot.advance(cx, key, &mut self.clock) {
+        while let Some((stamp, all)) = slot.advance(cx, key, &mut self.clock) {
             // Each root counts from its own place among 2^63 numbers, so no two meet in practice.
             self.completed += 1;
             let context = (wire::digest(&cx.me) as u64 >> 1) + self.completed;
-            slot.complete_as_root(cx, key, stamp, context, data);
+            slot.complete_as_root(cx, key, stamp, context, all);
         }
-        slot.completed.drain(..).for_each(|ticket| self.deliveries.on_completed(ticket));
+        for (ticket, all_store) in slot.completed.drain(..) {
+            self.deliveries.on_completed(ticket, all_store);
+        }
         if slot.is_idle() {
             self.slots.remove(&key);
         }

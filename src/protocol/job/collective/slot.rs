@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::deliveries::Offer;
 use super::last_round::LastRound;
 use super::messages::CollectiveMessage::{
     self, Completed, Down, Forget, PieceOfDown, PieceOfUp, Retract, Retracted, Up, WasItCompleted,
@@ -34,8 +35,8 @@ pub struct Slot {
     leaving: BTreeSet<Endpoint>,
     /// Neighbours that have sent `WasItCompleted`, and their stamps.
     asking: BTreeMap<Endpoint, u64>,
-    /// The local arrivals that have just been answered with success.
-    pub completed: Vec<Ticket>,
+    /// The local arrivals that have just been answered with success, and whether all nodes store that.
+    pub completed: Vec<(Ticket, bool)>,
 }
 
 #[derive(Default, PartialEq)]
@@ -49,7 +50,7 @@ enum State {
 /// The local ranks' arrival.
 struct Entry {
     ticket: Ticket,
-    data: Bytes,
+    offer: Offer,
     what: Collective,
     place: Place,
     since: Time,
@@ -73,6 +74,7 @@ struct Arrival {
     stamp: u64,
     after: u64,
     view: u64,
+    all_store: bool,
     data: Vec<Bytes>,
 }
 
@@ -80,6 +82,7 @@ struct Arrival {
 struct Outcome {
     stamp: u64,
     context: u64,
+    all_store: bool,
     ahead: Option<Ahead>,
     rest: Bytes,
 }
@@ -91,11 +94,11 @@ impl Slot {
         ticket: Ticket,
         what: Collective,
         place: Place,
-        data: Bytes,
+        offer: Offer,
     ) {
         self.entries.push_back(Entry {
             ticket,
-            data,
+            offer,
             what,
             place,
             since: cx.now,
@@ -164,7 +167,8 @@ impl Slot {
         match message {
             Up { key, stamp, .. } | WasItCompleted { key, stamp } if stamp <= self.last_stamp() => {
                 if let Some(LastRound { stamp, context, .. }) = self.last_round {
-                    cx.send(from, Down { key, stamp, context, ahead: None, data: Bytes::new() });
+                    let (all_store, ahead, data) = (false, None, Bytes::new());
+                    cx.send(from, Down { key, stamp, context, all_store, ahead, data });
                 }
             }
             PieceOfUp { stamp, offset, data, .. } if stamp > self.last_stamp() => {
@@ -172,11 +176,11 @@ impl Slot {
                 *of_pieces = stamp;
                 pieces.add(from, offset, data);
             }
-            Up { stamp, after, view, ahead, data, .. } => {
+            Up { stamp, after, view, all_store, ahead, data, .. } => {
                 // Pieces are missing only if the slot has been given up since, as an `Up` would be.
                 let (_, pieces) = self.arriving.remove(&from).unwrap_or_default();
                 if let Some(data) = pieces.end_with(ahead, data) {
-                    self.arrived.insert(from, Arrival { stamp, after, view, data });
+                    self.arrived.insert(from, Arrival { stamp, after, view, all_store, data });
                 }
             }
             WasItCompleted { stamp, .. } => {
@@ -190,10 +194,12 @@ impl Slot {
                     cx.pass_on(children, envelope);
                 }
             }
-            Down { key, stamp, context, ahead, data } if self.entry_in_round(stamp).is_some() => {
+            Down { key, stamp, context, all_store, ahead, data }
+                if self.entry_in_round(stamp).is_some() =>
+            {
                 // A node that has missed pieces has no data, like one that has missed the round.
                 let all = std::mem::take(&mut self.result).end_with(ahead, data.clone());
-                let outcome = Outcome { stamp, context, ahead, rest: data };
+                let outcome = Outcome { stamp, context, all_store, ahead, rest: data };
                 self.complete(cx, key, Some(from), outcome, all.unwrap_or_default());
             }
             Completed { key, stamp } if stamp == self.last_stamp() => {
@@ -247,7 +253,7 @@ impl Slot {
 
     /// Does all that can be done now. At the root, returns the stamp and the data once everyone has
     /// arrived.
-    pub fn advance(&mut self, cx: &mut Context, key: Key, clock: &mut u64) -> Option<(u64, Bytes)> {
+    pub fn advance(&mut self, cx: &mut Context, key: Key, clock: &mut u64) -> Option<(u64, Offer)> {
         if self.state == State::Gathering {
             self.let_go(cx, key);
         }
@@ -259,14 +265,15 @@ impl Slot {
         let entry = self.entries.front()?;
         let message = match self.state {
             State::Gathering => {
-                let (stamp, data) = self.branch(entry)?;
-                let Some(parent) = entry.place.parent else { return Some((stamp, data)) };
-                let (pieces, ahead, data) = pieces::cut(cx.me, data, false);
+                let (stamp, offer) = self.branch(entry)?;
+                let Some(parent) = entry.place.parent else { return Some((stamp, offer)) };
+                let (pieces, ahead, data) = pieces::cut(cx.me, offer.data, false);
                 for (offset, data) in pieces {
                     cx.send(parent, PieceOfUp { key, stamp, offset, data });
                 }
                 self.state = State::Sent;
-                Up { key, stamp, after: self.last_stamp(), view: entry.place.view, ahead, data }
+                let (after, view) = (self.last_stamp(), entry.place.view);
+                Up { key, stamp, after, view, all_store: offer.stores, ahead, data }
             }
             State::Sent if entry.quitting.is_some() || !self.leaving.is_empty() => {
                 self.state = State::Retracting;
@@ -298,21 +305,22 @@ impl Slot {
     }
 
     /// The highest stamp and all data of this node's branch, once its ranks and children have arrived.
-    fn branch(&self, entry: &Entry) -> Option<(u64, Bytes)> {
+    fn branch(&self, entry: &Entry) -> Option<(u64, Offer)> {
         if entry.quitting.is_some() || self.arrived.len() < entry.place.children.len() {
             return None;
         }
         let (own, mut children) = (entry.stamp?, Packed::default());
-        let mut stamp = own;
+        let (mut stamp, mut stores) = (own, entry.offer.stores);
         for child in &entry.place.children {
             // A child that has had the `Down` which we have missed is in the next round already.
             let is_current =
                 |arrival: &&Arrival| arrival.after < own && arrival.view == entry.place.view;
             let arrival = self.arrived.get(child).filter(is_current)?;
             stamp = stamp.max(arrival.stamp);
+            stores &= arrival.all_store;
             children.0.extend(arrival.data.iter().cloned());
         }
-        Some((stamp, Packed::merge(&entry.data, &children)))
+        Some((stamp, Offer { data: Packed::merge(&entry.offer.data, &children), stores }))
     }
 
     pub fn complete_as_root(
@@ -321,14 +329,14 @@ impl Slot {
         key: Key,
         stamp: u64,
         context: u64,
-        all: Bytes,
+        Offer { data: all, stores: all_store }: Offer,
     ) {
         let Some(Entry { place, .. }) = self.entries.front() else { return };
         let (pieces, ahead, rest) = pieces::cut(cx.me, all.clone(), place.is_parent_of_all);
         for (offset, data) in pieces {
             cx.send_to_all(place.children.clone(), PieceOfDown { key, stamp, offset, data });
         }
-        self.complete(cx, key, None, Outcome { stamp, context, ahead, rest }, vec![all]);
+        self.complete(cx, key, None, Outcome { stamp, context, all_store, ahead, rest }, vec![all]);
     }
 
     fn complete(
@@ -336,7 +344,7 @@ impl Slot {
         cx: &mut Context,
         key: Key,
         from: Option<Endpoint>,
-        Outcome { stamp, context, ahead, rest }: Outcome,
+        Outcome { stamp, context, all_store, ahead, rest }: Outcome,
         pieces: Vec<Bytes>,
     ) {
         let Some(entry) = self.entries.pop_front() else { return };
@@ -347,12 +355,12 @@ impl Slot {
         self.leaving.retain(|child| self.arrived.contains_key(child));
         self.arriving.retain(|_, (of_pieces, _)| *of_pieces > stamp);
         let waiting: Vec<_> = waiting.into_iter().filter(|&node| Some(node) != from).collect();
-        cx.send_to_all(waiting.clone(), Down { key, stamp, context, ahead, data: rest });
+        cx.send_to_all(waiting.clone(), Down { key, stamp, context, all_store, ahead, data: rest });
 
         (self.highest_stamp, self.state, self.result) =
             (stamp, State::Gathering, Pieces::default());
         cx.answer(entry.ticket, Ok(Reply::Gathered { data: Packed(pieces), context }));
-        self.completed.push(entry.ticket);
+        self.completed.push((entry.ticket, all_store));
         if entry.place.changeable {
             self.last_round =
                 Some(LastRound::new(cx, (stamp, context), from, waiting, entry.tree_has_changed));
