@@ -82,6 +82,15 @@ CASE (time_start)
         printf ("%.3f\n", now_ms () - began);
 }
 
+/* Each rank prints its number, and the clock's milliseconds before MPI_Init and after MPI_Finalize. */
+CASE (time_span)
+{
+    double began = now_ms ();
+    start ();
+    MPI_Finalize ();
+    printf ("%d %.3f %.3f\n", world_rank, began, now_ms ());
+}
+
 /* Prints a line that stays in stdio's buffer unless that is a terminal's, and is killed. */
 CASE (last_words)
 {
