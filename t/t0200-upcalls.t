@@ -20,6 +20,9 @@ for library in "${libraries[@]}"; do
     test_expect_success "a node that has not collected gets the data in the next fence, with $library" '
         run -N3 -n3 -o "pmix.library=$library" "$client" abstain && grep -x done out
     '
+    test_expect_success "a node gets the data of a fence that its rank has not waited for, with $library" '
+        rm -f abandoned completed && succeeds -N2 -n2 -o "pmix.library=$library" "$client" abandon
+    '
     # The other nodes' data is 30 MB in all. libpmix 4.2 also leaks 10 MB of the node's own.
     test_expect_success "a server keeps no copy of the data that fences have brought, with $library" '
         run -N4 -n4 -o "pmix.library=$library" "$client" growth 500 20000 1 && cat out &&

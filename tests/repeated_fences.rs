@@ -46,8 +46,13 @@ impl Scene {
 
     /// Returns the number of values that have arrived, at all nodes together.
     fn settle(&mut self) -> usize {
+        let effects = self.sim.run_for(ms(3000));
+        self.store(effects)
+    }
+
+    fn store(&mut self, effects: Vec<(Address, Effect)>) -> usize {
         let mut count = 0;
-        for (at, effect) in self.sim.run_for(ms(3000)) {
+        for (at, effect) in effects {
             if let Effect::Answer(_, Ok(Reply::Gathered { data, .. })) = effect
                 && self.abstainer != Some(at.node)
             {
@@ -63,6 +68,12 @@ impl Scene {
         let nodes = self.job.nodes_of(ranks);
         nodes.iter().for_each(|node| self.enter(node, ranks, None));
         let count = self.settle();
+        self.assert_held(ranks, context);
+        count
+    }
+
+    fn assert_held(&self, ranks: &IdSet, context: &str) {
+        let nodes = self.job.nodes_of(ranks);
         for (node, rank) in nodes.iter().flat_map(|node| ranks.iter().map(move |rank| (node, rank)))
         {
             for (key, value) in self.put[rank as usize].iter().enumerate() {
@@ -70,7 +81,6 @@ impl Scene {
                 assert!(held == Some(value), "{context}: key {key} of rank {rank} at node {node}");
             }
         }
-        count
     }
 
     fn put(&mut self, rank: Rank, key: usize, value: &[u8]) {
@@ -91,12 +101,14 @@ fn a_rank_sends_only_what_has_changed() {
     let (mut scene, all) = (Scene::new(0, 500, false), IdSet::below(NODES * PER_NODE));
     assert_eq!([(); 3].map(|()| scene.fence(&all, "unchanged")), [50, 0, 0]);
     assert_eq!(scene.fence(&"1-4".parse().unwrap(), "a subset"), 0);
+    let mut scene = Scene::new(0, 500, false);
+    scene.fence(&all, "first");
     scene.put(3, 0, b"changed");
-    assert_eq!(scene.fence(&all, "changed"), 5);
+    assert_eq!([(); 2].map(|()| scene.fence(&all, "changed")), [5, 0]);
     scene.put(3, 1, b"new");
     assert_eq!(scene.fence(&all, "a further key"), 5);
     scene.put(3, 1, STRANGE);
-    assert_eq!(scene.fence(&all, "a value of an unknown type"), 10);
+    assert_eq!([(); 2].map(|()| scene.fence(&all, "of an unknown type")), [10, 0]);
 }
 
 #[test]
@@ -105,6 +117,21 @@ fn all_is_sent_where_a_node_may_miss_a_round_and_beyond_what_is_kept() {
     for (mut scene, again) in [(Scene::new(0, 9, true), 50), (Scene::new(0, 9 << 20, false), 25)] {
         assert_eq!([(); 2].map(|()| scene.fence(&all, "unchanged")), [50, again]);
     }
+}
+
+/// Node 4 gets the result of a fence of all ranks only after that of a fence with node 0 alone.
+#[test]
+fn a_result_that_comes_late_is_not_relied_on_and_what_it_overwrites_is_sent_again() {
+    let (all, pair) = (IdSet::below(NODES * PER_NODE), IdSet::from_iter([0, 9]));
+    let mut scene = Scene::new(0, 9, false);
+    (0..NODES).for_each(|node| scene.enter(node, &all, None));
+    let (late, on_time) = scene.sim.run_for(ms(3000)).into_iter().partition(|(at, _)| at.node == 4);
+    scene.store(on_time);
+    scene.fence(&pair, "before the first result");
+    scene.put(0, 0, b"newer");
+    scene.fence(&pair, "changed");
+    scene.store(late);
+    scene.fence(&pair, "after the old value");
 }
 
 #[test]
@@ -149,11 +176,18 @@ fn a_fence_leaves_the_latest_values_whatever_went_before() {
                     scene.settle();
                     scene.put_any(rank);
                     scene.fence(&scene.job.all_ranks(), &format!("seed {seed}, step {step}"));
+                    // The next fence of all is entered before the older value arrives.
+                    let all = scene.job.all_ranks();
+                    scene.enter(home, &all, None);
+                    scene.settle();
                     nodes
                         .iter()
                         .filter(|&node| node != home)
                         .for_each(|node| scene.enter(node, &ranks, None));
                     scene.settle();
+                    (0..NODES).filter(|&it| it != home).for_each(|it| scene.enter(it, &all, None));
+                    scene.settle();
+                    scene.assert_held(&all, &format!("seed {seed}, step {step}"));
                 }
                 // The ranks of one node do not collect.
                 4 => {
@@ -171,5 +205,5 @@ fn a_fence_leaves_the_latest_values_whatever_went_before() {
         }
         scene.sim.assert_idle();
     }
-    assert!(sent < collected * 2 / 3, "{sent} of {collected}");
+    assert!(sent < collected * 3 / 4, "{sent} of {collected}");
 }

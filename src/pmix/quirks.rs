@@ -166,7 +166,8 @@ const TABLE: &[Row] = &[
     },
     Row {
         quirk: Quirk::LeaksCollectedData,
-        // Freeing a block that libpmix still uses would be worse, so this ends at the last one read.
+        // Freeing a block that libpmix still uses would be worse, so this ends with the newest
+        // version whose source has been checked.
         versions: OLDEST..(5, 0, 12),
         upstream: "pmix_gds_base_store_modex",
         fault: "leaks a copy of each rank's data in each fence",

@@ -5,7 +5,7 @@
 //! - `observe` sees what each rank waits for, which libpmix tells only once all local members have
 //!   arrived, and keeps a rank's departure from libpmix while that would spoil a collective;
 //! - `trace` tells who has asked a query, and keeps libpmix from timing out a collective twice;
-//! - `sweep` frees what libpmix leaks of a fence's result;
+//! - `sweep` frees the copies of the ranks' data that libpmix leaks in a fence;
 //! - `calls` are the functions that libpmix is made to call for all that, and `got` makes it.
 //!
 //! The upcalls check what has been observed. At the first mismatch the hook says so and stops
@@ -83,9 +83,27 @@ pub fn job_ended(job: Namespace) {
     with_observer(|observer| observer.job_ended(job));
 }
 
-/// The host is about to fail a fence that it has been called for.
-pub fn fence_failed(members: &Members, status: i32) {
-    with_observer(|observer| observer.fence_failed(members, true, status));
+/// A fence that the host has been called for, until this is dropped just after its answer. libpmix stores
+/// the result only if it still knows of a local member then, and other nodes rely on that it does.
+pub struct FenceWithHost(Members);
+
+impl FenceWithHost {
+    pub fn new(members: Members) -> Self {
+        check(Reported::Fence(&members));
+        with_observer(|observer| observer.fence_went_to_host(members.clone()));
+        Self(members)
+    }
+
+    /// The host is about to fail it.
+    pub fn fail(&self, status: i32) {
+        with_observer(|observer| observer.fence_failed(&self.0, true, status));
+    }
+}
+
+impl Drop for FenceWithHost {
+    fn drop(&mut self) {
+        with_observer(|observer| observer.fence_left_host(&self.0));
+    }
 }
 
 /// The hook's check of itself.

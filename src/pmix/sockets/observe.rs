@@ -53,6 +53,8 @@ pub struct Observer {
     announced: BTreeSet<Namespace>,
     /// The parked connections of ranks that had finalized.
     to_release: Vec<(RawFd, Proc)>,
+    /// The fences that the host has yet to answer.
+    with_host: Vec<Members>,
     actions: Vec<Action>,
 }
 
@@ -126,6 +128,17 @@ impl Observer {
         }
     }
 
+    pub fn fence_went_to_host(&mut self, members: Members) {
+        self.with_host.push(members);
+    }
+
+    pub fn fence_left_host(&mut self, members: &Members) {
+        if let Some(place) = self.with_host.iter().position(|known| known == members) {
+            self.with_host.swap_remove(place);
+        }
+        self.release_unawaited();
+    }
+
     pub fn answered(&mut self, descriptor: RawFd, header: &[u8], body: &mut [u8]) {
         if let (Some(connection), Some((tag, _))) =
             (self.observed(descriptor), requests::header(header))
@@ -162,7 +175,7 @@ impl Observer {
             self.actions.push(Action::Deregister(proc));
             return false;
         }
-        if !can_park || !dropped && !is_awaited(&self.connections, proc) {
+        if !can_park || !dropped && !is_awaited(&self.connections, &self.with_host, proc) {
             return false;
         }
         self.actions.push(Action::Park(descriptor));
@@ -174,8 +187,9 @@ impl Observer {
 
     /// [`Self::closed_by_client`] then decides about each anew.
     fn release_unawaited(&mut self) {
-        let unawaited =
-            self.to_release.extract_if(.., |(_, proc)| !is_awaited(&self.connections, *proc));
+        let unawaited = self
+            .to_release
+            .extract_if(.., |(_, proc)| !is_awaited(&self.connections, &self.with_host, *proc));
         self.actions.extend(unawaited.map(|(descriptor, _)| Action::Unpark(descriptor)));
     }
 
@@ -275,6 +289,11 @@ fn end(connection: &mut Connection) -> Option<Action> {
     Some(Action::ReportDropped(proc, during))
 }
 
-fn is_awaited(connections: &BTreeMap<RawFd, Connection>, proc: Proc) -> bool {
-    connections.values().any(|connection| connection.may_await(proc))
+fn is_awaited(
+    connections: &BTreeMap<RawFd, Connection>,
+    with_host: &[Members],
+    proc: Proc,
+) -> bool {
+    with_host.iter().any(|members| members.contains(proc))
+        || connections.values().any(|connection| connection.may_await(proc))
 }

@@ -11,9 +11,9 @@ use super::request::{check_required, submit, unsupported};
 use crate::model::{Answer, Client, Collective, Kind, Level, Refusal, Reply, Request};
 use crate::pmix::completion::{Completion, status_of};
 use crate::pmix::guard::catch_panic;
-use crate::pmix::inbox::log;
+use crate::pmix::inbox::{Upcall, log, post};
 use crate::pmix::library::Library;
-use crate::pmix::sockets::{self, Reported};
+use crate::pmix::sockets::{self, FenceWithHost};
 use crate::pmix::values::infos::Infos;
 use crate::pmix::values::view::{self, View};
 
@@ -40,12 +40,11 @@ pub unsafe extern "C" fn fence(
             (view::slice(procs, proc_count), View::new(infos, info_count), data, done)
         };
         let members = view::members(procs);
-        members.iter().for_each(|members| sockets::check(Reported::Fence(members)));
-        let waiting = members.clone();
+        let with_host = members.clone().map(FenceWithHost::new);
         let done = done.wrapped(move |answer, done| {
             let answer = expanded(answer);
-            if let (Ok(members), Err(_)) = (waiting, &answer) {
-                sockets::fence_failed(&members, status_of(&answer));
+            if let (Ok(fence), Err(_)) = (&with_host, &answer) {
+                fence.fail(status_of(&answer));
             }
             match &answer {
                 Ok(Reply::Data(result)) => {
@@ -67,7 +66,8 @@ pub unsafe extern "C" fn fence(
 fn expanded(answer: Answer) -> Answer {
     let Ok(Reply::Gathered { data, .. }) = answer else { return answer };
     data.expand().map(Reply::Data).map_err(|error| {
-        log(Level::Error, format!("cannot read the data of a fence: {error:#}"));
+        // The other nodes take their data for delivered, so no later fence would bring it.
+        post(Upcall::Broken(format!("cannot read the data of a fence: {error:#}")));
         Refusal::Unreachable
     })
 }

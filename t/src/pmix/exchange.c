@@ -70,6 +70,30 @@ CASE (abstain)
     leave ();
 }
 
+/* Rank 1, on a node of its own, finalizes during a fence that carries a changed value, and comes back. */
+CASE (abandon)
+{
+    pmix_info_t with_data = collect ();
+    join ();
+    commit_pattern ("a", 10);
+    MUST (PMIx_Fence (NULL, 0, &with_data, 1));
+    if (self.rank == 1) {
+        MUST (PMIx_Fence_nb (NULL, 0, &with_data, 1, NULL, NULL));
+        MUST (PMIx_Finalize (NULL, 0));
+        create_file ("abandoned");
+        await_file ("completed");
+        join ();
+    } else {
+        await_file ("abandoned");
+        commit_pattern ("a", 20);
+        MUST (PMIx_Fence (NULL, 0, &with_data, 1));
+        create_file ("completed");
+    }
+    MUST (PMIx_Fence (NULL, 0, &with_data, 1));
+    check_pattern (0, "a", 20, true);
+    leave ();
+}
+
 /* growth ROUNDS BYTES CHANGE: rank 0 prints the kB that its server gains over so many collecting fences. */
 CASE (growth)
 {

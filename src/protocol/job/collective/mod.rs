@@ -61,13 +61,14 @@ impl Collectives {
     ) -> Result<(), Refusal> {
         what.members.jobs().try_for_each(|job| cx.check_series(job))?;
         let place = Place::in_collective(cx, &what)?;
+        let key = key_of(&what);
         // Where members may die, a node may miss a round's data.
         let offer = if what.kind == Kind::Fence && !place.changeable {
-            self.deliveries.offer(ticket, &place.brokers, data, cx.series)
+            self.deliveries.offer(key, ticket, &place.brokers, data, cx.series)
         } else {
-            Offer { data, stores: false }
+            Offer { data, all_store: false }
         };
-        self.update(cx, key_of(&what), |slot, cx| slot.enter(cx, ticket, what, place, offer));
+        self.update(cx, key, |slot, cx| slot.enter(cx, ticket, what, place, offer));
         Ok(())
     }
 
@@ -118,8 +119,8 @@ impl Collectives {
             let context = (wire::digest(&cx.me) as u64 >> 1) + self.completed;
             slot.complete_as_root(cx, key, stamp, context, all);
         }
-        for (ticket, all_store) in slot.completed.drain(..) {
-            self.deliveries.on_completed(ticket, all_store);
+        for (ticket, all_store) in slot.answered.drain(..) {
+            self.deliveries.on_completed(key, ticket, all_store);
         }
         if slot.is_idle() {
             self.slots.remove(&key);

@@ -36,7 +36,7 @@ pub struct Slot {
     /// Neighbours that have sent `WasItCompleted`, and their stamps.
     asking: BTreeMap<Endpoint, u64>,
     /// The local arrivals that have just been answered with success, and whether all nodes store that.
-    pub completed: Vec<(Ticket, bool)>,
+    pub answered: Vec<(Ticket, bool)>,
 }
 
 #[derive(Default, PartialEq)]
@@ -273,7 +273,7 @@ impl Slot {
                 }
                 self.state = State::Sent;
                 let (after, view) = (self.last_stamp(), entry.place.view);
-                Up { key, stamp, after, view, all_store: offer.stores, ahead, data }
+                Up { key, stamp, after, view, all_store: offer.all_store, ahead, data }
             }
             State::Sent if entry.quitting.is_some() || !self.leaving.is_empty() => {
                 self.state = State::Retracting;
@@ -310,17 +310,17 @@ impl Slot {
             return None;
         }
         let (own, mut children) = (entry.stamp?, Packed::default());
-        let (mut stamp, mut stores) = (own, entry.offer.stores);
+        let (mut stamp, mut all_store) = (own, entry.offer.all_store);
         for child in &entry.place.children {
             // A child that has had the `Down` which we have missed is in the next round already.
             let is_current =
                 |arrival: &&Arrival| arrival.after < own && arrival.view == entry.place.view;
             let arrival = self.arrived.get(child).filter(is_current)?;
             stamp = stamp.max(arrival.stamp);
-            stores &= arrival.all_store;
+            all_store &= arrival.all_store;
             children.0.extend(arrival.data.iter().cloned());
         }
-        Some((stamp, Offer { data: Packed::merge(&entry.offer.data, &children), stores }))
+        Some((stamp, Offer { data: Packed::merge(&entry.offer.data, &children), all_store }))
     }
 
     pub fn complete_as_root(
@@ -329,7 +329,7 @@ impl Slot {
         key: Key,
         stamp: u64,
         context: u64,
-        Offer { data: all, stores: all_store }: Offer,
+        Offer { data: all, all_store }: Offer,
     ) {
         let Some(Entry { place, .. }) = self.entries.front() else { return };
         let (pieces, ahead, rest) = pieces::cut(cx.me, all.clone(), place.is_parent_of_all);
@@ -360,7 +360,7 @@ impl Slot {
         (self.highest_stamp, self.state, self.result) =
             (stamp, State::Gathering, Pieces::default());
         cx.answer(entry.ticket, Ok(Reply::Gathered { data: Packed(pieces), context }));
-        self.completed.push((entry.ticket, all_store));
+        self.answered.push((entry.ticket, all_store));
         if entry.place.changeable {
             self.last_round =
                 Some(LastRound::new(cx, (stamp, context), from, waiting, entry.tree_has_changed));
