@@ -162,8 +162,10 @@ test_expect_success 'nodes that loaded different series of libpmix' '
     ends_with 1 -N2 -o "pmix.library=$PWD/version.so" "$client" barrier &&
     grep -E "loaded OpenPMIx 99.*pmix.library" err
 '
+# The host still opens descriptors for a rank that has just started. It is done once it passes output on.
 test_expect_success 'a server that runs out of descriptors' '
-    ends_with 1 -n1 sh -c "prlimit --pid \$PPID --nofile=8: && exec $client barrier" &&
+    ends_with 1 -n1 sh -c "echo started && for _ in \$(seq 300); do grep -q started out && break; sleep 0.1; done &&
+        prlimit --pid \$PPID --nofile=8: && exec $client barrier" &&
     said "out of file descriptors; raise the limit of 8"
 '
 if under_flux; then

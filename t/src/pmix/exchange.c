@@ -89,6 +89,8 @@ CASE (abandon)
         MUST (PMIx_Fence (NULL, 0, &with_data, 1));
         create_file ("completed");
     }
+    /* libpmix would take a fence that names its members alike for the abandoned one, while that lasts. */
+    MUST (PMIx_Fence ((pmix_proc_t[]){ peer (0), peer (1) }, 2, NULL, 0));
     MUST (PMIx_Fence (NULL, 0, &with_data, 1));
     check_pattern (0, "a", 20, true);
     leave ();
