@@ -123,23 +123,39 @@ fn at_its_time_limit_a_job_prints_its_stacks_and_then_ends() {
     assert_eq!(lines.last().unwrap(), "0-2    3      main");
 }
 
-/// Watches for ten minutes a job in which each rank receives from the next. The odd rank does `odd`.
-/// Returns what the job prints, and the bytes that the leader has handled by the first of it.
-fn watch_ring(nodes: u32, per_node: u32, odd: Doing) -> (Vec<String>, u64) {
+/// What a job prints, and when. `bytes` is what the leader has handled by then.
+#[derive(Debug)]
+struct Printed {
+    text: String,
+    time: Time,
+    bytes: u64,
+}
+
+/// Watches a job for ten minutes. `activity` gives what a rank does at a time, and from whom it receives.
+fn watch(
+    nodes: u32,
+    per_node: u32,
+    activity: impl Fn(Rank, Time) -> (Doing, Rank),
+) -> Vec<Printed> {
     let (mut sim, job) = start(nodes, per_node);
-    let (mut printed, mut bytes) = (Vec::new(), 0);
+    let (mut printed, mut sampled) = (Vec::new(), IdSet::default());
     let receive = Message { direction: Direction::From, tag: Some(7), communicator: None };
     sim.after(ms(0), job.leader(), Input::Watch);
     while let Some((node, effect)) = sim.next_effect().filter(|_| sim.now < ms(600_000)) {
         match effect {
             Effect::Examine { number, command, ranks, mut findings } => {
                 for LocalRank { proc, mut group, .. } in ranks {
-                    let doing =
-                        if proc.rank == ODD_RANK % job.size() { odd } else { Doing::Blocked };
+                    let (doing, sender) = activity(proc.rank, sim.now);
                     let finding = if let Command::Signs { .. } = command {
-                        Finding::Sign(Sign::Quiet { is_new: printed.is_empty() })
+                        Finding::Sign(match doing {
+                            Doing::Communicating => Sign::Moving,
+                            _ => Sign::Quiet { is_new: !sampled.contains(proc.rank) },
+                        })
                     } else {
-                        group.needs = IdSet::one((proc.rank + 1) % job.size());
+                        if doing != Doing::Communicating {
+                            sampled.insert(proc.rank);
+                        }
+                        group.needs = IdSet::one(sender);
                         group.peers.insert(proc.rank, group.needs.clone());
                         let messages = vec![receive.clone()];
                         Finding::Activity(Activity { messages, ..Activity::just(doing) })
@@ -149,24 +165,31 @@ fn watch_ring(nodes: u32, per_node: u32, odd: Doing) -> (Vec<String>, u64) {
                 sim.after(ms(100), node, Input::Examined(number, findings));
             }
             Effect::Print(_, text) => {
-                printed.push(text);
-                bytes = sim.loads[&job.leader()].bytes;
+                printed.push(Printed { text, time: sim.now, bytes: sim.loads[&job.leader()].bytes })
             }
             Effect::Fail(failure) => panic!("{failure:?}"),
             _ => {}
         }
     }
-    (printed, bytes)
+    printed
+}
+
+/// Each rank receives from the next. The odd rank does `odd`.
+fn watch_ring(nodes: u32, per_node: u32, odd: Doing) -> Vec<Printed> {
+    let size = nodes * per_node;
+    watch(nodes, per_node, |rank, _| {
+        (if rank == ODD_RANK % size { odd } else { Doing::Blocked }, (rank + 1) % size)
+    })
 }
 
 #[test]
 fn a_deadlock_of_any_size_costs_the_leader_the_same() {
     let [few, many] = [1, 10].map(|per_node| {
-        let (printed, bytes) = watch_ring(10_000, per_node, Doing::Blocked);
-        let [report] = &printed[..] else { panic!("{printed:?}") };
+        let printed = watch_ring(10_000, per_node, Doing::Blocked);
+        let [Printed { text: report, bytes, .. }] = &printed[..] else { panic!("{printed:?}") };
         assert!(report.contains(&format!("all {} ranks wait for each other", 10_000 * per_node)));
         assert_eq!(report.lines().count(), 3, "{report}");
-        bytes
+        *bytes
     });
     println!("{few} and {many} bytes");
     assert!(many < 2 * few && many < 24_000, "{few} and {many} bytes");
@@ -174,10 +197,28 @@ fn a_deadlock_of_any_size_costs_the_leader_the_same() {
 
 #[test]
 fn a_busy_rank_is_named_once_and_one_that_may_go_on_is_not() {
-    let (printed, _) = watch_ring(40, 2, Doing::OutsideMpi);
+    let printed = watch_ring(40, 2, Doing::OutsideMpi);
     assert!(
-        printed.len() == 1 && printed[0].contains("wait for rank 1, which is busy"),
+        printed.len() == 1 && printed[0].text.contains("wait for rank 1, which is busy"),
         "{printed:?}"
     );
-    assert_eq!(watch_ring(40, 2, Doing::Stopped).0, [""; 0]);
+    assert!(watch_ring(40, 2, Doing::Stopped).is_empty());
+}
+
+#[test]
+fn the_report_on_a_deadlock_waits_for_ranks_that_fall_quiet_later_but_not_for_ever() {
+    // Ranks 2 and 3 are found at 20 s. The others are quiet from the first time, and the report is due by the second.
+    for (quiet_from, due, who) in [
+        (0, 21, "all 4 ranks"),
+        (30, 42, "all 4 ranks"),
+        (99, 102, "all 4 ranks"),
+        (999, 102, "2 ranks"),
+    ] {
+        let printed = watch(2, 2, |rank, now| {
+            let is_quiet = rank >= 2 || now >= ms(1000 * quiet_from);
+            (if is_quiet { Doing::Blocked } else { Doing::Communicating }, rank ^ 1)
+        });
+        let [Printed { text, time, .. }] = &printed[..] else { panic!("{printed:?}") };
+        assert!(text.contains(&format!("and {who} wait")) && *time < ms(1000 * due), "{printed:?}");
+    }
 }

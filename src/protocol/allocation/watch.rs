@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use crate::model::hang::Sign;
-use crate::model::report::{self, Report, VerdictName};
+use crate::model::hang::{Doing, Sign};
+use crate::model::report::{self, JobReport, Report, VerdictName};
 use crate::model::{Command, Failure, Finding, Findings, Level, Time};
 use crate::protocol::engine::{Context, Effect, Notice};
 
@@ -28,8 +28,14 @@ pub struct Watch {
     is_over: bool,
     /// When the same quiet ranks are worth another look, and the number of stalls until then.
     look_again: (Time, u32),
+    /// Until when the report on a deadlock waits for the ranks that are not in it yet.
+    report_by: Option<Time>,
     has_told_of_wait: bool,
     has_told_of_refusal: bool,
+}
+
+fn period(stall: Duration) -> Duration {
+    (stall / ROUNDS_PER_STALL).max(SHORTEST_PERIOD)
 }
 
 impl Watch {
@@ -46,8 +52,8 @@ impl Watch {
     fn rest(&mut self, cx: &Context) {
         let quiet_for = cx.spec.options.stall_warning;
         self.is_running = quiet_for < Duration::MAX && !self.is_over;
-        let period = (quiet_for / ROUNDS_PER_STALL).max(SHORTEST_PERIOD);
-        self.next = self.is_running.then(|| (cx.after(period), Command::Signs { quiet_for }));
+        self.next =
+            self.is_running.then(|| (cx.after(period(quiet_for)), Command::Signs { quiet_for }));
     }
 
     pub fn take_due(&mut self, now: Time) -> Option<Command> {
@@ -86,6 +92,7 @@ impl Watch {
             report.jobs.iter().find(|job| job.verdict == report.verdict).filter(|_| !self.is_over);
         let owner = cx.spec.output_owner(cx.spec.local_ranks().first().unwrap_or(0));
         match (gravest, report.verdict) {
+            (Some(job), Some(VerdictName::Deadlock)) if self.awaits_more_ranks(cx, job) => {}
             (Some(job), Some(VerdictName::Deadlock)) => {
                 self.end();
                 let mut text = report::as_alert(job);
@@ -106,5 +113,16 @@ impl Watch {
             _ => {}
         }
         self.rest(cx);
+    }
+
+    /// A deadlock is reported only once, and its ranks do not fall quiet in the same round. A rank that
+    /// is blocked when the first of them are found counts as quiet one stall after the next round.
+    fn awaits_more_ranks(&mut self, cx: &Context, job: &JobReport) -> bool {
+        let stall = cx.spec.options.stall_warning;
+        let report_by =
+            *self.report_by.get_or_insert(cx.after(stall.saturating_add(period(stall))));
+        self.look_again.0 = report_by;
+        cx.now < report_by
+            && job.activities.iter().any(|row| !row.in_verdict && row.doing != Doing::Ended)
     }
 }
