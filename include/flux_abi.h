@@ -15,11 +15,11 @@
 #define ABI_NODEID_ANY 0xFFFFFFFFu
 #define ABI_NODEID_UPSTREAM 0xFFFFFFFEu
 #define ABI_RPC_NORESPONSE 1
+#define ABI_RPC_STREAMING 2
 #define ABI_POLLIN 1
 #define ABI_JOB_URGENCY_DEFAULT 16
 #define ABI_JOB_NOVALIDATE 8
 #define ABI_MSGTYPE_REQUEST 1
-#define ABI_KVS_WAITCREATE 8
 #define ABI_JOB_EVENT_WATCH_WAITCREATE 1
 #define ABI_PLUGIN_ARG_IN 0
 #define ABI_PLUGIN_ARG_OUT 1
@@ -158,11 +158,11 @@ void flux_watcher_destroy (flux_watcher_t *);
 flux_t *flux_open (const char *uri, int flags);
 int flux_get_rank (flux_t *, uint32_t *rank);
 const char *flux_attr_get (flux_t *, const char *name);
-flux_future_t *flux_rpc (flux_t *, const char *topic, const char *json, uint32_t node, int flags);
 flux_future_t *flux_rpc_raw (flux_t *, const char *topic, const void *data, size_t size,
                              uint32_t node, int flags);
 int flux_rpc_get (flux_future_t *, const char **json);
 int flux_rpc_get_raw (flux_future_t *, const void **data, size_t *size);
+uint32_t flux_rpc_get_matchtag (flux_future_t *);
 flux_msg_t *flux_recv (flux_t *, struct flux_match, int flags);
 int flux_msg_authorize (const flux_msg_t *, uint32_t user);
 int flux_msg_get_payload (const flux_msg_t *, const void **data, size_t *size);
@@ -181,14 +181,11 @@ flux_kvs_txn_t *flux_kvs_txn_create (void);
 int flux_kvs_txn_put (flux_kvs_txn_t *, int flags, const char *key, const char *value);
 void flux_kvs_txn_destroy (flux_kvs_txn_t *);
 flux_future_t *flux_kvs_commit (flux_t *, const char *space, int flags, flux_kvs_txn_t *);
-flux_future_t *flux_kvs_lookup (flux_t *, const char *space, int flags, const char *key);
-int flux_kvs_lookup_get (flux_future_t *, const char **value);
 
 /* Jobs */
 int flux_job_id_parse (const char *text, flux_jobid_t *);
 int flux_job_id_encode (flux_jobid_t, const char *type, char *buffer, size_t size);
 flux_future_t *flux_job_submit (flux_t *, const char *jobspec, int urgency, int flags);
 int flux_job_submit_get_id (flux_future_t *, flux_jobid_t *);
-flux_future_t *flux_job_event_watch (flux_t *, flux_jobid_t, const char *path, int flags);
 
 #endif

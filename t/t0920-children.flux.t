@@ -74,6 +74,30 @@ test_expect_success 'pmix.universe-size=instance counts what one spawn can get' 
     run -N2 -n2 --requires=rank:1-3 -o pmix.universe-size=instance printenv OMPI_UNIVERSE_SIZE && printed $((3 * cores)){,} &&
     run -N4 -o pmix.universe-size=instance -o pmix.spawn=job printenv OMPI_UNIVERSE_SIZE && printed 4{,,,}
 '
+
+# The broker of the second shell stops hearing of the job's commits before the leader has made any.
+cat >deafen <<'END'
+#!/bin/bash
+if [ "$1" = 1 ]; then
+    flux python -c 'import flux, os; flux.Flux().rpc("kvs.setroot-pause", {"namespace": os.environ["FLUX_KVS_NAMESPACE"]}).get()'
+    touch deaf
+    condition="flux exec -r 0 flux kvs get --namespace=$FLUX_KVS_NAMESPACE pmix-universe-size"
+else
+    condition="test -e deaf"
+fi
+timeout 30 sh -c "until $condition >/dev/null 2>&1; do sleep 0.05; done" && touch "waited.$1"
+END
+test_expect_success 'a node learns that size though its broker has missed the commit' '
+    echo "os.execute (\"bash deafen \" .. shell.info.rank)" >deafen.lua &&
+    run -N2 --requires=rank:1-2 --input=/dev/null -o "userrc=$PWD/deafen.lua" -o pmix.universe-size=instance \
+        -o pmix.spawn=inside printenv OMPI_UNIVERSE_SIZE && printed $((2 * cores)){,} && test -e waited.0 -a -e waited.1
+'
+test_expect_success 'where the leader cannot count it, no node waits for it' '
+    echo "shell.options.pmix = { [\"universe-size\"] = \"instance\" }" >site.lua &&
+    id=$(flux submit --urgency=hold -t 20s -N2 -o "userrc=$PWD/site.lua" echo ran) && key=$(flux job id --to=kvs "$id").jobspec &&
+    flux kvs get "$key" | jq ".attributes.system.constraints = { ranks: 0 }" | flux kvs put --raw "$key=-" &&
+    flux job urgency "$id" default && output && printed ran ran && test "$(grep -c "universe-size: .*malformed" err)" = 2
+'
 test_expect_success 'children get GPUs: those of their node inside, and else as many as each parent rank' '
     cat >gpus.toml <<-END &&
 	resource = { noverify = true, config = [ { hosts = "$(hostname)", cores = "0-2", gpus = "0-1" } ] }

@@ -14,7 +14,7 @@ use nix::sys::signal::{SigSet, Signal};
 use serde_json::{Value, json};
 
 use super::invocation::Invocation;
-use crate::flux::api::broker::{ANY_BROKER, Future, errno_of, job_name};
+use crate::flux::api::broker::{ANY_BROKER, job_name};
 use crate::flux::api::log::LogLevel;
 use crate::flux::api::{Broker, SpareBroker};
 use crate::flux::formats::events;
@@ -155,26 +155,16 @@ impl Supervisor {
     }
 }
 
-/// `None` at the end of the eventlog.
-fn next_event(watch: &mut Future) -> Result<Option<Value>> {
-    match watch.take_next() {
-        Err(error) if matches!(errno_of(&error), Some(libc::ENODATA | libc::ENOENT)) => Ok(None),
-        answer => Ok(Some(serde_json::from_str(
-            answer.context("lost the job's eventlog")?["event"].as_str().unwrap_or_default(),
-        )?)),
-    }
-}
-
 impl Watched {
     /// Returns the job's exit status, and why it was ended if it was.
     pub fn wait(&self, broker: Broker) -> Result<(u8, Option<String>)> {
         let job = *self.shared.job.wait();
-        let mut watch = broker.watch_eventlog(job, events::MAIN, false)?;
+        let mut watch = broker.watch_eventlog(job, events::MAIN)?;
         let (mut exception, mut log, mut of_ranks) = (None, None, 1);
         let status_in = |value: &Value| {
             value.as_i64().map(|status| Ending::from_wait_status(status as i32).status())
         };
-        while let Some(event) = next_event(&mut watch)? {
+        while let Some(event) = watch.next_event()? {
             let context = &event["context"];
             match event["name"].as_str().unwrap_or_default() {
                 "alloc" => _ = self.shared.has_started.set(()),
@@ -216,8 +206,8 @@ impl Watched {
 fn print_log(job: JobId) -> Result<JoinHandle<Result<()>>> {
     let spare = SpareBroker::open(None)?;
     Ok(thread::Builder::new().spawn(move || {
-        let mut watch = spare.into_broker().watch_eventlog(job, events::OUTPUT, true)?;
-        while let Some(entry) = next_event(&mut watch)? {
+        let mut watch = spare.into_broker().watch_eventlog(job, events::OUTPUT)?;
+        while let Some(entry) = watch.next_event()? {
             let context = &entry["context"];
             let text = |key: &str| context[key].as_str().unwrap_or_default();
             // Fatal messages come again as the job's exception.

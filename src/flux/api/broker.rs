@@ -127,12 +127,11 @@ impl Broker {
     }
 
     pub fn call(self, topic: &str, broker: u32, request: &Value) -> Result<Future> {
-        let request = c_text(&request.to_string());
-        // SAFETY: the handle is valid, and the C strings are copied.
-        unsafe {
-            checked!(flux().flux_rpc(self.0, c_text(topic).as_ptr(), request.as_ptr(), broker, 0))
-        }
-        .map(Future)
+        self.send_json(topic, broker, request, 0)
+    }
+
+    fn send_json(self, topic: &str, broker: u32, request: &Value, flags: u32) -> Result<Future> {
+        self.send(topic, broker, c_text(&request.to_string()).as_bytes_with_nul(), flags)
     }
 
     /// Submits a job, signed as the user's own commands would. It leads to [`Future::job_id`].
@@ -147,9 +146,9 @@ impl Broker {
             .map(Future)
     }
 
-    /// Stores a value in the job's KVS namespace. This and the next block.
-    pub fn put(self, key: &CStr, value: &str) -> Result<()> {
-        let value = c_text(value);
+    /// Stores a value in the job's KVS namespace. It blocks.
+    pub fn put(self, key: &str, value: &str) -> Result<()> {
+        let (key, value) = (c_text(key), c_text(value));
         // SAFETY: the transaction lives from here to its destruction, and copies the C strings.
         let committed = unsafe {
             let transaction = checked!(flux().flux_kvs_txn_create())?;
@@ -164,17 +163,6 @@ impl Broker {
         Future(committed?).get().map(drop)
     }
 
-    pub fn await_value(self, key: &CStr) -> Result<String> {
-        let (mut value, flags) = (ptr::null(), ABI_KVS_WAITCREATE as c_int);
-        // SAFETY: the handle is valid, and the future lends a C string or null for as long as it lives.
-        unsafe {
-            let future =
-                Future(checked!(flux().flux_kvs_lookup(self.0, ptr::null(), flags, key.as_ptr()))?);
-            checked!(flux().flux_kvs_lookup_get(future.0, &mut value))?;
-            Ok(owned_text(value).unwrap_or_default())
-        }
-    }
-
     /// Posts a fatal exception. Flux before 0.84 ignores the exit status.
     pub fn raise(self, job: JobId, kind: &str, note: &str, status: Option<u8>) -> Result<Future> {
         let mut exception = json!({ "id": job, "type": kind, "severity": 0, "note": note });
@@ -184,18 +172,35 @@ impl Broker {
         self.call("job-manager.raise", ANY_BROKER, &exception)
     }
 
-    /// Streams the entries of one of a job's eventlogs, which may be `yet_to_be_made`.
-    pub fn watch_eventlog(
-        self,
-        job: JobId,
-        eventlog: &CStr,
-        yet_to_be_made: bool,
-    ) -> Result<Future> {
-        let flags = if yet_to_be_made { ABI_JOB_EVENT_WATCH_WAITCREATE as c_int } else { 0 };
-        // SAFETY: the handle is valid, and the path is copied.
-        unsafe { checked!(flux().flux_job_event_watch(self.0, job, eventlog.as_ptr(), flags)) }
-            .map(Future)
+    /// Streams the entries of one of a job's eventlogs (RFC 41). It leads to [`Future::next_event`].
+    pub fn watch_eventlog(self, job: JobId, eventlog: &str) -> Result<Future> {
+        // Flux would wait for ever for the main eventlog of a job that does not exist.
+        let flags = if is_guests(eventlog) { ABI_JOB_EVENT_WATCH_WAITCREATE } else { 0 };
+        let request = json!({ "id": job, "path": eventlog, "flags": flags });
+        self.send_json("job-info.eventlog-watch", watcher_of(eventlog), &request, ABI_RPC_STREAMING)
     }
+
+    /// Blocks until an eventlog has an entry, and returns that. There is none if the job ends first.
+    pub fn await_first_event(self, job: JobId, eventlog: &str) -> Result<Option<Value>> {
+        let mut watch = self.watch_eventlog(job, eventlog)?;
+        let event = watch.next_event()?;
+        // SAFETY: the future is valid, and is that of a request.
+        let request = json!({ "matchtag": unsafe { (flux().flux_rpc_get_matchtag)(watch.0) } });
+        let (topic, broker) = ("job-info.eventlog-watch-cancel", watcher_of(eventlog));
+        self.send_json(topic, broker, &request, ABI_RPC_NORESPONSE)?;
+        Ok(event)
+    }
+}
+
+/// Whether an eventlog is in the job's own KVS namespace, where it comes to be with its first entry.
+fn is_guests(eventlog: &str) -> bool {
+    eventlog.starts_with("guest.")
+}
+
+/// The broker to ask for a watch. One that is new to a KVS namespace first fetches its root and then
+/// subscribes to its commits, so it misses a commit in between. Only broker 0 is never new to one.
+fn watcher_of(eventlog: &str) -> u32 {
+    if is_guests(eventlog) { 0 } else { ANY_BROKER }
 }
 
 impl Future {
@@ -227,12 +232,17 @@ impl Future {
         }
     }
 
-    /// Blocks until the next of a stream of answers is there.
-    pub fn take_next(&mut self) -> Result<Value> {
-        let answer = self.get()?;
+    /// Blocks until the next entry of a watched eventlog is there. `None` is its end.
+    pub fn next_event(&mut self) -> Result<Option<Value>> {
+        let answer = match self.get() {
+            Err(error) if matches!(errno_of(&error), Some(libc::ENODATA | libc::ENOENT)) => {
+                return Ok(None);
+            }
+            answer => answer.context("lost the job's eventlog")?,
+        };
         // SAFETY: the future is valid.
         unsafe { (flux().flux_future_reset)(self.0) };
-        Ok(answer)
+        Ok(Some(serde_json::from_str(answer["event"].as_str().unwrap_or_default())?))
     }
 
     /// Blocks. A wait that times out loses the answers to other requests.

@@ -1,14 +1,12 @@
 //! What the entries of a job's eventlog (RFC 21) say of its end.
 
-use std::ffi::CStr;
-
 use serde_json::Value;
 
 use crate::model::{Ending, Failure};
 
 /// The names of a job's eventlogs.
-pub const MAIN: &CStr = c"eventlog";
-pub const OUTPUT: &CStr = c"guest.output";
+pub const MAIN: &str = "eventlog";
+pub const OUTPUT: &str = "guest.output";
 
 pub fn fatal_exception(event: &Value) -> Option<Failure> {
     let context = &event["context"];

@@ -1,13 +1,11 @@
 //! Following a job's eventlogs to their end, whatever happens to the watch on the way.
 
-use std::ffi::CStr;
 use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::Value;
 
 use crate::flux::api::broker::{Broker, errno_of, job_name};
-use crate::flux::formats::events::MAIN;
 use crate::flux::mailbox::{self, Mail};
 use crate::flux::output::log;
 use crate::model::{JobId, Level};
@@ -17,7 +15,7 @@ const PAUSE: Duration = Duration::from_secs(1);
 
 struct Follower {
     job: JobId,
-    eventlog: &'static CStr,
+    eventlog: &'static str,
     on_event: Box<dyn FnMut(Option<Value>)>,
     /// A new watch starts from the first entry again.
     delivered: u64,
@@ -28,7 +26,7 @@ struct Follower {
 pub fn follow(
     broker: Broker,
     job: JobId,
-    eventlog: &'static CStr,
+    eventlog: &'static str,
     on_event: impl FnMut(Option<Value>) + 'static,
 ) -> Result<()> {
     Follower { job, eventlog, on_event: Box::new(on_event), delivered: 0, warned: false }
@@ -37,8 +35,7 @@ pub fn follow(
 
 impl Follower {
     fn watch(self, broker: Broker) -> Result<()> {
-        // Flux would wait for ever for the main eventlog of a job that does not exist.
-        let future = broker.watch_eventlog(self.job, self.eventlog, self.eventlog != MAIN)?;
+        let future = broker.watch_eventlog(self.job, self.eventlog)?;
         let (mut follower, mut received) = (Some(self), 0);
         future.for_each(None, move |future| {
             match (future.get(), follower.take()) {
@@ -70,7 +67,7 @@ impl Follower {
             return (self.on_event)(None);
         }
         if !std::mem::replace(&mut self.warned, true) {
-            let (eventlog, job) = (self.eventlog.to_string_lossy(), job_name(self.job));
+            let (eventlog, job) = (self.eventlog, job_name(self.job));
             let text = format!("lost the {eventlog} of job {job} ({error:#}); trying again");
             log(Level::Warning, &text);
         }

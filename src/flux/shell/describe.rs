@@ -77,20 +77,22 @@ pub fn node(
     let name = plan.origin.as_ref().map_or(Namespace::of_leader(leader), |origin| origin.name);
     let (hosts, fault_tolerant) = (hostlist::distinct(hosts), options.fault_tolerant);
     let map = JobMap { id: info.jobid, name, layout, nodes, hosts, fault_tolerant };
+    // The other nodes wait for the leader's answer, so this precedes what may fail on one node alone.
+    let (universe, mode, broker) = (options.universe, options.spawn, shell.broker()?);
+    let question = universe::Question { universe, mode, map: &map, allocation: &allocation };
+    let universe_size =
+        options.universe_size(map.size(), || question.answer(broker, info.rank == 0))?;
     let tmpdir =
         PathBuf::from(variables.get("FLUX_JOB_TMPDIR").context("FLUX_JOB_TMPDIR is not set")?);
     let shm_dir = ShmDir::new(&tmpdir)?;
     variables.retain(|name, value| name != FLUXS_SETTING || tmpdir.as_os_str() != value.as_str());
-    let (universe, mode, broker) = (options.universe, options.spawn, shell.broker()?);
-    let question = universe::Question { universe, mode, map: &map, allocation: &allocation };
     let exit_on_error = shell.option(c"exit-on-error")?.as_i64().is_some_and(|on| on != 0);
     let job = JobSpec {
         apps,
         is_known_to_use_pmix,
         origin: plan.origin,
         runner: Runner::Host,
-        universe_size: options
-            .universe_size(map.size(), || question.answer(broker, info.rank == 0))?,
+        universe_size,
         rules: Rules { exit_timeout: exit_timeout::of_job(shell)?, exit_on_error, ..plan.rules },
         host_keys: neighbours::keys(broker, &map.layout),
         map: Arc::new(map),

@@ -1,8 +1,8 @@
 //! `MPI_UNIVERSE_SIZE`, where it depends on what Flux has to give.
 
-use std::ffi::CStr;
+use std::time::UNIX_EPOCH;
 
-use anyhow::Result;
+use anyhow::{Context, Result, anyhow};
 use serde_json::json;
 
 use crate::flux::api::{ANY_BROKER, Broker};
@@ -12,7 +12,8 @@ use crate::flux::jobs::jobspec;
 use crate::model::options::Universe;
 use crate::model::{Allocation, JobMap, SpawnMode};
 
-const KEY: &CStr = c"pmix-universe-size";
+/// An eventlog (RFC 18) in the job's KVS namespace, whose one entry is the leader's answer.
+const EVENTLOG: &str = "pmix-universe-size";
 
 pub struct Question<'a> {
     pub universe: Universe,
@@ -22,7 +23,8 @@ pub struct Question<'a> {
 }
 
 impl Question<'_> {
-    /// The leader asks Flux, and passes the answer on, so that all nodes agree.
+    /// The leader asks Flux, and passes the answer on, so that all nodes agree. It passes a failure on
+    /// too, as the others wait where no signal ends them.
     pub fn answer(&self, broker: Broker, is_leader: bool) -> Result<u32> {
         if self.universe == Universe::Allocation {
             return Ok(self
@@ -31,13 +33,19 @@ impl Question<'_> {
                 .saturating_add(self.allocation.idle_cores(&self.map.layout)));
         }
         if !is_leader {
-            return Ok(broker.await_value(KEY)?.parse()?);
+            let event = broker.await_first_event(self.map.id, &format!("guest.{EVENTLOG}"))?;
+            let mut event = event.context("the job has ended")?;
+            let answer: Result<u32, String> = serde_json::from_value(event["context"].take())?;
+            return answer.map_err(|cause| anyhow!(cause));
         }
-        let size = self.map.size().saturating_add(self.largest_spawn(broker)?);
+        let size = self.largest_spawn(broker).map(|more| self.map.size().saturating_add(more));
         if self.map.nodes.len() > 1 {
-            broker.put(KEY, &size.to_string())?;
+            let answer = size.as_ref().map_err(|error| format!("{error:#}"));
+            let timestamp = UNIX_EPOCH.elapsed()?.as_secs_f64();
+            let event = json!({ "timestamp": timestamp, "name": "answer", "context": answer });
+            broker.put(EVENTLOG, &format!("{event}\n"))?;
         }
-        Ok(size)
+        size
     }
 
     /// A spawn runs inside or as a job, and never partly as each.
