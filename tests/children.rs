@@ -188,3 +188,32 @@ fn a_child_inside_gets_the_exit_timer_that_flux_runs_for_its_parent() {
     };
     assert!(!is_terminated(sim.run_for(ms(4900))) && is_terminated(sim.run_for(ms(200))));
 }
+
+/// The signals that a child's rank on node 1 gets, if the child is spawned at 100 ms. That node gets
+/// `inputs`, each at its time in milliseconds.
+fn signals_to_child(seed: u64, inputs: Vec<(u64, Input)>) -> Vec<i32> {
+    let (mut sim, job) = parent(seed, 2, false);
+    inputs.into_iter().for_each(|(time, input)| sim.after(ms(time), job.address(1), input));
+    sim.after(ms(100), job.leader(), asking(0, spawn(job.proc(0), 2)));
+    let signals = sim.run_for(ms(60_000)).into_iter().filter_map(|(_, effect)| match effect {
+        Effect::Signal { pids, signal } if !pids.is_empty() => Some(signal),
+        _ => None,
+    });
+    signals.collect()
+}
+
+#[test]
+fn a_child_that_starts_after_the_signal_gets_it_once_and_only_if_the_job_is_ending() {
+    use libc::{SIGALRM, SIGINT};
+    let at = |time, signal| (time, Input::Signal { signal, terminates: true });
+    let doomed = |time| (time, Input::Doomed);
+    for seed in 0..20 {
+        let signals = |inputs| signals_to_child(seed, inputs);
+        assert_eq!(signals(vec![at(0, SIGALRM), doomed(900)]), [SIGALRM]);
+        assert_eq!(signals(vec![at(0, SIGALRM), doomed(10)]), [SIGALRM]);
+        assert_eq!(signals(vec![at(800, SIGALRM), doomed(900)]), [SIGALRM]);
+        assert_eq!(signals(vec![doomed(0), at(900, SIGALRM)]), [SIGALRM]);
+        assert_eq!(signals(vec![at(0, SIGINT)]), [0; 0], "the parent has caught it");
+        assert_eq!(signals(vec![at(0, SIGINT), doomed(30_000), at(30_010, SIGALRM)]), [SIGALRM]);
+    }
+}

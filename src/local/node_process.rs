@@ -184,7 +184,9 @@ fn supervise(node: &mut Node, host: &mut LocalHost, events: &Receiver<Event>) {
                 Input::JobEnded(id, failure)
             }
             Ok(Event::Launcher(Some(ToNode::Signal { signal, terminates }))) => {
-                ending |= terminates;
+                if terminates && !std::mem::replace(&mut ending, true) {
+                    node.handle(Input::Doomed, host);
+                }
                 host.ranks.signal(signal);
                 Input::Signal { signal, terminates }
             }

@@ -14,6 +14,7 @@ use super::allocation::AllocationPart;
 use super::engine::wire::{self, Envelope};
 use super::engine::{Change, Context, Effect, EventId, JobState, Notice};
 use super::job::{Delivery, JobPart};
+use super::late_children::LateChildren;
 use crate::model::{
     Address, Answer, Client, Collective, Command, Failure, Findings, IdSet, Input, JobSpec, Level,
     LocalRank, Namespace, NodeSpec, Notification, Refusal, Request, Ticket, Time,
@@ -32,6 +33,7 @@ pub struct Protocol {
     launched: IdSet,
     /// The messages that have come before that.
     early: BTreeMap<Index, Vec<Envelope>>,
+    late_children: LateChildren,
     unanswered: BTreeMap<Ticket, Unanswered>,
     events_raised: u64,
     events_delivered: Option<Box<LruCache<EventId, ()>>>,
@@ -59,6 +61,7 @@ impl Protocol {
             allocation: AllocationPart::new(cx, node),
             launched: IdSet::default(),
             early: BTreeMap::new(),
+            late_children: LateChildren::default(),
             unanswered: BTreeMap::new(),
             events_raised: 0,
             events_delivered: None,
@@ -79,6 +82,9 @@ impl Protocol {
     pub fn handle(&mut self, now: Time, input: Input) {
         self.allocation.cx.now = now;
         self.distribute(input);
+        while let Some((child, signal)) = self.late_children.pop_due(now) {
+            self.give(child.index, Delivery::Input(Input::Signal { signal, terminates: true }));
+        }
         loop {
             self.collect_from_allocation();
             let is_due = |deadline: Option<Time>| deadline.is_some_and(|time| time <= now);
@@ -144,6 +150,7 @@ impl Protocol {
             if self.job(name).is_some() {
                 self.give(name.index, Delivery::Input(input));
                 if is_launch {
+                    self.late_children.on_launched(name);
                     self.release_early_messages(name.index);
                 }
             }
@@ -184,8 +191,12 @@ impl Protocol {
             }
             Input::Probed(node, version) => self.on_probed(node, version),
             Input::Signal { signal, terminates } => {
+                if terminates {
+                    self.late_children.on_terminating_signal(self.allocation.cx.now, signal);
+                }
                 self.give_all(|| Input::Signal { signal, terminates })
             }
+            Input::Doomed => self.late_children.on_doomed(),
             input => self.allocation.on_input(input),
         }
     }

@@ -16,6 +16,7 @@ mod engine;
 mod golden_bytes;
 mod job;
 mod job_table;
+mod late_children;
 mod messages;
 
 pub use engine::{Effect, wire};

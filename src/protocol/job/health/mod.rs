@@ -39,7 +39,7 @@ pub use messages::samples;
 use uplink::Uplink;
 
 /// Flux kills the ranks 5 s after it has asked them to end.
-const TERMINATION_GRACE: Duration = Duration::from_secs(7);
+pub const TERMINATION_GRACE: Duration = Duration::from_secs(7);
 
 pub struct Health {
     pub ranks: LocalRanks,
