@@ -222,3 +222,24 @@ fn the_report_on_a_deadlock_waits_for_ranks_that_fall_quiet_later_but_not_for_ev
         assert!(text.contains(&format!("and {who} wait")) && *time < ms(1000 * due), "{printed:?}");
     }
 }
+
+#[test]
+fn the_report_on_a_busy_rank_waits_for_later_ones_too_and_none_waits_for_ranks_that_compute() {
+    let printed = watch(2, 2, |rank, now| match rank {
+        0 => (Doing::OutsideMpi, 0),
+        2.. if now < ms(30_000) => (Doing::Communicating, 0),
+        _ => (Doing::Blocked, 0),
+    });
+    assert!(
+        printed.len() == 1 && printed[0].text.contains("ranks 1-3 wait for rank 0"),
+        "{printed:?}"
+    );
+
+    let printed = watch(2, 2, |rank, _| {
+        (if rank < 2 { Doing::OutsideMpi } else { Doing::Blocked }, rank ^ 1)
+    });
+    assert!(
+        printed[0].text.contains("2 ranks wait") && printed[0].time < ms(21_000),
+        "{printed:?}"
+    );
+}

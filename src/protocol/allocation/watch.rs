@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use crate::model::hang::{Doing, Sign};
-use crate::model::report::{self, JobReport, Report, VerdictName};
+use crate::model::report::{self, ActivityRow, JobReport, Report, VerdictName};
 use crate::model::{Command, Failure, Finding, Findings, Level, Time};
 use crate::protocol::engine::{Context, Effect, Notice};
 
@@ -28,8 +28,8 @@ pub struct Watch {
     is_over: bool,
     /// When the same quiet ranks are worth another look, and the number of stalls until then.
     look_again: (Time, u32),
-    /// Until when the report on a deadlock waits for the ranks that are not in it yet.
-    report_by: Option<Time>,
+    /// The verdict whose report waits for the ranks that are not in it yet, and until when.
+    held_back: Option<(VerdictName, Time)>,
     has_told_of_wait: bool,
     has_told_of_refusal: bool,
 }
@@ -91,8 +91,11 @@ impl Watch {
         let gravest =
             report.jobs.iter().find(|job| job.verdict == report.verdict).filter(|_| !self.is_over);
         let owner = cx.spec.output_owner(cx.spec.local_ranks().first().unwrap_or(0));
+        self.held_back.take_if(|(verdict, _)| Some(*verdict) != report.verdict);
         match (gravest, report.verdict) {
-            (Some(job), Some(VerdictName::Deadlock)) if self.awaits_more_ranks(cx, job) => {}
+            (_, Some(VerdictName::Waiting)) if self.has_told_of_wait => {}
+            (Some(job), Some(verdict @ (VerdictName::Deadlock | VerdictName::Waiting)))
+                if self.awaits_more_ranks(cx, job, verdict) => {}
             (Some(job), Some(VerdictName::Deadlock)) => {
                 self.end();
                 let mut text = report::as_alert(job);
@@ -105,9 +108,8 @@ impl Watch {
                 }
                 cx.emit(Effect::Print(owner, text));
             }
-            (Some(job), Some(VerdictName::Waiting))
-                if !std::mem::replace(&mut self.has_told_of_wait, true) =>
-            {
+            (Some(job), Some(VerdictName::Waiting)) => {
+                self.has_told_of_wait = true;
                 cx.emit(Effect::Print(owner, report::as_alert(job)));
             }
             _ => {}
@@ -115,14 +117,14 @@ impl Watch {
         self.rest(cx);
     }
 
-    /// A deadlock is reported only once, and its ranks do not fall quiet in the same round. A rank that
+    /// A verdict is reported only once, and its ranks do not fall quiet in the same round. A rank that
     /// is blocked when the first of them are found counts as quiet one stall after the next round.
-    fn awaits_more_ranks(&mut self, cx: &Context, job: &JobReport) -> bool {
+    fn awaits_more_ranks(&mut self, cx: &Context, job: &JobReport, verdict: VerdictName) -> bool {
         let stall = cx.spec.options.stall_warning;
-        let report_by =
-            *self.report_by.get_or_insert(cx.after(stall.saturating_add(period(stall))));
-        self.look_again.0 = report_by;
-        cx.now < report_by
-            && job.activities.iter().any(|row| !row.in_verdict && row.doing != Doing::Ended)
+        let (_, until) =
+            *self.held_back.get_or_insert((verdict, cx.after(stall.saturating_add(period(stall)))));
+        self.look_again.0 = until;
+        let may_join = |row: &ActivityRow| matches!(row.doing, Doing::Communicating | Doing::InMpi);
+        cx.now < until && job.activities.iter().any(may_join)
     }
 }
