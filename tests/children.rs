@@ -203,17 +203,17 @@ fn signals_to_child(seed: u64, inputs: Vec<(u64, Input)>) -> Vec<i32> {
 }
 
 #[test]
-fn a_child_that_starts_after_the_signal_gets_it_once_and_only_if_the_job_is_ending() {
+fn a_child_that_starts_after_the_signal_gets_it_once_when_the_ranks_beside_it_have_ended() {
     use libc::{SIGALRM, SIGINT};
     let at = |time, signal| (time, Input::Signal { signal, terminates: true });
-    let doomed = |time| (time, Input::Doomed);
+    let own = job(1, IdSet::below(2), 1).name;
+    let ends = |time| (time, exit(own, 1, Ending::Signal(SIGALRM as u8)));
     for seed in 0..20 {
         let signals = |inputs| signals_to_child(seed, inputs);
-        assert_eq!(signals(vec![at(0, SIGALRM), doomed(900)]), [SIGALRM]);
-        assert_eq!(signals(vec![at(0, SIGALRM), doomed(10)]), [SIGALRM]);
-        assert_eq!(signals(vec![at(800, SIGALRM), doomed(900)]), [SIGALRM]);
-        assert_eq!(signals(vec![doomed(0), at(900, SIGALRM)]), [SIGALRM]);
+        assert_eq!(signals(vec![at(0, SIGALRM), ends(900)]), [SIGALRM]);
+        assert_eq!(signals(vec![at(0, SIGALRM), ends(10)]), [SIGALRM]);
+        assert_eq!(signals(vec![at(800, SIGALRM), ends(900)]), [SIGALRM]);
         assert_eq!(signals(vec![at(0, SIGINT)]), [0; 0], "the parent has caught it");
-        assert_eq!(signals(vec![at(0, SIGINT), doomed(30_000), at(30_010, SIGALRM)]), [SIGALRM]);
+        assert_eq!(signals(vec![at(0, SIGINT), ends(30_000)]), [0; 0], "the job has outlived it");
     }
 }

@@ -184,9 +184,7 @@ fn supervise(node: &mut Node, host: &mut LocalHost, events: &Receiver<Event>) {
                 Input::JobEnded(id, failure)
             }
             Ok(Event::Launcher(Some(ToNode::Signal { signal, terminates }))) => {
-                if terminates && !std::mem::replace(&mut ending, true) {
-                    node.handle(Input::Doomed, host);
-                }
+                ending |= terminates;
                 host.ranks.signal(signal);
                 Input::Signal { signal, terminates }
             }

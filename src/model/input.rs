@@ -72,8 +72,6 @@ pub enum Input {
         signal: i32,
         terminates: bool,
     },
-    /// The host is ending the job, whatever its ranks make of the signal.
-    Doomed,
     /// The host will end the job this long from now, if ever.
     TimeLeft(Option<Duration>),
     /// A rank has connected here, so there may be an MPI to watch for hangs.

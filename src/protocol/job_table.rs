@@ -33,7 +33,7 @@ pub struct Protocol {
     launched: IdSet,
     /// The messages that have come before that.
     early: BTreeMap<Index, Vec<Envelope>>,
-    late_children: LateChildren,
+    late_children: Option<LateChildren>,
     unanswered: BTreeMap<Ticket, Unanswered>,
     events_raised: u64,
     events_delivered: Option<Box<LruCache<EventId, ()>>>,
@@ -61,7 +61,7 @@ impl Protocol {
             allocation: AllocationPart::new(cx, node),
             launched: IdSet::default(),
             early: BTreeMap::new(),
-            late_children: LateChildren::default(),
+            late_children: None,
             unanswered: BTreeMap::new(),
             events_raised: 0,
             events_delivered: None,
@@ -82,11 +82,9 @@ impl Protocol {
     pub fn handle(&mut self, now: Time, input: Input) {
         self.allocation.cx.now = now;
         self.distribute(input);
-        while let Some((child, signal)) = self.late_children.pop_due(now) {
-            self.give(child.index, Delivery::Input(Input::Signal { signal, terminates: true }));
-        }
         loop {
             self.collect_from_allocation();
+            self.signal_late_children(now);
             let is_due = |deadline: Option<Time>| deadline.is_some_and(|time| time <= now);
             match self.work.pop_front() {
                 Some(Work::Job(index, delivery)) => self.deliver(index, delivery),
@@ -99,6 +97,15 @@ impl Protocol {
                     }
                 }
             }
+        }
+    }
+
+    fn signal_late_children(&mut self, now: Time) {
+        while !self.jobs.get(&self.first_job()).is_some_and(JobPart::has_running_ranks)
+            && let Some((child, signal)) =
+                self.late_children.as_mut().and_then(|late| late.pop(now))
+        {
+            self.give(child.index, Delivery::Input(Input::Signal { signal, terminates: true }));
         }
     }
 
@@ -150,7 +157,7 @@ impl Protocol {
             if self.job(name).is_some() {
                 self.give(name.index, Delivery::Input(input));
                 if is_launch {
-                    self.late_children.on_launched(name);
+                    self.late_children.iter_mut().for_each(|late| late.add(name));
                     self.release_early_messages(name.index);
                 }
             }
@@ -192,11 +199,11 @@ impl Protocol {
             Input::Probed(node, version) => self.on_probed(node, version),
             Input::Signal { signal, terminates } => {
                 if terminates {
-                    self.late_children.on_terminating_signal(self.allocation.cx.now, signal);
+                    self.late_children =
+                        Some(LateChildren::after_signal(self.allocation.cx.now, signal));
                 }
                 self.give_all(|| Input::Signal { signal, terminates })
             }
-            Input::Doomed => self.late_children.on_doomed(),
             input => self.allocation.on_input(input),
         }
     }

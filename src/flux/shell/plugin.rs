@@ -402,7 +402,6 @@ impl Plugin {
 fn release_on_fatal_exception(broker: Broker, job: JobId) -> Result<()> {
     eventlog::follow(broker, job, events::MAIN, |event| {
         if event.as_ref().and_then(fatal_exception).is_some() {
-            mailbox::deliver(Input::Doomed);
             mailbox::post(Mail::Release);
         }
     })

@@ -86,6 +86,10 @@ impl JobPart {
         !members.intersection(&self.cx.spec.local_ranks()).without(&self.cx.dead).is_empty()
     }
 
+    pub fn has_running_ranks(&self) -> bool {
+        self.health.ranks.any_running()
+    }
+
     pub fn has_child(&self, name: Namespace) -> bool {
         self.children.contains(name)
     }
