@@ -31,6 +31,9 @@ const STOP_LIMIT: Duration = Duration::from_secs(1);
 const WAKEFUL: Duration = Duration::from_millis(20);
 const WATCH_LIMIT: Duration = Duration::from_secs(2);
 
+/// A scheduler lets a thread run for far longer than a hundredth of a clock tick, unless that yields.
+const TURNS_PER_TICK_IF_YIELDING: u64 = 100;
+
 /// Where the kernel's register set has the program counter, the stack pointer and DWARF's registers.
 #[cfg(target_arch = "x86_64")]
 const LAYOUT: Option<(usize, usize, &[usize])> =
@@ -61,6 +64,8 @@ pub struct Snapshot {
 pub struct Usage {
     at: Instant,
     sleeps: u64,
+    /// How often it has left the CPU while it could still run.
+    turns: u64,
     /// In clock ticks.
     user: u64,
     system: u64,
@@ -75,8 +80,18 @@ impl Usage {
             .split_whitespace()
             .skip(11);
         let (user, system) = (times.next()?.parse().ok()?, times.next()?.parse().ok()?);
-        let sleeps = status_field(thread, "voluntary_ctxt_switches")?.parse().ok()?;
-        Some(Self { at: Instant::now(), sleeps, user, system })
+        let count = |name| status_field(thread, name)?.parse().ok();
+        let (sleeps, turns) =
+            (count("voluntary_ctxt_switches")?, count("nonvoluntary_ctxt_switches")?);
+        Some(Self { at: Instant::now(), sleeps, turns, user, system })
+    }
+
+    /// Whether it may have been in one long system call. A rank that yields as it waits for a message is
+    /// also in the kernel for much of its time, and on a crowded CPU gets a tick only every few seconds.
+    fn is_busy_in_kernel_since(&self, earlier: &Self) -> bool {
+        let ticks = self.system.saturating_sub(earlier.system);
+        let turns = self.turns.saturating_sub(earlier.turns);
+        self.user == earlier.user && turns < ticks * TURNS_PER_TICK_IF_YIELDING
     }
 
     pub fn is_idle_since(&self, earlier: &Self) -> bool {
@@ -105,8 +120,10 @@ pub fn take(pid: i32, thread: i32, memory: &File, earlier: Option<Usage>) -> Res
         if now.sleeps != awake_since.sleeps {
             awake_since = now;
         }
-        let is_only_in_kernel = now.user == awake_since.user && now.system != awake_since.system;
-        if sleep.is_none() && now.at >= awake_since.at + WAKEFUL && !is_only_in_kernel {
+        if sleep.is_none()
+            && now.at >= awake_since.at + WAKEFUL
+            && !now.is_busy_in_kernel_since(&awake_since)
+        {
             // The end of the tracing thread lets go even of a thread that has not stopped.
             return thread::scope(|scope| {
                 let tracer =
@@ -247,5 +264,20 @@ fn why_not(thread: i32, errno: Errno) -> anyhow::Error {
         }
         Some(_) if errno != Errno::ESRCH => forbidden(),
         _ => anyhow!(HAS_ENDED),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_yields_is_not_taken_for_one_in_a_long_system_call() {
+        let start = Usage { at: Instant::now(), sleeps: 0, turns: 0, user: 0, system: 0 };
+        let is_busy = |user, system, turns| {
+            Usage { user, system, turns, ..start }.is_busy_in_kernel_since(&start)
+        };
+        assert!(is_busy(0, 2, 0) && is_busy(0, 20, 70));
+        assert!(!is_busy(0, 1, 400) && !is_busy(1, 5, 0) && !is_busy(0, 0, 0));
     }
 }
