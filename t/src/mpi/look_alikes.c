@@ -87,18 +87,20 @@ CASE (slow_file)
     meet_and_finish ();
 }
 
+/* The puts are large, or two samples could both find rank 1 between them, and so outside MPI. */
 CASE (passive_target)
 {
+    static char block[4 << 20];
     MPI_Win window;
-    int *base;
+    char *base;
     start ();
-    MPI_Win_allocate (sizeof *base, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &base, &window);
+    MPI_Win_allocate (sizeof block, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &base, &window);
     say_ready ();
     for (double end = now_ms () + 60000; world_rank == 1 && access ("go", F_OK) != 0;) {
         REQUIRE (now_ms () < end);
         MPI_Win_lock (MPI_LOCK_EXCLUSIVE, 0, 0, window);
-        for (int i = 0; i < 1000; i++)
-            MPI_Put (&token, 1, MPI_INT, 0, 0, 1, MPI_INT, window);
+        for (int i = 0; i < 100; i++)
+            MPI_Put (block, sizeof block, MPI_CHAR, 0, 0, sizeof block, MPI_CHAR, window);
         MPI_Win_unlock (0, window);
     }
     MPI_Win_free (&window);
