@@ -40,7 +40,6 @@ typedef struct flux_shell flux_shell_t;
 typedef struct shell_task flux_shell_task_t;
 typedef struct flux_command flux_cmd_t;
 typedef struct flux_subprocess flux_subprocess_t;
-typedef struct flux_kvs_txn flux_kvs_txn_t;
 typedef uint64_t flux_jobid_t;
 struct taskmap;
 struct json_t;
@@ -175,12 +174,6 @@ int flux_future_wait_for (flux_future_t *, double timeout);
 const char *flux_future_error_string (flux_future_t *);
 void flux_future_reset (flux_future_t *);
 void flux_future_destroy (flux_future_t *);
-
-/* The job's KVS namespace */
-flux_kvs_txn_t *flux_kvs_txn_create (void);
-int flux_kvs_txn_put (flux_kvs_txn_t *, int flags, const char *key, const char *value);
-void flux_kvs_txn_destroy (flux_kvs_txn_t *);
-flux_future_t *flux_kvs_commit (flux_t *, const char *space, int flags, flux_kvs_txn_t *);
 
 /* Jobs */
 int flux_job_id_parse (const char *text, flux_jobid_t *);

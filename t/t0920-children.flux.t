@@ -81,7 +81,7 @@ cat >deafen <<'END'
 if [ "$1" = 1 ]; then
     flux python -c 'import flux, os; flux.Flux().rpc("kvs.setroot-pause", {"namespace": os.environ["FLUX_KVS_NAMESPACE"]}).get()'
     touch deaf
-    condition="flux exec -r 0 flux kvs get --namespace=$FLUX_KVS_NAMESPACE pmix-universe-size"
+    condition="flux job wait-event -t 30 ${FLUX_KVS_NAMESPACE#job-} memo"
 else
     condition="test -e deaf"
 fi
@@ -92,11 +92,26 @@ test_expect_success 'a node learns that size though its broker has missed the co
     run -N2 --requires=rank:1-2 --input=/dev/null -o "userrc=$PWD/deafen.lua" -o pmix.universe-size=instance \
         -o pmix.spawn=inside printenv OMPI_UNIVERSE_SIZE && printed $((2 * cores)){,} && test -e waited.0 -a -e waited.1
 '
-test_expect_success 'where the leader cannot count it, no node waits for it' '
-    echo "shell.options.pmix = { [\"universe-size\"] = \"instance\" }" >site.lua &&
-    id=$(flux submit --urgency=hold -t 20s -N2 -o "userrc=$PWD/site.lua" echo ran) && key=$(flux job id --to=kvs "$id").jobspec &&
-    flux kvs get "$key" | jq ".attributes.system.constraints = { ranks: 0 }" | flux kvs put --raw "$key=-" &&
-    flux job urgency "$id" default && output && printed ran ran && test "$(grep -c "universe-size: .*malformed" err)" = 2
+
+# with_bad_constraints PROGRAM...: submits a job, as $id, for which the site asks for a count that must fail.
+with_bad_constraints () {
+    echo 'shell.options.pmix = { ["universe-size"] = "instance" }' >site.lua &&
+    id=$(flux submit --urgency=hold -t 20s -N2 -o "userrc=$PWD/site.lua" "$@") && key=$(flux job id --to=kvs "$id").jobspec &&
+    flux kvs get "$key" | jq '.attributes.system.constraints = { ranks: 0 }' | flux kvs put --raw "$key=-" &&
+    flux job urgency "$id" default
+}
+test_expect_success 'where the leader cannot count it, a job without MPI runs on all nodes' '
+    with_bad_constraints echo ran && output && printed ran ran && test "$(grep -c "universe-size: .*malformed" err)" = 2
+'
+test_expect_success OMPI5 'and one with MPI fails, rather than run each rank alone' '
+    with_bad_constraints "$mpi" layout && ! output && grep "cannot start PMIx: pmix.universe-size: .*malformed" err
+'
+is_watching () { test "$(flux exec -r "$1" flux module stats --parse watchers job-info)" != 0; }
+test_expect_success 'no node waits for the count of a leader that has died' '
+    mkfifo death && echo "if shell.info.rank == 0 then shell.die (io.open (\"death\"):read ()) end" >die.lua &&
+    id=$(flux submit -t 40s -N2 --requires=rank:1-2 -o "userrc=$PWD/die.lua" -o pmix.universe-size=instance true) &&
+    eventually is_watching 2 && timeout 30 sh -c "echo now >death" &&
+    flux job wait-event -t 60 "$id" clean && flux job eventlog "$id" | grep "ended before its first node has counted"
 '
 test_expect_success 'children get GPUs: those of their node inside, and else as many as each parent rank' '
     cat >gpus.toml <<-END &&

@@ -146,23 +146,6 @@ impl Broker {
             .map(Future)
     }
 
-    /// Stores a value in the job's KVS namespace. It blocks.
-    pub fn put(self, key: &str, value: &str) -> Result<()> {
-        let (key, value) = (c_text(key), c_text(value));
-        // SAFETY: the transaction lives from here to its destruction, and copies the C strings.
-        let committed = unsafe {
-            let transaction = checked!(flux().flux_kvs_txn_create())?;
-            let put =
-                checked!(flux().flux_kvs_txn_put(transaction, 0, key.as_ptr(), value.as_ptr()));
-            let committed = put.and_then(|_| {
-                checked!(flux().flux_kvs_commit(self.0, ptr::null(), 0, transaction))
-            });
-            (flux().flux_kvs_txn_destroy)(transaction);
-            committed
-        };
-        Future(committed?).get().map(drop)
-    }
-
     /// Posts a fatal exception. Flux before 0.84 ignores the exit status.
     pub fn raise(self, job: JobId, kind: &str, note: &str, status: Option<u8>) -> Result<Future> {
         let mut exception = json!({ "id": job, "type": kind, "severity": 0, "note": note });
@@ -174,33 +157,24 @@ impl Broker {
 
     /// Streams the entries of one of a job's eventlogs (RFC 41). It leads to [`Future::next_event`].
     pub fn watch_eventlog(self, job: JobId, eventlog: &str) -> Result<Future> {
-        // Flux would wait for ever for the main eventlog of a job that does not exist.
-        let flags = if is_guests(eventlog) { ABI_JOB_EVENT_WATCH_WAITCREATE } else { 0 };
+        // A broker that is new to a KVS namespace fetches its root and only then subscribes to its commits,
+        // so it misses one in between. Only broker 0 is never new to the namespace of a job. For the main
+        // eventlog, which is not in there, Flux would wait for ever if the job does not exist.
+        let (broker, flags) = match eventlog.starts_with("guest.") {
+            true => (0, ABI_JOB_EVENT_WATCH_WAITCREATE),
+            false => (ANY_BROKER, 0),
+        };
         let request = json!({ "id": job, "path": eventlog, "flags": flags });
-        self.send_json("job-info.eventlog-watch", watcher_of(eventlog), &request, ABI_RPC_STREAMING)
+        self.send_json("job-info.eventlog-watch", broker, &request, ABI_RPC_STREAMING)
     }
 
-    /// Blocks until an eventlog has an entry, and returns that. There is none if the job ends first.
-    pub fn await_first_event(self, job: JobId, eventlog: &str) -> Result<Option<Value>> {
-        let mut watch = self.watch_eventlog(job, eventlog)?;
-        let event = watch.next_event()?;
-        // SAFETY: the future is valid, and is that of a request.
+    /// Ends a watch of a main eventlog before that does.
+    pub fn cancel_watch(self, watch: Future) -> Result<()> {
+        // SAFETY: the future is valid, and Flux checks that it is that of a request.
         let request = json!({ "matchtag": unsafe { (flux().flux_rpc_get_matchtag)(watch.0) } });
-        let (topic, broker) = ("job-info.eventlog-watch-cancel", watcher_of(eventlog));
-        self.send_json(topic, broker, &request, ABI_RPC_NORESPONSE)?;
-        Ok(event)
+        self.send_json("job-info.eventlog-watch-cancel", ANY_BROKER, &request, ABI_RPC_NORESPONSE)
+            .map(drop)
     }
-}
-
-/// Whether an eventlog is in the job's own KVS namespace, where it comes to be with its first entry.
-fn is_guests(eventlog: &str) -> bool {
-    eventlog.starts_with("guest.")
-}
-
-/// The broker to ask for a watch. One that is new to a KVS namespace first fetches its root and then
-/// subscribes to its commits, so it misses a commit in between. Only broker 0 is never new to one.
-fn watcher_of(eventlog: &str) -> u32 {
-    if is_guests(eventlog) { 0 } else { ANY_BROKER }
 }
 
 impl Future {

@@ -39,17 +39,41 @@ struct ShellInfo {
     resources: Value,
 }
 
+/// What the job's ranks run.
+pub struct Programs {
+    layout: Layout,
+    variables: Variables,
+    apps: Vec<App>,
+    links_open_mpi: bool,
+    pub is_known_to_use_pmix: bool,
+}
+
+/// `planned` are those of a job of our making.
+pub fn programs(
+    shell: Shell,
+    info: &Value,
+    given: &ShellOptions,
+    planned: Vec<App>,
+) -> Result<Programs> {
+    let variables = Variables::deserialize(shell.environment()?).context("bad job environment")?;
+    let layout = Layout::deserialize(shell.taskmap()?).context("the taskmap is malformed")?;
+    let all_ranks = IdSet::below(layout.size());
+    let apps = if planned.is_empty() { apps(&info["jobspec"], all_ranks)? } else { planned };
+    let links_open_mpi = apps.iter().any(|app| links_open_mpi_5(app, &variables));
+    let is_known_to_use_pmix = links_open_mpi || given.activation == Activation::Asked;
+    Ok(Programs { layout, variables, apps, links_open_mpi, is_known_to_use_pmix })
+}
+
 /// The node, and the directory in memory that it must not outlive.
 pub fn node(
     shell: Shell,
     info: &Value,
     given: &ShellOptions,
     plan: Plan,
+    programs: Programs,
 ) -> Result<(NodeSpec, ShmDir)> {
     let info = ShellInfo::deserialize(info).context("the shell's job info is malformed")?;
-    let mut variables =
-        Variables::deserialize(shell.environment()?).context("bad job environment")?;
-    let layout = Layout::deserialize(shell.taskmap()?).context("the taskmap is malformed")?;
+    let Programs { layout, mut variables, apps, links_open_mpi, is_known_to_use_pmix } = programs;
     let resources =
         ResourceSet::read(&info.resources).context("the job's resource set is malformed")?;
     let nodes = resources.brokers();
@@ -59,10 +83,6 @@ pub fn node(
     let hosts: Vec<_> = allocation.nodes.iter().map(|(host, _)| host.clone()).collect();
     let cores: IdSet =
         shell.own_rank_info()?["resources"]["cores"].as_str().unwrap_or_default().parse()?;
-    let all_ranks = IdSet::below(layout.size());
-    let apps = if plan.apps.is_empty() { apps(&info.jobspec, all_ranks)? } else { plan.apps };
-    let links_open_mpi = apps.iter().any(|app| links_open_mpi_5(app, &variables));
-    let is_known_to_use_pmix = links_open_mpi || given.activation == Activation::Asked;
     let (options, refusal) = match given.pmix().and_then(|pmix| Options::parse(&pmix)) {
         Err(error) if !is_known_to_use_pmix => (Options::default(), Some(format!("{error:#}"))),
         options => (options?, None),

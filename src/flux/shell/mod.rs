@@ -78,8 +78,10 @@ fn init(shell: Shell) -> Result<()> {
     let mut must_succeed = options.activation == Activation::Asked;
     let mut plan = launch_plan::follow(shell)?;
     let forwarding = plan.forwarding.take();
-    let started = describe::node(shell, &info, &options, plan).and_then(|(spec, shm_dir)| {
-        must_succeed = spec.job.is_known_to_use_pmix;
+    let programs = describe::programs(shell, &info, &options, std::mem::take(&mut plan.apps));
+    let started = programs.and_then(|programs| {
+        must_succeed = programs.is_known_to_use_pmix;
+        let (spec, shm_dir) = describe::node(shell, &info, &options, plan, programs)?;
         requests::serve(shell)?;
         plugin::start(shell, spec, shm_dir, forwarding)
     });

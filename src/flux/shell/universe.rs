@@ -1,19 +1,18 @@
 //! `MPI_UNIVERSE_SIZE`, where it depends on what Flux has to give.
 
-use std::time::UNIX_EPOCH;
-
-use anyhow::{Context, Result, anyhow};
-use serde_json::json;
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
 
 use crate::flux::api::{ANY_BROKER, Broker};
+use crate::flux::formats::events::{self, fatal_exception};
 use crate::flux::formats::resource_request::Pool;
 use crate::flux::formats::resource_set::core_sets;
 use crate::flux::jobs::jobspec;
 use crate::model::options::Universe;
 use crate::model::{Allocation, JobMap, SpawnMode};
 
-/// An eventlog (RFC 18) in the job's KVS namespace, whose one entry is the leader's answer.
-const EVENTLOG: &str = "pmix-universe-size";
+/// The key of the job's memo that holds the leader's answer: a number, or why there is none.
+const MEMO: &str = "pmix-universe-size";
 
 pub struct Question<'a> {
     pub universe: Universe,
@@ -23,8 +22,7 @@ pub struct Question<'a> {
 }
 
 impl Question<'_> {
-    /// The leader asks Flux, and passes the answer on, so that all nodes agree. It passes a failure on
-    /// too, as the others wait where no signal ends them.
+    /// The leader asks Flux, and passes the answer on, so that all nodes agree.
     pub fn answer(&self, broker: Broker, is_leader: bool) -> Result<u32> {
         if self.universe == Universe::Allocation {
             return Ok(self
@@ -33,19 +31,36 @@ impl Question<'_> {
                 .saturating_add(self.allocation.idle_cores(&self.map.layout)));
         }
         if !is_leader {
-            let event = broker.await_first_event(self.map.id, &format!("guest.{EVENTLOG}"))?;
-            let mut event = event.context("the job has ended")?;
-            let answer: Result<u32, String> = serde_json::from_value(event["context"].take())?;
-            return answer.map_err(|cause| anyhow!(cause));
+            return self.await_leader(broker);
         }
         let size = self.largest_spawn(broker).map(|more| self.map.size().saturating_add(more));
         if self.map.nodes.len() > 1 {
-            let answer = size.as_ref().map_err(|error| format!("{error:#}"));
-            let timestamp = UNIX_EPOCH.elapsed()?.as_secs_f64();
-            let event = json!({ "timestamp": timestamp, "name": "answer", "context": answer });
-            broker.put(EVENTLOG, &format!("{event}\n"))?;
+            let answer =
+                size.as_ref().map_or_else(|error| json!(format!("{error:#}")), |size| json!(size));
+            broker.ask(
+                "job-manager.memo",
+                0,
+                &json!({ "id": self.map.id, "memo": { MEMO: answer } }),
+            )?;
         }
         size
+    }
+
+    /// No signal ends this wait. So the answer comes by the main eventlog, which also tells if none will.
+    fn await_leader(&self, broker: Broker) -> Result<u32> {
+        let mut watch = broker.watch_eventlog(self.map.id, events::MAIN)?;
+        let answer = loop {
+            let event = watch.next_event()?.filter(|event| fatal_exception(event).is_none());
+            let event = event.context("the job has ended before its first node has counted")?;
+            if let (true, Some(answer)) = (event["name"] == "memo", event["context"].get(MEMO)) {
+                break answer.clone();
+            }
+        };
+        broker.cancel_watch(watch)?;
+        match answer {
+            Value::String(cause) => bail!(cause),
+            size => Ok(serde_json::from_value(size)?),
+        }
     }
 
     /// A spawn runs inside or as a job, and never partly as each.
