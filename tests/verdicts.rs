@@ -154,3 +154,21 @@ fn a_signal_to_one_shell_alone_still_ends_the_job() {
     );
     assert_eq!(failure_within(&mut sim, 8000), Some((143, "the job was killed by SIGTERM".into())));
 }
+
+/// The kernel closes a process's sockets before it has ended, and may take its time over the rest.
+#[test]
+fn the_status_of_a_rank_that_is_slow_to_exit_is_waited_for_but_not_beyond_two_seconds() {
+    for (seed, exit_at, status, what) in (0..20).flat_map(|seed| {
+        [(seed, 1400, 139, "was killed by SIGSEGV"), (seed, 9000, 14, "closed its PMIx connection")]
+    }) {
+        let (mut sim, job) = three_connected_ranks(seed);
+        sim.after(ms(1), job.address(2), Input::Dropped(job.proc(2), None));
+        sim.after(ms(exit_at), job.address(2), Input::Exited(job.proc(2), Ending::Signal(11)));
+        sim.within(ms(100), job.leader(), abort(job.proc(0), 14));
+        let failure = failure_within(&mut sim, 2000).unwrap();
+        assert!(
+            failure.0 == status && failure.1.starts_with(&format!("rank 2 on n2 {what}")),
+            "seed {seed}: {failure:?}"
+        );
+    }
+}

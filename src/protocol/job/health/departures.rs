@@ -29,6 +29,10 @@ impl Departures {
         }
     }
 
+    pub fn time_of(&self, rank: Rank) -> Option<Time> {
+        self.ranks.iter().find(|&&(known, _)| known == rank).map(|&(_, time)| time)
+    }
+
     /// No rank's failure makes another get SIGKILL, so that came first whenever it was reported. And
     /// reports from two nodes may cross, so an end that is typical of losing a peer counts last.
     pub fn first_cause(&self, cx: &Context, exits: &RankExits) -> Option<Rank> {

@@ -24,6 +24,10 @@ const UNFINALIZED_GRACE: Duration = Duration::from_secs(1);
 /// How long a verdict waits for more reports, so that its message counts all who wait.
 const SETTLE: Duration = Duration::from_millis(250);
 
+/// How long after the loss of a rank's connection a verdict on it waits for its exit status. The kernel
+/// closes a process's sockets before it has done with the rest, such as its other threads.
+const STATUS_PATIENCE: Duration = Duration::from_millis(1500);
+
 /// How long news collects before the wait table is looked at again.
 const REVIEW_DELAY: Duration = Duration::from_millis(50);
 
@@ -431,15 +435,20 @@ impl Leader {
         let aborted_with =
             if let Verdict::Aborted { status, .. } = self.verdict { status } else { 0 };
         let is_from_outside = |rank| self.exits.of(rank).is_some_and(RankExit::is_from_outside);
-        match (self.verdict, first) {
-            (Verdict::Aborted { is_held: false, .. }, Some(rank)) if !is_from_outside(rank) => {}
-            (Verdict::Aborted { rank: aborter, .. }, Some(rank)) if rank == aborter => {}
-            (Verdict::Aborted { .. } | Verdict::Needed(_), Some(rank)) => {
-                self.verdict = Verdict::Needed(rank)
+        let verdict = match (self.verdict, first) {
+            (Verdict::Aborted { is_held: false, .. }, Some(rank)) if !is_from_outside(rank) => {
+                self.verdict
             }
-            _ => {}
+            (Verdict::Aborted { rank: aborter, .. }, Some(rank)) if rank == aborter => self.verdict,
+            (Verdict::Aborted { .. } | Verdict::Needed(_), Some(rank)) => Verdict::Needed(rank),
+            (verdict, _) => verdict,
+        };
+        if let Verdict::Needed(rank) = verdict
+            && let Some(due) = self.status_due(rank).filter(|&due| cx.now < due)
+        {
+            return self.timers.set(Timer::Verdict { last: true }, due);
         }
-        let (rank, status, what) = match self.verdict {
+        let (rank, status, what) = match verdict {
             Verdict::None | Verdict::Given => return,
             Verdict::Aborted { rank, status, .. } => {
                 (rank, status, format!("aborted the job with code {status}"))
@@ -468,6 +477,12 @@ impl Leader {
         let signalled =
             cx.termination.clone().map(|(cause, _)| cause).filter(|cause| cause.status == status);
         self.fail(cx, signalled.unwrap_or_else(|| blame(cx, rank, status, what)));
+    }
+
+    /// For a rank that has lost its connection, and whose process has not been heard to end.
+    fn status_due(&self, rank: Rank) -> Option<Time> {
+        self.exits.of(rank).filter(|exit| exit.cause == Cause::Dropped)?;
+        Some(self.departures.time_of(rank)? + STATUS_PATIENCE)
     }
 
     fn fail(&mut self, cx: &mut Context, failure: Failure) {
