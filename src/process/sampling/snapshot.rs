@@ -80,7 +80,8 @@ impl Usage {
             .split_whitespace()
             .skip(11);
         let (user, system) = (times.next()?.parse().ok()?, times.next()?.parse().ok()?);
-        let count = |name| status_field(thread, name)?.parse().ok();
+        let status = Status::of(thread)?;
+        let count = |name| status.field(name)?.parse().ok();
         let (sleeps, turns) =
             (count("voluntary_ctxt_switches")?, count("nonvoluntary_ctxt_switches")?);
         Some(Self { at: Instant::now(), sleeps, turns, user, system })
