@@ -13,7 +13,10 @@ submit () {
 }
 noting=(sh -c 'echo $PPID >shell.$PMIX_RANK; echo $$ >pid.$PMIX_RANK; exec "$@"' -)
 are_ready () { test "$(find . -name 'ready.*' | wc -l)" = "$1"; }
-end () { flux cancel "$id" && flux job wait-event -t 30 "$id" clean; }
+# The commands ask Flux's list of jobs, which lags behind a job's eventlog.
+end () { flux cancel "$id" && timeout 30 flux job list-ids --wait-state=inactive "$id" >/dev/null; }
+# has_logged PATTERN: it is in the job's output, which does not exist until the first shell has started.
+has_logged () { flux job eventlog -p output "$id" >note && grep -- "$1" note; }
 asks () { run_bare flux-pmix "$@"; }
 shows () { asks "$1" "$id" && grep -E -- "$2" out; }
 line_of () { grep -n "$1" "$top/t/src/mpi/halo.c" | head -n 1 | cut -d: -f1; }
@@ -61,7 +64,7 @@ test_expect_success 'bad requests are refused with their causes' '
     queued=$(flux submit -N4 true) && ! asks ps "$queued" && said "has not started yet" &&
     end && ! asks stacks "$id" && said "has ended" &&
     id=$(flux submit -t 60s sleep 60) && flux job wait-event -t 30 -p exec "$id" shell.start &&
-    shows stacks nanosleep && asks ps && test "$(wc -l <out)" = 1 && end
+    eventually shows stacks nanosleep && asks ps && test "$(wc -l <out)" = 1 && end
 '
 test_expect_success 'Flux keeps another user from asking' '
     submit -n1 "$client" slow 0 && eventually are_ready 1 &&
@@ -105,13 +108,12 @@ test_expect_success 'a job that is sampled over and over ends well' '
 test_expect_success 'ranks are held until released, with no stall warning' '
     submit -N2 -n4 -o pmix.hold -o pmix.stall-warning=300ms "$mpi" environment &&
     eventually shows ps "^0-3 +4 .* held$" && shows stacks "^0-3 +4 +MPI_Init" &&
-    flux job wait-event -t 30 -p output "$id" log >note && grep "gdb -p [1-9].*flux pmix release" note &&
-    flux job eventlog -p output "$id" >note && ! grep waited note &&
+    eventually has_logged "gdb -p [1-9].*flux pmix release" && ! grep waited note &&
     asks release "$id" && run_bare flux job attach "$id"
 '
 test_expect_success 'a stall warning points to the commands' '
     submit -N2 -n2 -o pmix.stall-warning=300ms "$client" slow 1 &&
-    flux job wait-event -t 30 -p output -c 2 "$id" log >note && grep "flux pmix ps .*flux pmix stacks " note && end
+    eventually has_logged "flux pmix ps .*flux pmix stacks " && end
 '
 test_expect_success 'pmix.stacks prints the tree before the time limit' '
     ! run_bare flux run -t 6s -o mpi=openmpi@5 -o pmix.stacks -N2 -n4 "$mpi" halo &&
