@@ -9,8 +9,10 @@ test_description='Stacks in the output, held ranks, and what tools ask'
 noting=(sh -c 'echo $PPID >host.$PMIX_RANK; echo "$PMIX_SERVER_URI41" >uri.$PMIX_RANK; exec "$@"' -)
 tool () { timeout 20 "$client" "tool_$1" "$(cat host.1)" "${@:2}"; }
 
+# The tree is printed once, so rank 0 starts its wait only when rank 1 is in its place.
 test_expect_success 'pmix.stacks prints the tree with a stall warning, and the job goes on' '
-    in_background -N2 -n2 -o pmix.stacks -o pmix.stall-warning=300ms "$client" slow 1 &&
+    in_background -N2 -n2 -o pmix.stacks -o pmix.stall-warning=300ms \
+        sh -c "test \$PMIX_RANK = 1 || timeout 30 sh -c \"until test -e ready.1; do sleep 0.05; done\"; exec $client slow 1" &&
     eventually said " 1 +1 +await_file at cases.c:" && eventually said " 0 +1 +PMIx_Fence$" &&
     touch go && finished && printed done
 '

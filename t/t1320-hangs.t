@@ -24,6 +24,9 @@ begins () { rm -f go ready.* && in_background "${eager[@]}" "$@" && eventually t
 running_job () { flux jobs -no "{id}" -f running; }
 verdict () { flux-pmix why --json "$(running_job)" | jq -r .verdict; }
 
+# Ranks may well reach MPI_Init or MPI_Finalize half a second apart, and the warning of that is right.
+said_nothing_else () { ! grep -vE "MPI_(Init\)|Finalize) has waited|where the ranks are$" err; }
+
 # The job looks hung for as long as the watch takes to sample it twice, and then ends well.
 is_left_alone () {
     sleep 3.5 && { ! under_flux || test "$(verdict)" != deadlock; } &&
@@ -48,10 +51,10 @@ for pml in ob1 ucx; do
         deadlocks -N2 -n4 "$mpi" lost_message && said "rank 1 .*MPI_Waitall from rank 0, tag 7, .*$(place lost_message)"
     '
     test_expect_success "over $pml, a loop of all-reduces gets no report" '
-        begins -N2 -n2 "$mpi" tight_loop && is_left_alone true && test_must_be_empty err
+        begins -N2 -n2 "$mpi" tight_loop && is_left_alone true && said_nothing_else
     '
     test_expect_success "over $pml, nor does one huge transfer" '
-        succeeds "${eager[@]}" -N2 -n2 "$mpi" huge_transfer
+        run "${eager[@]}" -N2 -n2 "$mpi" huge_transfer && printed done && said_nothing_else
     '
 done
 export OMPI_MCA_pml=ob1
@@ -89,7 +92,7 @@ done
 test_expect_success 'a rank that is stopped, or under a debugger, is no deadlock' '
     begins -N2 -n2 sh -c "echo \$\$ >pid.\$PMIX_RANK; exec $mpi tight_loop" && kill -STOP "$(cat pid.1)" &&
     sleep 2.5 && { timeout 30 strace -o /dev/null -p "$(cat pid.1)" & } && tracer=$! &&
-    is_left_alone eval "kill $tracer; wait $tracer; kill -CONT $(cat pid.1)" && ! grep "^flux-pmix" err
+    is_left_alone eval "kill $tracer; wait $tracer; kill -CONT $(cat pid.1)" && said_nothing_else
 '
 test_expect_success 'where tracing is forbidden, that is said once' '
     (

@@ -62,8 +62,9 @@ test_expect_success HOSTS 'mpiexec takes hosts by name and by address' '
 test_expect_success HOSTS 'a crash is named with its host' '
     ends_with 139 -N4 "$mpi" crash_early 3 && said "rank 3 on host3 was killed by SIGSEGV"
 '
+# A wait is warned of once, so none begins before the link is cut.
 test_expect_success HOSTS 'a link that is cut for a moment is named, and costs the job nothing' '
-    start_slow_job 4 2 && unplug 2 && touch go &&
+    start_slow_job 4 0 && unplug 2 && touch go &&
     eventually grep "no answer.*host2" err; named=$? && plug_in 2 && finished && test $named = 0 && printed done
 '
 test_expect_success HOSTS 'a broker that is only slow costs the ranks behind it nothing' '
