@@ -57,5 +57,10 @@ test_expect_success 'it gives the cure when the shell does not find the plugin, 
      test_expect_code 1 run_bare flux-pmix doctor && grep "^PROBLEM plugin" out && grep "flux-pmix env" out &&
      eval "$(flux-pmix env)" && run_bare flux-pmix doctor)
 '
+test_expect_success 'it gives that cure when the job says something else first' '
+    mkdir -p site && echo "shell.log (\"a word from the site\")" >site/site.lua &&
+    ! FLUX_SHELL_RC_PATH=$PWD/site run_bare flux-pmix doctor && grep "^PROBLEM plugin" out &&
+    grep "^PROBLEM job .*a word from the site" out && grep "^ .*no PMIx server" out
+'
 
 test_done

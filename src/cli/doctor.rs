@@ -69,13 +69,15 @@ fn print(Finding { check, ok, detail, cure }: &Finding) {
         (true, Some(_)) => "note",
         (true, None) => "ok",
     };
-    println!("{mark:<8}{check:<10}{detail}");
-    if let Some(cure) = cure {
-        println!("{:18}{cure}", "");
+    let mut lines = detail.lines().chain(cure.as_deref());
+    println!("{mark:<8}{check:<10}{}", lines.next().unwrap_or_default());
+    for line in lines {
+        println!("{:18}{line}", "");
     }
 }
 
-/// Runs a command for a minute at most.
+/// Runs a command for a minute at most. The error is all that it has said, as a site's plugins and
+/// `flux run` itself may speak before the rank that gives the cause.
 fn output(command: &[impl AsRef<OsStr>]) -> Result<String> {
     let output = Command::new("timeout")
         .args(["-k", "5", "60"])
@@ -86,7 +88,8 @@ fn output(command: &[impl AsRef<OsStr>]) -> Result<String> {
     match output.status.code() {
         Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
         Some(124) => bail!("it did not finish within a minute"),
-        _ => bail!("{}", errors.lines().next().unwrap_or("it failed without a word")),
+        _ if errors.trim().is_empty() => bail!("it failed without a word"),
+        _ => bail!("{}", errors.trim()),
     }
 }
 
