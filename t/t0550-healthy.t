@@ -55,7 +55,7 @@ if under_flux; then
     test_expect_success 'a child is not taken to have ended when the watch on it fails' '
         rm -f go ./*.pid && id=$(flux submit -t 40s -n1 -o pmi=pmix --input=/dev/null --output=file "$mpi" pair leave late) &&
         eventually test -s parent.pid && eventually gone "$(cat parent.pid)" &&
-        flux exec -r all flux module reload job-info && eventually grep -E "lost the (eventlog|guest.output)" file &&
+        flux exec -r all flux module reload job-info && eventually grep -E "lost the (eventlog|guest\.)" file &&
         touch go && ! flux job status "$id" && test "$(grep -cx "late output" file)" = 1 && grep "failed: .*3" file
     '
     test_expect_success 'a lookup waits for a job whose shell is silent, and names it' '

@@ -206,7 +206,10 @@ impl Watched {
 fn print_log(job: JobId) -> Result<JoinHandle<Result<()>>> {
     let spare = SpareBroker::open(None)?;
     Ok(thread::Builder::new().spawn(move || {
-        let mut watch = spare.into_broker().watch_eventlog(job, events::OUTPUT)?;
+        let broker = spare.into_broker();
+        let mut exec = broker.watch_eventlog(job, events::EXEC)?;
+        while exec.next_event()?.is_some_and(|event| !events::is_shell_init(&event)) {}
+        let mut watch = broker.watch_eventlog(job, events::OUTPUT)?;
         while let Some(entry) = watch.next_event()? {
             let context = &entry["context"];
             let text = |key: &str| context[key].as_str().unwrap_or_default();

@@ -156,15 +156,14 @@ impl Broker {
     }
 
     /// Streams the entries of one of a job's eventlogs (RFC 41). It leads to [`Future::next_event`].
+    ///
+    /// The eventlog has to exist by the job's start, or by now if that is past. Flux can be asked to wait
+    /// for one, but then waits for ever if the job does not exist or has just lost its KVS namespace.
     pub fn watch_eventlog(self, job: JobId, eventlog: &str) -> Result<Future> {
         // A broker that is new to a KVS namespace fetches its root and only then subscribes to its commits,
-        // so it misses one in between. Only broker 0 is never new to the namespace of a job. For the main
-        // eventlog, which is not in there, Flux would wait for ever if the job does not exist.
-        let (broker, flags) = match eventlog.starts_with("guest.") {
-            true => (0, ABI_JOB_EVENT_WATCH_WAITCREATE),
-            false => (ANY_BROKER, 0),
-        };
-        let request = json!({ "id": job, "path": eventlog, "flags": flags });
+        // so it misses one in between. Only broker 0 is never new to the namespace of a job.
+        let broker = if eventlog.starts_with("guest.") { 0 } else { ANY_BROKER };
+        let request = json!({ "id": job, "path": eventlog, "flags": 0 });
         self.send_json("job-info.eventlog-watch", broker, &request, ABI_RPC_STREAMING)
     }
 

@@ -1,4 +1,4 @@
-//! What the entries of a job's eventlog (RFC 21) say of its end.
+//! What the entries of a job's eventlogs (RFC 21) say of its output and its end.
 
 use serde_json::Value;
 
@@ -6,7 +6,14 @@ use crate::model::{Ending, Failure};
 
 /// The names of a job's eventlogs.
 pub const MAIN: &str = "eventlog";
+pub const EXEC: &str = "guest.exec.eventlog";
 pub const OUTPUT: &str = "guest.output";
+
+/// Whether, from this entry of [`EXEC`] on, [`OUTPUT`] exists. A shell that fails before it may have
+/// left output too.
+pub fn is_shell_init(event: &Value) -> bool {
+    event["name"] == "shell.init"
+}
 
 pub fn fatal_exception(event: &Value) -> Option<Failure> {
     let context = &event["context"];

@@ -266,11 +266,10 @@ fn follow(child: Followed, job: JobId, owner: OutputOwner) -> Result<()> {
             shared.children.on_allocated(shared.name, event["timestamp"].as_f64());
         } else if event["name"] == "start" && shared.children.is_wanted(shared.name) {
             let (name, mut child) = (shared.name, child.clone());
-            let following =
-                eventlog::follow(broker, job, events::OUTPUT, move |entry| match entry {
-                    Some(entry) => pass_on(&entry, job, owner),
-                    None => stop_following(&mut child),
-                });
+            let following = eventlog::follow_output(broker, job, move |entry| match entry {
+                Some(entry) => pass_on(&entry, job, owner),
+                None => stop_following(&mut child),
+            });
             if let Err(error) = following {
                 log(Level::Error, &format!("the output of {name} is lost: {error:#}"));
             }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde_json::Value;
 
 use crate::flux::api::broker::{Broker, errno_of, job_name};
+use crate::flux::formats::events;
 use crate::flux::mailbox::{self, Mail};
 use crate::flux::output::log;
 use crate::model::{JobId, Level};
@@ -31,6 +32,21 @@ pub fn follow(
 ) -> Result<()> {
     Follower { job, eventlog, on_event: Box::new(on_event), delivered: 0, warned: false }
         .watch(broker)
+}
+
+/// The same for a job's output, as soon as that exists.
+pub fn follow_output(
+    broker: Broker,
+    job: JobId,
+    on_entry: impl FnMut(Option<Value>) + 'static,
+) -> Result<()> {
+    let mut waiting = Some(on_entry);
+    follow(broker, job, events::EXEC, move |event| {
+        let may_exist = event.as_ref().is_none_or(events::is_shell_init);
+        if let Some(on_entry) = waiting.take_if(|_| may_exist) {
+            mailbox::or_fail(follow(broker, job, events::OUTPUT, on_entry));
+        }
+    })
 }
 
 impl Follower {
