@@ -8,6 +8,8 @@ test_description='Failures explain themselves, and healthy jobs are left alone'
 
 ulimit -c 0
 host='[^ ]+'
+# A verdict counts the ranks that have arrived a moment later. The simulator holds it to the number.
+some_were='(1 rank was|[23] ranks were)'
 
 # explains STATUS PATTERN ARG...: the job ends with one line of ours, long before an exit timer would
 # have ended it. The simulator holds that to 2 s, which a busy machine cannot.
@@ -22,17 +24,17 @@ for library in "${libraries[@]}"; do
         shape=(-N "$nodes" -o "pmix.library=$library")
         if under_flux; then shape+=(--tasks-per-node=$((4 / nodes))); else shape+=(-n4); fi
         test_expect_success "a crash before init, on $nodes node(s) with $library" '
-            explains 139 "rank 3 on $host was killed by SIGSEGV before PMIx_Init; 3 ranks were waiting for it" \
+            explains 139 "rank 3 on $host was killed by SIGSEGV before PMIx_Init; $some_were waiting for it" \
                 "${shape[@]}" "$client" fault before-init -11 fence
         '
     done
     test_expect_success "a rank killed while others are in a fence, with $library" '
-        explains 137 "rank 3 on $host was killed by SIGKILL without finalizing .*; 3 ranks were waiting for it" \
+        explains 137 "rank 3 on $host was killed by SIGKILL without finalizing .*; $some_were waiting for it" \
             "${shape[@]}" "$client" fault connected -9 fence
     '
 done
 test_expect_success 'an exit with 0 before init' '
-    explains 1 "rank 3 on $host exited with code 0 before PMIx_Init; 3 ranks were waiting for it" \
+    explains 1 "rank 3 on $host exited with code 0 before PMIx_Init; $some_were waiting for it" \
         -N4 -n4 "$client" fault before-init 0 fence
 '
 test_expect_success 'a rank killed in a fence' '
@@ -72,7 +74,7 @@ test_expect_success 'a lost shell, whose directory in memory is gone after the n
     eventually test -e ready.0 -a -e ready.1 -a -e ready.2 &&
     read -r shell shm_dir <shell.2 && date +%s%3N >fault && kill -KILL $shell &&
     ! finished && within 15000 fault &&
-    said "rank 2 on $host was lost with its shell or broker; 2 ranks were waiting for it" &&
+    said "rank 2 on $host was lost with its shell or broker; $some_were waiting for it" &&
     run -n1 true && eventually absent "$shm_dir" && touch go
 '
 
