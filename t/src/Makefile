@@ -9,7 +9,7 @@ pmix_flags = $(shell pkg-config --cflags pmix | sed 's/-I/-isystem /g')
 pmix_link = -Wl,--no-as-needed $(LIBPMIX) -Wl,-rpath,$(dir $(LIBPMIX)),--allow-shlib-undefined
 common = $(src)cases.c $(src)cases.h
 
-all: mpi client fake_shell safepoint sleeper
+all: mpi client fake_shell safepoint sleeper jitter.so
 
 mpi: $(common) $(wildcard $(src)mpi/*)
 	mpicc $(CFLAGS) -Wno-deprecated-declarations $(filter %.c,$^) -pthread -o $@
@@ -22,6 +22,9 @@ safepoint: $(src)safepoint.c
 
 sleeper: $(src)sleeper.cpp
 	$(CXX) $(CFLAGS) $< -o $@
+
+jitter.so: $(src)jitter.c
+	$(CC) $(CFLAGS) -O2 -shared -fPIC $< -ldl -o $@
 
 # make spy SPY=FILE SETTINGS=-D...
 .PHONY: spy
