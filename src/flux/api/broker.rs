@@ -157,8 +157,8 @@ impl Broker {
 
     /// Streams the entries of one of a job's eventlogs (RFC 41). It leads to [`Future::next_event`].
     ///
-    /// The eventlog has to exist by the job's start, or by now if that is past. Flux can be asked to wait
-    /// for one, but then waits for ever if the job does not exist or has just lost its KVS namespace.
+    /// The stream ends at once if a job that has started lacks the eventlog. With `WAITCREATE`, Flux would
+    /// instead wait for ever for a job that does not exist, or whose KVS namespace it has just removed.
     pub fn watch_eventlog(self, job: JobId, eventlog: &str) -> Result<Future> {
         // A broker that is new to a KVS namespace fetches its root and only then subscribes to its commits,
         // so it misses one in between. Only broker 0 is never new to the namespace of a job.

@@ -9,8 +9,8 @@ pub const MAIN: &str = "eventlog";
 pub const EXEC: &str = "guest.exec.eventlog";
 pub const OUTPUT: &str = "guest.output";
 
-/// Whether, from this entry of [`EXEC`] on, [`OUTPUT`] exists. A shell that fails before it may have
-/// left output too.
+/// [`OUTPUT`] is sure to exist only from this entry of [`EXEC`] on. A shell that fails earlier may still
+/// leave output, which can be read once [`EXEC`] has ended.
 pub fn is_shell_init(event: &Value) -> bool {
     event["name"] == "shell.init"
 }
