@@ -65,6 +65,10 @@ printed () {
 # said PATTERN: exactly one line of the errors matches.
 said () { test "$(grep -cE -- "$1" err)" = 1; }
 
+# has_logged ID PATTERN: it is in the output of that Flux job, which is left in the file `note`.
+# There is none until the job's first shell has started.
+has_logged () { flux job eventlog -p output "$1" >note && grep -- "$2" note; }
+
 # eventually COMMAND...: waits up to 30 s for something that another process is about to do.
 eventually () {
     for _ in $(seq 600); do

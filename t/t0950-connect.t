@@ -116,7 +116,7 @@ if under_flux; then
         rm -f go published && in_background -n1 "$mpi" serve 3 &&
         clients=$(flux submit --cc=1-3 -t 40s -n1 -o pmi=pmix -o pmix.stall-warning=0.5s "$mpi" separate client) &&
         for id in $clients; do
-            flux job wait-event -t 30 --waitcreate -p guest.output "$id" log | grep "for someone to publish" || return 1
+            eventually has_logged "$id" "for someone to publish" || return 1
         done &&
         touch go && finished && printed 2 2 2 && flux job status $clients
     '

@@ -15,8 +15,6 @@ noting=(sh -c 'echo $PPID >shell.$PMIX_RANK; echo $$ >pid.$PMIX_RANK; exec "$@"'
 are_ready () { test "$(find . -name 'ready.*' | wc -l)" = "$1"; }
 # The commands ask Flux's list of jobs, which lags behind a job's eventlog.
 end () { flux cancel "$id" && timeout 30 flux job list-ids --wait-state=inactive "$id" >/dev/null; }
-# has_logged PATTERN: it is in the job's output, which does not exist until the first shell has started.
-has_logged () { flux job eventlog -p output "$id" >note && grep -- "$1" note; }
 asks () { run_bare flux-pmix "$@"; }
 shows () { asks "$1" "$id" && grep -E -- "$2" out; }
 line_of () { grep -n "$1" "$top/t/src/mpi/halo.c" | head -n 1 | cut -d: -f1; }
@@ -108,12 +106,12 @@ test_expect_success 'a job that is sampled over and over ends well' '
 test_expect_success 'ranks are held until released, with no stall warning' '
     submit -N2 -n4 -o pmix.hold -o pmix.stall-warning=300ms "$mpi" environment &&
     eventually shows ps "^0-3 +4 .* held$" && shows stacks "^0-3 +4 +MPI_Init" &&
-    eventually has_logged "gdb -p [1-9].*flux pmix release" && ! grep waited note &&
+    eventually has_logged "$id" "gdb -p [1-9].*flux pmix release" && ! grep waited note &&
     asks release "$id" && run_bare flux job attach "$id"
 '
 test_expect_success 'a stall warning points to the commands' '
     submit -N2 -n2 -o pmix.stall-warning=300ms "$client" slow 1 &&
-    eventually has_logged "flux pmix ps .*flux pmix stacks " && end
+    eventually has_logged "$id" "flux pmix ps .*flux pmix stacks " && end
 '
 test_expect_success 'pmix.stacks prints the tree before the time limit' '
     ! run_bare flux run -t 6s -o mpi=openmpi@5 -o pmix.stacks -N2 -n4 "$mpi" halo &&
