@@ -42,6 +42,12 @@ impl Host for Alone {
     }
     fn end_at_exit_timeout(&mut self, _: &JobSpec, _: Rank, _: Option<Ending>) {}
     fn release(&mut self) {}
+    fn sign(&self, _: &[u8]) -> Result<String> {
+        bail!("no spawn here")
+    }
+    fn verify(&self, _: &[u8], _: &str) -> Result<()> {
+        bail!("no spawn here")
+    }
     fn start_rank(&mut self, _: RankLaunch) -> Result<i32> {
         bail!("no spawn here")
     }
@@ -124,5 +130,6 @@ fn describe(size: u32, options: Options, dir: &Path) -> Result<NodeSpec> {
         user_commands: UserCommands::default(),
         serves_at_once: true,
         refusal: None,
+        is_guest: false,
     })
 }

@@ -44,7 +44,7 @@ fn concurrent_spawns_all_run_and_never_share_a_core() {
         let (mut busy_until, mut spawned) = (BTreeMap::<Address, Vec<_>>::new(), 0);
         while let Some((node, effect)) = sim.next_effect() {
             match effect {
-                Effect::AddJob(child) => {
+                Effect::AddJob(child, _) => {
                     let busy = busy_until.entry(node).or_default();
                     busy.retain(|&until| until > sim.now);
                     for rank in child.map.ranks_on(node.node).iter() {
@@ -137,7 +137,7 @@ fn in_auto_mode_each_child_starts_once_inside_or_as_a_job() {
             (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
         while let Some((node, effect)) = sim.next_effect() {
             match effect {
-                Effect::AddJob(child) => {
+                Effect::AddJob(child, _) => {
                     inside.insert(child.map.name);
                     for rank in child.local_ranks().iter() {
                         let lifetime = ms(sim.rng.u64(1..700));

@@ -83,6 +83,15 @@ impl Host for LocalHost {
         Ok(true)
     }
 
+    /// Messages come only from the launcher, over a socket that has no name.
+    fn sign(&self, _: &[u8]) -> Result<String> {
+        Ok(String::new())
+    }
+
+    fn verify(&self, _: &[u8], _: &str) -> Result<()> {
+        Ok(())
+    }
+
     fn start_rank(&mut self, launch: RankLaunch) -> Result<i32> {
         self.ranks.start(launch, &[], false)
     }

@@ -144,6 +144,7 @@ fn describe(
         topology: plan.topology.clone(),
         serves_at_once: true,
         refusal: None,
+        is_guest: false,
         user_commands: UserCommands { release, ..UserCommands::default() },
     })
 }

@@ -1,6 +1,7 @@
 //! All that can happen to a node, as libpmix, the host and other nodes report it.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,9 +10,10 @@ use super::collective::{Collective, Kind, Wait};
 use super::command::Findings;
 use super::event::Event;
 use super::ids::{Address, BrokerRank, JobId, Namespace, Proc};
+use super::map::JobMap;
 use super::process::{Ending, Failure};
 use super::request::{Client, Committed, Request};
-use super::spawn::ChildEvent;
+use super::spawn::{Child, ChildEvent};
 
 /// Time since the node started.
 pub type Time = Duration;
@@ -54,6 +56,8 @@ pub enum Input {
     /// A line about an event that a local rank has raised.
     Notified(String),
 
+    /// The result of `Effect::Sign`: its child and map, and the signature or why there is none.
+    Signed(Box<Child>, Arc<JobMap>, Result<String, Failure>),
     /// A result of `Effect::Submit`.
     Child(Namespace, ChildEvent),
     /// The result of `Effect::Watch`.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::app::App;
-use super::ids::{Address, Namespace, Proc, Rank};
+use super::ids::{Address, Endpoint, Namespace, Proc, Rank};
 use super::process::Failure;
 
 /// What a rank asks for.
@@ -66,5 +66,12 @@ impl Spawn {
     /// The start of the names by which Open MPI's parent and children find each other.
     pub fn port(&self) -> Option<String> {
         self.apps.first()?.variables.get("OMPI_PARENT_PORT").cloned()
+    }
+}
+
+impl Origin {
+    /// The parent's job on the parent's node.
+    pub fn spawning_endpoint(&self) -> Endpoint {
+        Endpoint::at(self.spawner, self.parent.job.index)
     }
 }

@@ -37,6 +37,8 @@ pub struct NodeSpec {
     pub serves_at_once: bool,
     /// Why no rank can be served, in a job that may well never ask to be.
     pub refusal: Option<String>,
+    /// Whether another user has started the host, and so has chosen its environment.
+    pub is_guest: bool,
 }
 
 /// What the user types to look into the job or release it, where the host has a way.

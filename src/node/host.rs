@@ -40,6 +40,11 @@ pub trait Host {
     /// The node may now be stopped. Until then, other nodes may need it even if it has no ranks.
     fn release(&mut self);
 
+    /// Signs bytes in the name of the job's owner. Where nobody else can send to nodes, a signature may
+    /// be empty.
+    fn sign(&self, payload: &[u8]) -> Result<String>;
+    /// Fails unless a node of the job's owner has made this signature of these bytes.
+    fn verify(&self, payload: &[u8], signature: &str) -> Result<()>;
     /// Starts a rank of a child on this node, and returns its process id. It leads to `Input::Exited`.
     fn start_rank(&mut self, launch: RankLaunch) -> Result<i32>;
     /// Runs a child as a job like `parent`, and passes its output on. Returns whether that job has been

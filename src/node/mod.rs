@@ -7,6 +7,7 @@ mod host;
 mod library;
 mod local_jobs;
 mod service;
+mod signature;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -285,7 +286,11 @@ impl Node {
             }
             Effect::Log(level, text) => host.log(level, &text),
             Effect::Print(owner, text) => host.output(owner, Stream::Stderr, &as_line(text)),
-            Effect::AddJob(job) => self.start_job(job, host),
+            Effect::Sign(child, map) => {
+                let signature = signature::sign(self.job().map.id, &child, host);
+                self.protocol.handle(host.now(), Input::Signed(child, map, signature))
+            }
+            Effect::AddJob(job, signature) => self.start_job(job, &signature, host),
             Effect::RemoveJob(_)
             | Effect::Register(..)
             | Effect::Retire(_)
@@ -370,10 +375,13 @@ impl Node {
     }
 
     /// The ranks that cannot be started count as having exited, so that their job can end.
-    fn start_job(&mut self, job: Arc<JobSpec>, host: &mut impl Host) {
+    fn start_job(&mut self, job: Arc<JobSpec>, signature: &str, host: &mut impl Host) {
         let (name, mut inputs) = (job.map.name, Vec::new());
         let procs: Vec<_> = job.local_ranks().iter().map(|rank| Proc { job: name, rank }).collect();
-        let started = self.register_child(job, host).and_then(|()| {
+        // No rank waits for a forged child, so the refusal would otherwise go unreported.
+        let verified = signature::verify(&job, signature, host)
+            .inspect_err(|error| host.log(Level::Error, &format!("{error:#}")));
+        let started = verified.and_then(|()| self.register_child(job, host)).and_then(|()| {
             procs.iter().try_for_each(|&proc| {
                 let pid = host.start_rank(self.launch_with_contact(proc)?)?;
                 inputs.push(Input::Forked(proc, pid));

@@ -138,7 +138,7 @@ fn jobs(ask: Ask) -> String {
         AllocationMessage::AskFamily { ticket: 1 },
         AllocationMessage::FindCores { name: JOB, programs: vec![(2, mapping)] },
         AllocationMessage::ReturnCores { name: JOB, ranks: Some(IdSet::one(1)) },
-        AllocationMessage::StartChild { child, map: map.clone() },
+        AllocationMessage::StartChild { child, map: map.clone(), signature: "s".into() },
         AllocationMessage::Release {},
     ]) + &lines([
         ChildrenMessage::NameReserved { ticket: 1, name: Some(JOB) },

@@ -366,12 +366,12 @@ impl Protocol {
             }
             Notice::NodeLeft(broker) => self.allocation.on_input(Input::NodeLost(broker)),
             Notice::Left => self.remove_job(from),
-            Notice::Start(child, map) => {
+            Notice::Start(child, map, signature) => {
                 let index = map.name.index;
                 if !self.launched.contains(index.into()) && !self.jobs.contains_key(&index) {
                     let spec = Arc::new(self.allocation.cx.spec.for_child(*child, map));
                     self.add_job(spec.clone());
-                    self.effects.push_back(Effect::AddJob(spec));
+                    self.effects.push_back(Effect::AddJob(spec, signature));
                 }
             }
             Notice::Execute(number, command) => self.execute(number, command),

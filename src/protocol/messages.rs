@@ -28,8 +28,9 @@ messages! {
         7 => FindCores { name: Namespace, programs: Vec<(u32, Mapping)> },
         /// To that leader: these ranks of a job, or else all, need no cores any more.
         8 => ReturnCores { name: Namespace, ranks: Option<IdSet> },
-        /// From the spawning node down the tree of the child's nodes.
-        9 => StartChild { child: Box<Child>, map: Arc<JobMap> },
+        /// From the spawning node down the tree of the child's nodes. Each has its host check the
+        /// `signature` of the child before it starts anything.
+        9 => StartChild { child: Box<Child>, map: Arc<JobMap>, signature: String },
         /// From the allocation's leader to all: no node is needed any more.
         10 => Release {},
     }

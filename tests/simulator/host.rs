@@ -44,7 +44,12 @@ impl Simulator {
         let child = self.jobs.get_mut(&node.job).filter(|job| job.spawner.is_some());
         match (effect, child) {
             (Effect::Submit(child), _) => self.start_child(child),
-            (Effect::AddJob(job), _) => {
+            (Effect::Sign(child, map), _) => {
+                let signed = Input::Signed(child.clone(), map.clone(), Ok("signature".into()));
+                self.after(Duration::ZERO, node, signed)
+            }
+            (Effect::AddJob(job, signature), _) => {
+                assert_eq!(signature, "signature");
                 for rank in job.local_ranks().iter() {
                     self.after(
                         Duration::ZERO,

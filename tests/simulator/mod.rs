@@ -223,6 +223,7 @@ impl Simulator {
                 user_commands: UserCommands::default(),
                 serves_at_once: false,
                 refusal: None,
+                is_guest: false,
             };
             let mut protocol = Protocol::new(&spec);
             if self.is_known_to_use_pmix {

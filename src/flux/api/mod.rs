@@ -5,6 +5,7 @@ mod call;
 mod library;
 pub mod log;
 pub mod reactor;
+pub mod security;
 pub mod shell;
 pub mod subprocess;
 mod sys;

@@ -146,6 +146,7 @@ pub fn node(
         // Without Flux's topology, binding takes libpmix's hwloc.
         serves_at_once: links_open_mpi || job.is_bound_by_us() && topology.is_none(),
         refusal,
+        is_guest: given.is_guest,
         overlay: overlay(broker, &job)?,
         job: Arc::new(job),
         allocation,

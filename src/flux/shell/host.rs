@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::exit_timeout::Expiry;
 use super::forwarder::Forwarder;
-use super::{cut_off, installed, spawned_ranks};
+use super::{cut_off, guest, installed, spawned_ranks};
 use crate::flux::api::{Broker, KeptRequest, Shell};
 use crate::flux::formats::service::{MESSAGE, topic};
 use crate::flux::jobs::children::Children;
@@ -19,8 +19,8 @@ use crate::flux::mailbox::{self, Mail};
 use crate::flux::output;
 use crate::model::report::Report;
 use crate::model::{
-    Address, Child, Ending, Failure, JobId, JobSpec, Level, Namespace, OutputOwner, Rank, Stream,
-    Ticket, Time,
+    Address, Child, Ending, Failure, JobId, JobSpec, Level, Namespace, NodeSpec, OutputOwner, Rank,
+    Stream, Ticket, Time,
 };
 use crate::node::{Host, RankLaunch};
 
@@ -30,6 +30,7 @@ pub struct FluxHost {
     pub job: JobId,
     started: Instant,
     address: Address,
+    is_guest: bool,
     own_topic: String,
     pub children: Children,
     /// In a job of mpiexec's.
@@ -48,14 +49,15 @@ pub struct FluxHost {
 }
 
 impl FluxHost {
-    pub fn new(shell: Shell, address: Address) -> Result<Self> {
-        let (broker, job) = (shell.broker()?, address.job);
+    pub fn new(shell: Shell, node: &NodeSpec) -> Result<Self> {
+        let (broker, job, address) = (shell.broker()?, node.job.map.id, node.job.address());
         Ok(Self {
             shell,
             broker,
             job,
             started: Instant::now(),
             address,
+            is_guest: node.is_guest,
             commands: BTreeMap::new(),
             forwards_signals: false,
             own_topic: topic(job, MESSAGE),
@@ -158,6 +160,14 @@ impl Host for FluxHost {
 
     fn withdraw(&mut self, child: Namespace) -> Result<()> {
         self.children.withdraw(child)
+    }
+
+    fn sign(&self, payload: &[u8]) -> Result<String> {
+        if self.is_guest { guest::sign(payload) } else { Ok(String::new()) }
+    }
+
+    fn verify(&self, payload: &[u8], signature: &str) -> Result<()> {
+        if self.is_guest { guest::verify(payload, signature) } else { Ok(()) }
     }
 
     fn start_rank(&mut self, launch: RankLaunch) -> Result<i32> {

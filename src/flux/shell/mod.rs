@@ -6,6 +6,7 @@ mod cut_off;
 mod describe;
 mod exit_timeout;
 mod forwarder;
+mod guest;
 mod host;
 mod installed;
 mod launch_plan;

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::activation::{self, Activation, BY_DEFAULT};
+use super::guest;
 use crate::flux::api::{ANY_BROKER, Shell};
 use crate::flux::jobs::jobspec;
 use crate::model::options::boolean;
@@ -25,6 +26,7 @@ pub struct ShellOptions {
     job: JobId,
     pub values: Value,
     pub starts_flux: bool,
+    pub is_guest: bool,
     pub activation: Activation,
 }
 
@@ -37,7 +39,9 @@ impl ShellOptions {
         let argv = serde_json::from_value(info["jobspec"]["tasks"][0]["command"].clone());
         let starts_flux = App { argv: argv.unwrap_or_default(), ..App::default() }.starts_flux();
         let (job, tasks) = (info["jobid"].as_u64().context("no job id")?, info["ntasks"].as_u64());
-        let mut options = Self { shell, job, values, starts_flux, activation: Activation::Off };
+        let is_guest = guest::is_guest(info);
+        let mut options =
+            Self { shell, job, values, starts_flux, is_guest, activation: Activation::Off };
         let tasks = tasks.unwrap_or(1).try_into()?;
         options.activation =
             activation::decide(&options.values, || options.users(), tasks, starts_flux);

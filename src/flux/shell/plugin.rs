@@ -89,7 +89,7 @@ pub fn start(
     shm_dir: ShmDir,
     forwarding: Option<Forwarding>,
 ) -> Result<()> {
-    let (job, mut host) = (spec.job.clone(), FluxHost::new(shell, spec.job.address())?);
+    let (job, mut host) = (spec.job.clone(), FluxHost::new(shell, &spec)?);
     if let (Some(Origin { spawner, .. }), true) = (&job.origin, job.is_leader()) {
         let (topic, claim) = (service::topic(spawner.job, service::CLAIM), json!(job.map.name));
         let answer = host.broker.call(&topic, spawner.node, &claim)?.get();

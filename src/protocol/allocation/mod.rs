@@ -16,7 +16,7 @@ use anyhow::Result;
 use super::engine::deadlines::earliest;
 use super::engine::wire::{Envelope, Feature};
 use super::engine::{Context, Effect, Notice};
-use super::messages::{AllocationMessage, RemoteJobsMessage};
+use super::messages::{AllocationMessage, ChildrenMessage, RemoteJobsMessage};
 use crate::model::{Command, Endpoint, IdSet, Input, NodeSpec, Notification, Request, Time};
 use cores::CoreAccount;
 use descendants::Descendants;
@@ -64,6 +64,14 @@ impl AllocationPart {
             }
             Input::Examined(number, findings) => self.inspection.on_examined(cx, number, *findings),
             Input::TimeLeft(left) => self.inspection.time_limits.on_time_left(cx, left),
+            Input::Signed(child, map, Ok(signature)) => {
+                let first_node = Endpoint { node: map.leader().node, ..cx.me };
+                cx.send(first_node, AllocationMessage::StartChild { child, map, signature })
+            }
+            Input::Signed(child, map, Err(failure)) => {
+                let ended = ChildrenMessage::Ended { name: map.name, failure: Some(failure) };
+                cx.send(child.origin.spawning_endpoint(), ended)
+            }
             Input::Watch => self.inspection.watch.start(cx),
             Input::ReleaseHeld => {
                 self.inspection.begin(cx, Command::Release, Recipient::Nobody, IdSet::default())
@@ -124,10 +132,12 @@ impl AllocationPart {
             AskFamily { ticket } => descendants.on_ask_family(cx, from, ticket),
             FindCores { name, programs } => self.cores.on_find(cx, from, name, programs),
             ReturnCores { name, ranks } => self.cores.on_return(cx, name, ranks),
-            StartChild { child, map } if map.id == cx.job.id && map.nodes.contains(cx.me.node) => {
+            StartChild { child, map, signature }
+                if map.id == cx.job.id && map.nodes.contains(cx.me.node) =>
+            {
                 let below = cx.neighbours(&map.nodes.intersection(&cx.job.nodes)).children;
-                cx.send_to_all(below, StartChild { child: child.clone(), map: map.clone() });
-                cx.notify(Notice::Start(child, map));
+                cx.notify(Notice::Start(child.clone(), map.clone(), signature.clone()));
+                cx.send_to_all(below, StartChild { child, map, signature });
             }
             StartChild { .. } => {}
             Release {} => cx.emit(Effect::Release),

@@ -76,8 +76,9 @@ pub enum Notice {
     AllEnded,
     /// A child that has run on the allocation's cores has ended on all of its nodes.
     Left,
-    /// From the allocation, as are the rest: a child has been given cores on this node.
-    Start(Box<Child>, Arc<JobMap>),
+    /// From the allocation, as are the rest: a child has been given cores on this node. It comes
+    /// with its signature.
+    Start(Box<Child>, Arc<JobMap>, String),
     /// Carry out a command on the local ranks of all jobs.
     Execute(u64, Command),
     /// The host's job is to end, at its time limit or in a deadlock.

@@ -20,8 +20,12 @@ pub enum Effect {
     /// Add a line to a rank's standard error.
     Print(OutputOwner, String),
 
-    /// Register a spawned job and start its local ranks. It leads to `Input::Launched`.
-    AddJob(Arc<JobSpec>),
+    /// Sign a child that a local rank has spawned, and that is to start on the nodes of this map. It
+    /// leads to `Input::Signed`.
+    Sign(Box<Child>, Arc<JobMap>),
+    /// Register a spawned job and start its local ranks, if this signature holds. It leads to
+    /// `Input::Launched`.
+    AddJob(Arc<JobSpec>, String),
     /// Such a job has ended on all of its nodes.
     RemoveJob(Namespace),
     /// Make a job with no rank here known to libpmix. There is no map if the job does not exist.

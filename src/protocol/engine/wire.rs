@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use crate::model::{Address, Endpoint};
 
 /// It goes up with any change to a released message.
-pub const VERSION: u8 = 3;
+pub const VERSION: u8 = 4;
 
 /// The most that one message may hold. A collective's data has no limit, as it goes in pieces.
 pub const MAX_BYTES: usize = 1 << 30;

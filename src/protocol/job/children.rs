@@ -1,9 +1,10 @@
 //! `PMIx_Spawn` (`MPI_Comm_spawn`): the jobs that local ranks have spawned, and where each runs.
 //!
 //! 1. The spawning node sends `ReserveName` to its home, and gets `NameReserved`.
-//! 2. It sends `FindCores` to the allocation's leader. On `CoresReserved`, it sends `StartChild` to the
-//!    child's nodes. On `NoCores`, it has its host run the child as a job of its own. That child waits
-//!    for cores and in the host's queue at once, and takes whichever comes first.
+//! 2. It sends `FindCores` to the allocation's leader. On `CoresReserved`, it has its host sign the
+//!    child, and sends `StartChild` to the child's nodes. On `NoCores`, it has its host run the child as
+//!    a job of its own. That child waits for cores and in the host's queue at once, and takes whichever
+//!    comes first.
 //! 3. The child's leader sends `ChildLaunched` to the home, which sends `Started` to the spawning node.
 //!    That answers the rank.
 //! 4. When the host or an `Ended` says that the child has ended, the spawning node sends `ChildEnded`
@@ -216,8 +217,7 @@ impl Children {
             cx.emit(Effect::Withdraw(map.name));
         }
         let leader = map.leading_endpoint();
-        let start = AllocationMessage::StartChild { child: Box::new(unplaced.child.clone()), map };
-        cx.send(Endpoint { node: leader.node, ..cx.allocation_leader }, start);
+        cx.emit(Effect::Sign(Box::new(unplaced.child.clone()), map));
         child.stage = Stage::Inside(leader);
     }
 

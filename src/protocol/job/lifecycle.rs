@@ -152,7 +152,7 @@ impl Lifecycle {
 
 fn tell_spawner(cx: &mut Context, failure: Option<Failure>) {
     if let Some(origin) = &cx.spec.origin {
-        let spawner = Endpoint::at(origin.spawner, origin.parent.job.index);
+        let spawner = origin.spawning_endpoint();
         cx.send(spawner, ChildrenMessage::Ended { name: cx.job.name, failure });
     }
 }
