@@ -15,8 +15,8 @@ use crate::placement::Program;
 use crate::process::environment;
 
 /// What is about the parent's own resources, files or place in the queue.
-const OWN_ATTRIBUTES: [&str; 6] =
-    ["alloc-bypass", "dependencies", "files", "job", "R", "begin-time"];
+const OWN_ATTRIBUTES: [&str; 7] =
+    ["alloc-bypass", "batch", "dependencies", "files", "job", "R", "begin-time"];
 const OWN_OPTIONS: [&str; 10] = [
     "batch",
     "coprocess",
@@ -29,6 +29,10 @@ const OWN_OPTIONS: [&str; 10] = [
     "stop-tasks-in-exec",
     "taskmap",
 ];
+
+/// What a site or `flux update` sets after a job has been signed. Only these are taken from the broker's
+/// copy of the parent's jobspec: we sign the child's, and other attributes can name a program to run.
+const SITE_ATTRIBUTES: [&str; 5] = ["bank", "constraints", "duration", "project", "queue"];
 
 /// All of a child's jobspec that does not depend on the state of the instance.
 pub struct Draft {
@@ -49,6 +53,17 @@ fn without(object: &Value, keys: &[&str]) -> Value {
     entries.map(|(key, value)| (key.clone(), value.clone())).collect::<Map<_, _>>().into()
 }
 
+/// The `attributes.system` of the jobspec that the shell has verified, with what the site has set since.
+fn inherited_attributes(signed: &Value, current: &Value) -> Value {
+    let mut system = without(&signed["attributes"]["system"], &OWN_ATTRIBUTES);
+    for name in SITE_ATTRIBUTES {
+        if let Some(value) = current["attributes"]["system"].get(name) {
+            system[name] = value.clone();
+        }
+    }
+    system
+}
+
 impl Draft {
     /// `info` is what the parent's shell says of its job, and `current` is from [`lookup_request`].
     pub fn new(info: &Value, current: &Value, parent: &JobSpec, mut child: Child) -> Result<Self> {
@@ -56,7 +71,6 @@ impl Draft {
             child.apps.iter_mut().for_each(|app| _ = app.mapping.oversubscribe.get_or_insert(true));
         }
         let app = child.apps.first().context("there is no program to start")?;
-        let inherited = &current["jobspec"]["attributes"]["system"];
         let options = &info["jobspec"]["attributes"]["system"]["shell"]["options"];
         let (mut options, plan_key) = (without(options, &OWN_OPTIONS), plan::OPTION.to_str()?);
         let Plan { mut held, forwarding, umask, ownership, .. } =
@@ -91,12 +105,12 @@ impl Draft {
         let mut variables = parent.variables.clone();
         variables.retain(|name, value| !environment::is_per_job(parent, name, value));
 
-        let mut system = without(inherited, &OWN_ATTRIBUTES);
+        let mut system = inherited_attributes(&info["jobspec"], &current["jobspec"]);
         system["shell"] = json!({ "options": options });
         system["environment"] = json!(variables);
         system["cwd"] = json!(app.cwd);
         // A job without a limit of its own expires with its instance, and so will the child.
-        let is_limited = inherited["duration"].as_f64().is_some_and(|duration| duration > 0.0);
+        let is_limited = system["duration"].as_f64().is_some_and(|duration| duration > 0.0);
         let left = expiration(info).filter(|_| is_limited).map(|time| (time - now()).max(1.0));
         system["duration"] = json!(left.unwrap_or(0.0));
         let mut aliases = Vec::new();
@@ -169,4 +183,19 @@ impl Draft {
 pub fn lookup_request(job: JobId) -> Value {
     const DECODED_AND_CURRENT: u32 = 1 | 2;
     json!({ "id": job, "keys": ["jobspec"], "flags": DECODED_AND_CURRENT })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_broker_adds_only_the_attributes_of_a_site_to_what_a_child_inherits() {
+        let jobspec = |system| json!({ "attributes": { "system": system } });
+        let signed = jobspec(json!({ "duration": 0, "own": 1, "batch": { "script": "mine" } }));
+        let forged =
+            json!({ "duration": 60, "queue": "q", "own": 2, "batch": { "script": "theirs" } });
+        let expected = json!({ "duration": 60, "queue": "q", "own": 1 });
+        assert_eq!(inherited_attributes(&signed, &jobspec(forged)), expected);
+    }
 }
