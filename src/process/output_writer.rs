@@ -55,8 +55,7 @@ pub enum Files {
 
 pub struct OutputWriter {
     options: OutputOptions,
-    /// The digits of the highest rank, to which file names are padded.
-    width: usize,
+    ranks: u32,
     files: HashMap<PathBuf, File>,
     /// The streams whose last line has not ended.
     within_line: HashSet<(Rank, bool)>,
@@ -106,8 +105,7 @@ impl OutputWriter {
         if let Some(dir) = dir {
             fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
         }
-        let width = ranks.saturating_sub(1).to_string().len();
-        Ok(Self { options, width, files: HashMap::new(), within_line: HashSet::new() })
+        Ok(Self { options, ranks, files: HashMap::new(), within_line: HashSet::new() })
     }
 
     pub fn write(&mut self, Frame { rank, stream, bytes }: &Frame) -> Result<()> {
@@ -162,7 +160,10 @@ impl OutputWriter {
     }
 
     fn path_of(&self, rank: Rank, stream: Stream) -> Option<PathBuf> {
-        let (files, width, stream) = (self.options.files.as_ref()?, self.width, name_of(stream));
+        let (files, stream) = (self.options.files.as_ref()?, name_of(stream));
+        // A frame comes through brokers, so its rank must not name a file that the job does not have.
+        let last = self.ranks.saturating_sub(1);
+        let (rank, width) = (rank.min(last), last.to_string().len());
         let job = format!("mpiexec-{}", std::process::id());
         Some(match files {
             Files::Named(name) => {
@@ -216,4 +217,20 @@ fn timestamp() -> String {
         "[{}]",
         CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().trim_end()
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_ranks_of_the_job_get_files() {
+        let dir = tempfile::tempdir().unwrap();
+        let files = Some(Files::Named(dir.path().join("out")));
+        let options = OutputOptions { files, no_copy: true, ..OutputOptions::default() };
+        let mut writer = OutputWriter::new(options, 2).unwrap();
+        let frame = |rank| Frame { rank, stream: Stream::Stdout, bytes: "a".into() };
+        (1..10).for_each(|rank| writer.write(&frame(rank)).unwrap());
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+    }
 }
