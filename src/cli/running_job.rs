@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::gethostname;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -82,12 +82,11 @@ impl RunningJob {
         Ok(Vec::deserialize(&answer["jobs"])?)
     }
 
-    /// If the job is an instance, as one of `flux batch` is. One on this machine needs no ssh.
+    /// If the job is an instance, as one of `flux batch` is.
     fn own_instance(&self) -> Result<Option<Broker>> {
         let Some(uri) = self.annotations["user"]["uri"].as_str() else { return Ok(None) };
-        let path = uri.strip_prefix(&format!("ssh://{}/", gethostname()?.to_string_lossy()));
-        let broker =
-            Broker::connect(Some(&path.map_or(uri.to_owned(), |path| format!("local:///{path}"))));
+        let here = gethostname()?.to_string_lossy().into_owned();
+        let broker = checked_uri(uri, &here).and_then(|uri| Broker::connect(Some(&uri)));
         broker.map(Some).with_context(|| format!("job {} is a Flux instance", job_name(self.id)))
     }
 
@@ -108,7 +107,7 @@ impl RunningJob {
         if reports.is_empty() && failure.is_none() {
             reports.push(self.command(instance, command.clone())?);
         }
-        anyhow::ensure!(!reports.is_empty(), "no job inside job {} answers", job_name(self.id));
+        ensure!(!reports.is_empty(), "no job inside job {} answers", job_name(self.id));
         Ok(reports)
     }
 
@@ -220,5 +219,37 @@ impl RunningJob {
             bail!("{error}");
         }
         Report::deserialize(&answer["report"]).context("the job's answer is malformed")
+    }
+}
+
+/// A job's URI comes from a broker. Its scheme chooses a library to load, and ssh gives its path to a
+/// remote shell, so only the two forms that Flux itself writes are taken. The host `here` needs no ssh.
+fn checked_uri(uri: &str, here: &str) -> Result<String> {
+    let is_plain = |text: &str| {
+        !text.starts_with('-')
+            && text.chars().all(|c| c.is_alphanumeric() || "/._-+@=,".contains(c))
+    };
+    let (scheme, rest) = uri.split_once("://").unwrap_or_default();
+    match (scheme, rest.split_once('/')) {
+        ("local", Some(("", _))) => Ok(uri.to_owned()),
+        ("ssh", Some((host, path))) if host == here => Ok(format!("local:///{path}")),
+        ("ssh", Some(_)) if is_plain(rest) => Ok(uri.to_owned()),
+        _ => bail!("its URI, {uri:?}, is not that of a socket on a host"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_uri_names_a_socket_and_no_library_or_command() {
+        assert_eq!(checked_uri("ssh://a/tmp/ƒ2/local-0", "a").unwrap(), "local:///tmp/ƒ2/local-0");
+        assert_eq!(checked_uri("ssh://b/tmp/ƒ2/local-0", "a").unwrap(), "ssh://b/tmp/ƒ2/local-0");
+        for forged in
+            ["other://a/b", "ssh://b/tmp;id", "ssh://b/$(id)", "ssh://-oA=b/c", "ssh://b/c?d=e"]
+        {
+            assert!(checked_uri(forged, "a").is_err(), "{forged}");
+        }
     }
 }
