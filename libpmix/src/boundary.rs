@@ -1,6 +1,7 @@
 //! What every process that calls libpmix, or is called from C, has to see to.
 
-use std::ffi::c_char;
+use std::env;
+use std::ffi::{OsString, c_char};
 use std::panic::{self, AssertUnwindSafe};
 
 use anyhow::Result;
@@ -35,6 +36,26 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> Result<T> {
     let started = start();
     mask.thread_set_mask()?;
     Ok(started)
+}
+
+/// Runs `work` with variables of this process set, or for `None` unset, and then puts them back.
+///
+/// # Safety
+/// No other thread may be using the environment.
+pub unsafe fn with_variables<T>(
+    variables: impl IntoIterator<Item = (OsString, Option<OsString>)>,
+    work: impl FnOnce() -> T,
+) -> T {
+    let swap = |(name, value): (OsString, Option<OsString>)| {
+        let before = env::var_os(&name);
+        // SAFETY: the caller's promise.
+        unsafe { value.map_or_else(|| env::remove_var(&name), |value| env::set_var(&name, value)) };
+        (name, before)
+    };
+    let saved: Vec<_> = variables.into_iter().map(swap).collect();
+    let result = work();
+    saved.into_iter().rev().for_each(|entry| drop(swap(entry)));
+    result
 }
 
 /// A C string in a fixed array, cut to fit.

@@ -1,12 +1,11 @@
 //! A libpmix that has been loaded.
 
-use std::env;
 use std::ffi::{CStr, OsString, c_char};
 
 use anyhow::{Context, Result, bail, ensure};
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
-use crate::boundary::without_signals;
+use crate::boundary::{with_variables, without_signals};
 use crate::locate::Choice;
 use crate::sys::*;
 
@@ -74,19 +73,9 @@ impl Loaded {
         variables: impl IntoIterator<Item = (OsString, Option<OsString>)>,
         start: impl FnOnce() -> T,
     ) -> Result<T> {
-        let swap = |(name, value): (OsString, Option<OsString>)| {
-            let before = env::var_os(&name);
-            // SAFETY: the caller's promise.
-            unsafe {
-                value.map_or_else(|| env::remove_var(&name), |value| env::set_var(&name, value))
-            };
-            (name, before)
-        };
         let prefix = self.choice.moved_to().map(|dir| ("PMIX_PREFIX".into(), Some(dir.into())));
-        let saved: Vec<_> = variables.into_iter().chain(prefix).map(swap).collect();
-        let started = without_signals(start);
-        saved.into_iter().for_each(|entry| drop(swap(entry)));
-        started
+        // SAFETY: the caller's promise.
+        unsafe { with_variables(variables.into_iter().chain(prefix), || without_signals(start)) }
     }
 
     /// Turns the status that `call` returned into a result.

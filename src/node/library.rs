@@ -6,22 +6,30 @@ use anyhow::Result;
 use flux_pmix_libpmix::locate::{self, Choice, Reason};
 use flux_pmix_libpmix::preload_needs_of;
 
-use crate::model::{App, JobSpec};
-use crate::pmix::Library;
+use crate::model::{App, JobSpec, NodeSpec, Variables};
+use crate::pmix::{Library, with_trusted_environment};
 use crate::process::client::ClientProcess;
 
 /// How the file of libmpi begins in the one MPI that is tested without remote keys, Open MPI 5.0.
 const LIBMPI_WITHOUT_REMOTE_KEYS: &str = "libmpi.so.40.40.";
 
 /// `client` is the first process that has connected, if the server starts only then.
-pub fn load_for(job: &JobSpec, client: Option<&ClientProcess>) -> Result<&'static Library> {
+pub fn load_for(node: &NodeSpec, client: Option<&ClientProcess>) -> Result<&'static Library> {
+    let job = &node.job;
     let (choice, variables) = match client.and_then(|client| Some((loaded_by(client)?, client))) {
         // All nodes must choose alike, which they would not by programs that link different series.
         Some((choice, client)) if !is_settled(job) => (choice, client.variables()),
         _ => (choose(job), job.variables.clone()),
     };
-    preload_needs_of(&choice.path, &variables);
-    Library::load(choice)
+    load(node, choice, &variables)
+}
+
+/// What the library needs is found through the `LD_LIBRARY_PATH` among `variables`.
+pub fn load(node: &NodeSpec, choice: Choice, variables: &Variables) -> Result<&'static Library> {
+    with_trusted_environment(node, || {
+        preload_needs_of(&choice.path, variables);
+        Library::load(choice)
+    })
 }
 
 fn loaded_by(client: &ClientProcess) -> Option<Choice> {

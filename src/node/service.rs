@@ -10,7 +10,7 @@ use flux_pmix_libpmix::version_text;
 use super::host::Host;
 use super::library;
 use crate::model::{Input, Level, NodeSpec};
-use crate::pmix::{Connection, Library, Port, Server};
+use crate::pmix::{Connection, Library, Port, Server, with_trusted_environment};
 use crate::process::client::ClientProcess;
 use crate::process::{environment, scratch};
 use crate::protocol::Effect;
@@ -34,7 +34,7 @@ impl Service {
         let named = spec.job.options.library.as_ref().filter(|_| spec.job.is_known_to_use_pmix);
         Ok(Self {
             port: Port::open(&spec.job)?,
-            library: named.map(|_| library::load_for(&spec.job, None)).transpose()?,
+            library: named.map(|_| library::load_for(spec, None)).transpose()?,
             server: None,
             deferred: VecDeque::new(),
             unserved: None,
@@ -44,8 +44,8 @@ impl Service {
     /// For a node that gets a spawned job before any rank of its own has connected.
     pub fn use_library_of_parent(&mut self, path: PathBuf, spec: &NodeSpec) -> Result<()> {
         if self.library.is_none() {
-            flux_pmix_libpmix::preload_needs_of(&path, &spec.job.variables);
-            self.library = Some(Library::load(Choice { path, reason: Reason::Parent })?);
+            let choice = Choice { path, reason: Reason::Parent };
+            self.library = Some(library::load(spec, choice, &spec.job.variables)?);
         }
         Ok(())
     }
@@ -60,7 +60,7 @@ impl Service {
         if let Some(cause) = &spec.refusal {
             bail!("{cause}");
         }
-        let library = self.library.map_or_else(|| library::load_for(&spec.job, client), Ok)?;
+        let library = self.library.map_or_else(|| library::load_for(spec, client), Ok)?;
         let (version, Choice { path, reason }) = (version_text(library.version), &library.choice);
         let text = format!("serving with OpenPMIx {version} from {} ({reason})", path.display());
         host.log(Level::Debug, &text);
@@ -68,7 +68,8 @@ impl Service {
             host.log(Level::Warning, &hazard);
         }
         scratch::check_space(&spec.job.tmpdir)?;
-        self.server = Some(Server::start(library, spec, &self.port)?);
+        self.server =
+            Some(with_trusted_environment(spec, || Server::start(library, spec, &self.port))?);
         self.library = Some(library);
         Ok(Input::Serving(library.version.0 as u8, path.clone()))
     }

@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::{env, fs};
 
 use anyhow::Result;
-use flux_pmix_libpmix::is_outer_contact;
 use flux_pmix_libpmix::sys::*;
+use flux_pmix_libpmix::{is_outer_contact, with_variables};
 use nix::unistd::gethostname;
 
 use super::library::Library;
@@ -14,7 +14,7 @@ use super::port::tool_file_prefix;
 use super::topology::Topology;
 use super::values::infos::Infos;
 use super::{components, keys, upcalls};
-use crate::model::JobSpec;
+use crate::model::{JobSpec, NodeSpec};
 
 pub fn init(library: &Library, job: &JobSpec, topology: Option<&Topology>) -> Result<()> {
     let tmpdir = job.tmpdir.as_os_str().as_bytes();
@@ -73,4 +73,13 @@ fn with_server_settings<T>(library: &Library, start: impl FnOnce() -> T) -> Resu
     unsafe {
         library.start_with(outer.map(|name| (name, None)).chain(ours).chain([local_fences]), start)
     }
+}
+
+/// For loading and starting libpmix. It and hwloc take directories of plugins and files to write from
+/// variables, `HOME` among them. Another user has chosen a guest's, so there they see only Flux's own.
+pub fn with_trusted_environment<T>(node: &NodeSpec, work: impl FnOnce() -> T) -> T {
+    let names = env::vars_os().map(|(name, _)| name);
+    let hidden = names.filter(|name| node.is_guest && !name.as_bytes().starts_with(b"FLUX_"));
+    // SAFETY: as in `with_server_settings`.
+    unsafe { with_variables(hidden.map(|name| (name, None)), work) }
 }

@@ -20,6 +20,7 @@ mod values;
 pub use completion::Completion;
 pub use guard::Waker;
 pub use inbox::{Upcall, collect as collect_upcalls, open as open_inbox, post};
+pub use init::with_trusted_environment;
 pub use library::Library;
 pub use port::{Connection, Port};
 pub use server::Server;

@@ -33,10 +33,10 @@ pub struct ShmDir {
 
 impl ShmDir {
     /// In /dev/shm, or else in the job's `tmpdir` on a machine that does not let us use that.
-    pub fn new(tmpdir: &Path) -> Result<Self> {
-        Self::after_sweeping(Path::new("/dev/shm")).or_else(|_| {
+    pub fn new(tmpdir: Option<&Path>) -> Result<Self> {
+        Self::after_sweeping(Path::new("/dev/shm")).or_else(|error| {
             // Nobody sweeps here, and the file system may have no locks.
-            Ok(Self { path: create_in(tmpdir)?, lock: None, watch: None })
+            Ok(Self { path: create_in(tmpdir.ok_or(error)?)?, lock: None, watch: None })
         })
     }
 

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::activation::Activation;
 use super::options::ShellOptions;
-use super::{exit_timeout, neighbours, universe};
+use super::{exit_timeout, guest, neighbours, universe};
 use crate::flux::api::Shell;
 use crate::flux::api::broker::{Broker, job_name};
 use crate::flux::formats::multi_prog;
@@ -102,10 +102,17 @@ pub fn node(
     let question = universe::Question { universe, mode, map: &map, allocation: &allocation };
     let universe_size =
         options.universe_size(map.size(), || question.answer(broker, info.rank == 0))?;
-    let tmpdir =
+    let job_tmpdir =
         PathBuf::from(variables.get("FLUX_JOB_TMPDIR").context("FLUX_JOB_TMPDIR is not set")?);
-    let shm_dir = ShmDir::new(&tmpdir)?;
-    variables.retain(|name, value| name != FLUXS_SETTING || tmpdir.as_os_str() != value.as_str());
+    let tmpdir = if given.is_guest {
+        guest::private_directory(&job_tmpdir)
+    } else {
+        Some(job_tmpdir.clone())
+    };
+    let shm_dir = ShmDir::new(tmpdir.as_deref())?;
+    let tmpdir = tmpdir.unwrap_or_else(|| shm_dir.path().to_owned());
+    variables
+        .retain(|name, value| name != FLUXS_SETTING || job_tmpdir.as_os_str() != value.as_str());
     let exit_on_error = shell.option(c"exit-on-error")?.as_i64().is_some_and(|on| on != 0);
     let job = JobSpec {
         apps,
