@@ -26,6 +26,8 @@ pub struct Options {
     pub stacks: bool,
     /// `pmix.on-deadlock=end`.
     pub ends_on_deadlock: bool,
+    /// Whether the ranks may be stopped, and their memory read.
+    pub tracing: bool,
 }
 
 /// Whether ranks get keys about each rank on other nodes.
@@ -72,6 +74,7 @@ impl Default for Options {
             hold: false,
             stacks: false,
             ends_on_deadlock: false,
+            tracing: true,
         }
     }
 }
@@ -162,6 +165,11 @@ pub const SPECS: &[Spec] = &[
         set: |options, value| duration(value).map(|time| options.spawn_timeout = time),
     },
     Spec {
+        key: "tracing",
+        accepted: BOOLEAN,
+        set: |options, value| boolean(value).map(|on| options.tracing = on),
+    },
+    Spec {
         key: "universe-size",
         accepted: "a number of ranks, allocation or instance",
         set: |options, value| {
@@ -201,6 +209,11 @@ impl Options {
         }
         Ok(parsed)
     }
+}
+
+/// Whether `pmix.KEY` is about looking into a job, and so says nothing of whether that uses PMIx.
+pub fn is_of_watch(key: &str) -> bool {
+    ["on-deadlock", "stacks", "stall-warning", "tracing"].contains(&key)
 }
 
 fn unknown(key: &str) -> String {

@@ -64,6 +64,8 @@ pub struct JobSpec {
     pub runner: Runner,
     /// If not, it must run as it would without us until one of its ranks connects.
     pub is_known_to_use_pmix: bool,
+    /// If not, the user's settings for Open MPI 4 may be meant.
+    pub is_known_to_use_open_mpi_5: bool,
     pub universe_size: u32,
     pub options: Options,
     pub rules: Rules,
@@ -146,6 +148,7 @@ impl JobSpec {
             origin: None,
             runner: Runner::Host,
             is_known_to_use_pmix: true,
+            is_known_to_use_open_mpi_5: true,
             options: Options::default(),
             rules: Rules::default(),
             variables: Variables::new(),

@@ -6,21 +6,29 @@ use std::thread;
 use anyhow::Result;
 use flux_pmix_libpmix::{catch_panic, without_signals};
 
-use crate::model::{Command, Findings, IdSet, Input, Level, LocalRank};
+use crate::model::{Command, Finding, Findings, IdSet, Input, Level, LocalRank};
 use crate::pmix::{Upcall, post};
 use crate::process::sampling::{self, hang};
 
+/// How this node may look into its ranks.
+pub struct Sampler {
+    /// The program that unwinds stacks.
+    pub helper: Result<PathBuf>,
+    /// The option `pmix.tracing`.
+    pub may_trace: bool,
+}
+
 /// Leads to `Input::Examined`. Looking at a job must not end it, so a failure here is only logged,
-/// and the node counts as silent. `helper` is the program that unwinds stacks.
+/// and the node counts as silent.
 pub fn start(
     number: u64,
     command: Command,
     ranks: Vec<LocalRank>,
     mut findings: Box<Findings>,
-    helper: Result<PathBuf>,
+    sampler: Sampler,
 ) -> Result<()> {
     let work = move || {
-        add_findings(&mut findings, command, ranks, helper);
+        add_findings(&mut findings, command, ranks, sampler);
         Upcall::Input(Input::Examined(number, findings))
     };
     let complaint =
@@ -36,12 +44,18 @@ pub fn add_findings(
     findings: &mut Findings,
     command: Command,
     mut ranks: Vec<LocalRank>,
-    helper: Result<PathBuf>,
+    Sampler { helper, may_trace }: Sampler,
 ) {
     let is_among = |chosen: &Option<IdSet>, rank: &LocalRank| {
         chosen.as_ref().is_none_or(|chosen| chosen.contains(rank.proc.rank))
     };
     match command {
+        _ if command.reads_ranks() && !may_trace => {
+            let refusal = Finding::Unsampled("pmix.tracing is off".into());
+            ranks
+                .into_iter()
+                .for_each(|rank| findings.add(rank.proc.job, refusal.clone(), rank.group));
+        }
         Command::Ps { ranks: chosen } => {
             findings.keeps_all_pids = chosen.is_some();
             ranks

@@ -24,7 +24,7 @@ use crate::process::client::ClientProcess;
 use crate::process::sampling::{crash, processes};
 use crate::process::scratch;
 use crate::protocol::{Effect, Protocol};
-pub use examine::add_findings;
+pub use examine::{Sampler, add_findings};
 pub use host::{Host, RankLaunch};
 use local_jobs::LocalJobs;
 use service::Service;
@@ -307,7 +307,9 @@ impl Node {
                 self.protocol.handle(host.now(), Input::Examined(number, findings));
             }
             Effect::Examine { number, command, ranks, findings } => {
-                examine::start(number, command, ranks, findings, host.command_path())?
+                let sampler =
+                    Sampler { helper: host.command_path(), may_trace: self.job().options.tracing };
+                examine::start(number, command, ranks, findings, sampler)?
             }
             Effect::Submit(child) => self.submit(*child, host),
             Effect::Cancel(child) => host.cancel(child)?,

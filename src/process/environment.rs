@@ -37,9 +37,12 @@ pub fn app_lists(job: &JobSpec) -> (String, String) {
 
 /// `node_rank` numbers the rank among those of all jobs on its node.
 pub fn for_rank(job: &JobSpec, rank: Rank, node_rank: u32) -> Changes {
+    let stops_open_mpi_5 = |name: &str, value: &str| {
+        job.is_known_to_use_open_mpi_5 && selects_old_flux_support(name, value)
+    };
     let inherited = job.variables.iter();
-    let stale = inherited
-        .filter(|(name, value)| is_outer_contact(name) || selects_old_flux_support(name, value));
+    let stale =
+        inherited.filter(|(name, value)| is_outer_contact(name) || stops_open_mpi_5(name, value));
     let unset = stale.map(|(name, _)| name.clone()).collect();
 
     // A nested Flux would pass what is true of one rank or node on to all of its own jobs.
@@ -53,7 +56,7 @@ pub fn for_rank(job: &JobSpec, rank: Rank, node_rank: u32) -> Changes {
         .retain(|(name, _)| !(is_users(job, name) || btl_is_users && BTL_DIRECTORY.contains(name)));
     let entries: Vec<_> = per_job.iter().map(|(name, value)| format!("{name}={value};")).collect();
     let defaults = defaults(job).into_iter().filter(|(name, _)| {
-        job.variables.get(*name).is_none_or(|value| selects_old_flux_support(name, value))
+        job.variables.get(*name).is_none_or(|value| stops_open_mpi_5(name, value))
     });
     let owned = |(name, value): (&str, String)| (name.to_owned(), value);
     let ours = defaults.chain(per_job).map(owned);

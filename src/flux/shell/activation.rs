@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 
 use serde_json::Value;
 
-use crate::model::options::boolean;
+use crate::model::options::{boolean, is_of_watch};
 
 /// The shell option by which a site switches the default off.
 pub const BY_DEFAULT: &str = "pmix-default";
@@ -17,13 +17,20 @@ pub enum Activation {
     Asked,
 }
 
-/// `options` are the shell's, which rc files have added to, and `users` gives those of the jobspec as
-/// it was submitted.
+/// What the job's tasks run.
+pub struct Tasks<F> {
+    pub count: u32,
+    pub start_flux: bool,
+    /// Reads the programs of their command, which most jobs are spared.
+    pub link_open_mpi_5: F,
+}
+
+/// `options` are the shell's, which rc files have added to, and `users` gives those that the user has
+/// chosen.
 pub fn decide(
     options: &Value,
     users: impl FnOnce() -> Value,
-    tasks: u32,
-    starts_flux: bool,
+    tasks: Tasks<impl FnOnce() -> bool>,
 ) -> Activation {
     // Asking Flux for the jobspec takes a round trip, which most jobs are spared.
     let users = LazyCell::new(users);
@@ -31,21 +38,37 @@ pub fn decide(
     let lists =
         |options: &Value, wanted: fn(&str) -> bool| pmi_entries(options).any(|it| wanted(&it));
     let (is_off, open_mpi) = (|entry: &str| entry == "off", open_mpi_major(options));
+    let has_pmix_option = |options: &Value| match &options["pmix"] {
+        Value::Object(keys) => keys.keys().any(|key| !is_of_watch(key)),
+        other => !other.is_null(),
+    };
+    // Flux's rc file for Spectrum MPI removes all variables of PMIx on purpose.
+    let is_other_mpi = open_mpi.is_some() || options["mpi"] == "spectrum";
     if !options["pmix-plan"].is_null() {
         Activation::Asked
     } else if lists(options, is_off) && lists(&users, is_off) {
         Activation::Off
     } else if open_mpi >= Some(5) || lists(options, is_pmix) && lists(&users, is_pmix) {
         Activation::Asked
-    } else if is_users("pmi") || is_users("mpi") || open_mpi.is_some() || starts_flux {
+    } else if is_users("pmi") || is_users("mpi") || is_other_mpi || tasks.start_flux {
         Activation::Off
-    } else if is_users("pmix") {
+    } else if has_pmix_option(options) && has_pmix_option(&users) {
         Activation::Asked
-    } else if lists(options, is_pmix) || tasks > 1 && boolean(&options[BY_DEFAULT]) != Some(false) {
+    } else if lists(options, is_pmix) {
+        Activation::Standby
+    } else if tasks.count == 1 || boolean(&options[BY_DEFAULT]) == Some(false) {
+        Activation::Off
+    // MPICH 4.3 and later abort if they see the variables of PMIx without those of Flux's own PMI.
+    } else if keeps_pmi1(options) || (tasks.link_open_mpi_5)() {
         Activation::Standby
     } else {
         Activation::Off
     }
+}
+
+/// Whether the option `mpi` names an Open MPI that boots only through PMIx.
+pub fn names_open_mpi_5(options: &Value) -> bool {
+    open_mpi_major(options) >= Some(5)
 }
 
 /// Whether Flux serves its own PMI too.
@@ -80,12 +103,16 @@ mod tests {
     use super::Activation::*;
     use super::*;
 
-    fn typed(options: Value, tasks: u32) -> Activation {
-        decide(&options, || options.clone(), tasks, false)
+    fn tasks(count: u32, are_open_mpi: bool) -> Tasks<impl FnOnce() -> bool> {
+        Tasks { count, start_flux: false, link_open_mpi_5: move || are_open_mpi }
     }
 
-    fn of_site(options: Value, tasks: u32) -> Activation {
-        decide(&options, || Value::Null, tasks, false)
+    fn typed(options: Value, count: u32) -> Activation {
+        decide(&options, || options.clone(), tasks(count, false))
+    }
+
+    fn of_site(options: Value, count: u32) -> Activation {
+        decide(&options, || Value::Null, tasks(count, false))
     }
 
     #[test]
@@ -120,21 +147,37 @@ mod tests {
     }
 
     #[test]
-    fn the_defaults_of_a_site_neither_ask_nor_opt_out() {
-        for pmi in ["cray-pals,simple", "simple", "off", "simple,pmix"] {
-            assert_eq!(
-                of_site(json!({ "pmi": pmi, "mpi": "spectrum", "pmix": {} }), 2),
-                Standby,
-                "{pmi}"
-            );
-        }
-        assert_eq!(of_site(json!({ "pmi": "simple,pmix" }), 1), Standby);
-        assert_eq!(of_site(json!({ BY_DEFAULT: "off" }), 2), Off);
+    fn the_options_of_the_watch_change_nothing() {
+        let options =
+            json!({ "pmix": { "stall-warning": "10m", "on-deadlock": "end", "stacks": 1 } });
+        assert_eq!([typed(options.clone(), 2), typed(options, 1)], [Standby, Off]);
     }
 
     #[test]
-    fn with_no_option_only_a_job_of_several_tasks_stands_by_and_flux_is_not_asked() {
-        let plain = |tasks, starts_flux| decide(&Value::Null, || panic!(), tasks, starts_flux);
+    fn the_defaults_of_a_site_neither_ask_nor_opt_out() {
+        for pmi in ["cray-pals,simple", "simple", "simple,pmix", "pmix"] {
+            let options = json!({ "pmi": pmi, "mpi": "mpich", "pmix": { "signals": "default" } });
+            assert_eq!(of_site(options, 2), Standby, "{pmi}");
+        }
+        assert_eq!(of_site(json!({ "pmi": "simple,pmix" }), 1), Standby);
+        assert_eq!(of_site(json!({ BY_DEFAULT: "off" }), 2), Off);
+        assert_eq!(of_site(json!({ "mpi": "spectrum" }), 2), Off);
+    }
+
+    #[test]
+    fn without_the_pmi_of_flux_only_open_mpi_stands_by() {
+        for options in [json!({ "pmi": "cray-pals" }), json!({ "pmi": "off" })] {
+            let of = |are_open_mpi| decide(&options, || Value::Null, tasks(2, are_open_mpi));
+            assert_eq!([of(true), of(false)], [Standby, Off]);
+        }
+    }
+
+    #[test]
+    fn with_no_option_only_a_job_of_several_tasks_stands_by_and_nothing_is_read() {
+        let plain = |count, start_flux| {
+            let tasks = Tasks { count, start_flux, link_open_mpi_5: || panic!() };
+            decide(&Value::Null, || panic!(), tasks)
+        };
         assert_eq!([plain(2, false), plain(1, false), plain(2, true)], [Standby, Off, Off]);
     }
 }

@@ -20,7 +20,7 @@ use crate::model::{
     Address, Command, Ending, Findings, IdSet, Layout, Level, LocalRank, Namespace, Proc, Rank,
     RankGroup, RankState,
 };
-use crate::node::add_findings;
+use crate::node::{Sampler, add_findings};
 
 thread_local! {
     static BYSTANDER: RefCell<Option<Bystander>> = const { RefCell::new(None) };
@@ -28,6 +28,7 @@ thread_local! {
 
 struct Bystander {
     shell: Shell,
+    may_trace: bool,
     /// Each task's process id, or how it has ended.
     tasks: BTreeMap<Rank, Result<i32, Ending>>,
     asked: Vec<Asked>,
@@ -48,8 +49,8 @@ fn with_bystander(body: impl FnOnce(&mut Bystander) -> Result<()>) {
     }
 }
 
-pub fn start(shell: Shell) {
-    BYSTANDER.set(Some(Bystander { shell, tasks: BTreeMap::new(), asked: Vec::new() }));
+pub fn start(shell: Shell, may_trace: bool) {
+    BYSTANDER.set(Some(Bystander { shell, may_trace, tasks: BTreeMap::new(), asked: Vec::new() }));
     with_bystander(|_| {
         shell.serve(service::TASKS, |request| with_bystander(|it| it.on_request(&request)))
     });
@@ -95,16 +96,14 @@ impl Bystander {
                 ..RankGroup::default()
             },
         });
-        let (ranks, helper) = (
-            local.collect(),
-            installed::command().context("the plugin's installation has no bin/flux-pmix"),
-        );
+        let helper = installed::command().context("the plugin's installation has no bin/flux-pmix");
+        let (ranks, sampler) = (local.collect(), Sampler { helper, may_trace: self.may_trace });
         let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
         let watcher = Watcher::while_readable(broker, &bell, || with_bystander(Self::answer))?;
         let ((sender, findings), to_ring) = (mpsc::channel(), bell.clone());
         let work = move || {
             let mut findings = Findings::default();
-            let _ = catch_panic(|| add_findings(&mut findings, command, ranks, helper));
+            let _ = catch_panic(|| add_findings(&mut findings, command, ranks, sampler));
             let _ = sender.send(findings).map(|()| to_ring.write(1));
         };
         without_signals(|| thread::Builder::new().spawn(work))??;

@@ -9,7 +9,7 @@ use nix::unistd::{SysconfVar, sysconf};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::activation::Activation;
+use super::activation::{self, Activation};
 use super::options::ShellOptions;
 use super::{exit_timeout, guest, neighbours, universe};
 use crate::flux::api::Shell;
@@ -83,7 +83,7 @@ pub fn node(
     let hosts: Vec<_> = allocation.nodes.iter().map(|(host, _)| host.clone()).collect();
     let cores: IdSet =
         shell.own_rank_info()?["resources"]["cores"].as_str().unwrap_or_default().parse()?;
-    let (options, refusal) = match given.pmix().and_then(|pmix| Options::parse(&pmix)) {
+    let (options, refusal) = match given.parsed() {
         Err(error) if !is_known_to_use_pmix => (Options::default(), Some(format!("{error:#}"))),
         options => (options?, None),
     };
@@ -121,6 +121,8 @@ pub fn node(
         runner: Runner::Host,
         universe_size,
         rules: Rules { exit_timeout: exit_timeout::of_job(shell)?, exit_on_error, ..plan.rules },
+        is_known_to_use_open_mpi_5: links_open_mpi || activation::names_open_mpi_5(&given.values),
+        host_defaults: neighbours::variables(&given.values, &variables, is_known_to_use_pmix),
         host_keys: neighbours::keys(broker, &map.layout),
         map: Arc::new(map),
         node: NodeIndex(info.rank),
@@ -135,7 +137,6 @@ pub fn node(
                 .unwrap_or(Affinity::Inherited),
         },
         oversubscribed,
-        host_defaults: neighbours::variables(&given.values, is_known_to_use_pmix),
     };
     if let [app] = &job.apps[..]
         && let Some(config) = multi_prog::config_file(&app.argv)

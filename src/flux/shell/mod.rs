@@ -71,8 +71,19 @@ fn init(shell: Shell) -> Result<()> {
     let info = shell.info()?;
     let options = ShellOptions::read(shell, &info)?;
     FOR_ALL_TASKS.set(neighbours::changes_for_all(shell, &options)?);
+    // A mistake of the site's fails only the jobs that use PMIx, and one of the user's any job.
+    if options.has_pmix_of_user() && options.activation != Activation::Off {
+        options.parsed()?;
+    }
     if options.activation == Activation::Off {
-        bystander::start(shell);
+        if info["rank"] == 0
+            && !options.starts_flux
+            && let Some(key) = options.users_idle_key()
+        {
+            let text = format!("pmix.{key} has no effect, as this job gets no PMIx");
+            output::log(Level::Warning, &text);
+        }
+        bystander::start(shell, options.may_trace());
         return Ok(());
     }
     setxid::save();

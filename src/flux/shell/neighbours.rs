@@ -7,9 +7,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::activation::{self, Activation};
-use super::options::{OF_INSTANCE, ShellOptions};
+use super::options::ShellOptions;
 use crate::flux::api::{Broker, Shell};
-use crate::model::{Layout, Options, Variables};
+use crate::model::{Layout, Variables};
 use crate::process::environment::{self, Changes};
 
 /// The keys that a broker reads when it starts.
@@ -25,38 +25,46 @@ pub fn keys(broker: Broker, layout: &Layout) -> Vec<(&'static CStr, String)> {
 
 /// What any task gets, whether or not its job is served.
 pub fn changes_for_all(shell: Shell, options: &ShellOptions) -> Result<Changes> {
-    let mut changes = Changes::default();
+    let mut changes = Changes { set: options.for_inner_jobs()?, unset: Vec::new() };
     if options.activation == Activation::Off {
         changes.unset = environment::of_outer_job(&Variables::deserialize(shell.environment()?)?);
-    }
-    if options.starts_flux && !options.values["pmix"].is_null() {
-        let pmix = options.pmix()?;
-        Options::parse(&pmix)?;
-        changes.set.push((OF_INSTANCE.to_owned(), pmix.to_string()));
     }
     Ok(changes)
 }
 
-/// `switches` has the options `mpi` and `pmi`.
-pub fn variables(switches: &Value, is_known_to_use_pmix: bool) -> Vec<(&'static str, String)> {
-    let also_pmi1 = activation::keeps_pmi1(switches);
-    let mut variables =
-        if also_pmi1 || is_known_to_use_pmix { for_pmi_clients(also_pmi1) } else { Vec::new() };
-    // If the job is an instance, etc/shell/lua.d/pmix.lua.in makes this the default of its jobs.
-    if let Some(mpi) = switches["mpi"].as_str() {
-        variables.push(("FLUX_PMIX_DEFAULT_MPI", mpi.to_owned()));
+/// The defaults that steer MPICH, Open MPI 4 and a nested broker to the PMI that they can use.
+/// `switches` has the options `mpi` and `pmi`, and `users` the job's variables.
+pub fn variables(
+    switches: &Value,
+    users: &Variables,
+    is_known_to_use_pmix: bool,
+) -> Vec<(&'static str, String)> {
+    match activation::keeps_pmi1(switches) {
+        true => beside_pmi1(users, is_known_to_use_pmix),
+        false if is_known_to_use_pmix => for_brokers(),
+        false => Vec::new(),
+    }
+}
+
+fn beside_pmi1(users: &Variables, is_known_to_use_pmix: bool) -> Vec<(&'static str, String)> {
+    let mut variables = Vec::new();
+    // An MPICH without PMIx aborts when it is offered both. This name would override its two older ones.
+    if !["MPICH_PMI_VERSION", "MPIR_PARAM_PMI_VERSION"].iter().any(|&name| users.contains_key(name))
+    {
+        variables.push(("MPIR_CVAR_PMI_VERSION", "1".into()));
+    }
+    // Open MPI 4 gives its own PMIx the priority 100 on seeing PMIX_NAMESPACE. With a higher one for
+    // Flux's PMI, it starts as it does without us. Open MPI 5 has no such parameter.
+    if !is_known_to_use_pmix {
+        variables.push(("OMPI_MCA_pmix_flux_priority", "101".into()));
     }
     variables
 }
 
-fn for_pmi_clients(also_pmi1: bool) -> Vec<(&'static str, String)> {
+/// A broker does not try PMIx by default, and would be an instance of one. Without our client plugin, it
+/// had better fail.
+fn for_brokers() -> Vec<(&'static str, String)> {
     const METHODS: &str = "FLUX_PMI_CLIENT_METHODS";
-    if also_pmi1 {
-        // An MPICH without PMIx aborts when it is offered both.
-        return vec![("MPIR_CVAR_PMI_VERSION", "1".into())];
-    }
-    // A broker does not try PMIx by default, and would be an instance of one. Without our client
-    // plugin, it had better fail.
     match super::installed::client_plugin_dir() {
         Some(dir) => vec![
             (METHODS, "config simple pmix libpmi2 libpmi single".into()),

@@ -56,7 +56,7 @@ impl TimeLimits {
             return;
         }
         *self = Self { unanswered: self.unanswered, print_at: Time::MAX, ..Self::new(cx) };
-        match left.filter(|&left| !is_later(left)) {
+        match left.filter(|&left| !is_later(left) && cx.spec.options.tracing) {
             Some(left) => {
                 let sample_at = cx.after(left - SAMPLING_LEAD.min(left / 3));
                 let last_moment = cx.after(left - PRINTING_LEAD.min(left / 10));

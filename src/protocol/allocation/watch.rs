@@ -51,7 +51,7 @@ impl Watch {
 
     fn rest(&mut self, cx: &Context) {
         let quiet_for = cx.spec.options.stall_warning;
-        self.is_running = quiet_for < Duration::MAX && !self.is_over;
+        self.is_running = quiet_for < Duration::MAX && cx.spec.options.tracing && !self.is_over;
         self.next =
             self.is_running.then(|| (cx.after(period(quiet_for)), Command::Signs { quiet_for }));
     }
