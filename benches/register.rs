@@ -40,7 +40,6 @@ impl Host for Alone {
     fn engage(&mut self, _: &JobSpec) -> Result<()> {
         Ok(())
     }
-    fn end_at_exit_timeout(&mut self, _: &JobSpec, _: Rank, _: Option<Ending>) {}
     fn release(&mut self) {}
     fn sign(&self, _: &[u8]) -> Result<String> {
         bail!("no spawn here")

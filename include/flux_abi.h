@@ -82,6 +82,8 @@ struct abi_match {
 /* Plugins */
 int flux_plugin_set_name (flux_plugin_t *, const char *name);
 int flux_plugin_add_handler (flux_plugin_t *, const char *topic, flux_plugin_f, void *);
+int flux_plugin_aux_set (flux_plugin_t *, const char *name, void *, flux_free_f);
+const char *flux_plugin_get_conf (flux_plugin_t *);
 flux_shell_t *flux_plugin_get_shell (flux_plugin_t *);
 flux_plugin_arg_t *flux_plugin_arg_create (void);
 void flux_plugin_arg_destroy (flux_plugin_arg_t *);

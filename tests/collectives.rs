@@ -117,7 +117,9 @@ fn a_fence_with_a_rank_beyond_the_job_is_refused() {
     let job = sim.start(job(1, IdSet::below(2), 1));
     let request = arrival(&fence(&job, Some(&IdSet::below(3))), "", None);
     sim.after(ms(0), job.leader(), asking(1, request));
-    assert_eq!(sim.next_effect().unwrap().1, Effect::Answer(1, Err(Refusal::BadParameter)));
+    assert!(
+        sim.run_for(ms(0)).contains(&(job.leader(), Effect::Answer(1, Err(Refusal::BadParameter))))
+    );
 }
 
 /// Rank 0 asks rank 1 for `key`, while that commits at the given times, and ends after 10 s.

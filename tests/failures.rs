@@ -210,9 +210,7 @@ fn an_oversized_message_is_refused() {
     let job = sim.start(job(1, IdSet::below(2), 1));
     let huge = Bytes::from(vec![0; wire::MAX_BYTES + 1]);
     sim.after(ms(0), job.leader(), Input::Received(huge));
-    let effect = sim.next_effect().unwrap().1;
-    assert!(
-        matches!(&effect, Effect::Log(Level::Error, text) if text.contains("limit of 1 GiB")),
-        "{effect:?}"
-    );
+    let effects = sim.run_for(ms(0));
+    let is_refusal = |effect: &Effect| matches!(effect, Effect::Log(Level::Error, text) if text.contains("limit of 1 GiB"));
+    assert!(effects.iter().any(|(_, effect)| is_refusal(effect)), "{effects:?}");
 }

@@ -32,12 +32,14 @@ fn a_job_that_never_connects_costs_one_message_for_each_node_however_it_ends() {
 }
 
 #[test]
-fn its_first_exit_starts_the_timer_of_the_host() {
+fn its_exit_timer_is_the_hosts_until_a_rank_connects() {
     let (mut sim, job) = start(0, 3);
     sim.after(ms(0), job.address(2), Input::Exited(job.proc(2), Ending::Code(0)));
-    let expiry = (job.leader(), Effect::ExitTimedOut(2, Some(Ending::Code(0))));
-    assert!(!sim.run_for(ms(29_900)).contains(&expiry));
-    assert_eq!(sim.run_for(ms(200)), [expiry]);
+    assert!(!sim.run_for(ms(60_000)).iter().any(|(_, effect)| matches!(effect, Effect::Fail(_))));
+    assert!(!sim.nodes[&job.leader()].runs_exit_timer());
+    sim.after(ms(0), job.address(1), Input::Serving(5, "libpmix.so".into()));
+    sim.run_for(ms(100));
+    assert!(sim.nodes[&job.leader()].runs_exit_timer());
 }
 
 /// Some nodes' ranks exit unconnected, at any time around the others' first connections.

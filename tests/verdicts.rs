@@ -82,7 +82,7 @@ fn a_node_of_another_version_fails_the_job_and_a_job_of_one_does_not() {
 }
 
 #[test]
-fn a_node_that_waits_finds_out_that_its_leader_is_of_another_version() {
+fn a_node_finds_out_that_its_leader_is_of_another_version() {
     let (mut sim, job) = three_ranks();
     sim.after(ms(0), job.address(1), asking(1, arrival(&fence(&job, None), "", None)));
     assert!(sim.run_for(ms(1000)).contains(&(job.address(1), Effect::Probe(job.leader()))));

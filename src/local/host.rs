@@ -13,8 +13,8 @@ use super::process;
 use super::ranks::Ranks;
 use crate::model::report::Report;
 use crate::model::{
-    Address, Child, Ending, Failure, JobId, JobMap, JobSpec, Level, Namespace, OutputOwner, Rank,
-    Stream, Ticket, Time,
+    Address, Child, Failure, JobId, JobMap, JobSpec, Level, Namespace, OutputOwner, Stream, Ticket,
+    Time,
 };
 use crate::node::{Host, RankLaunch};
 use crate::placement::{self, Candidate, Placement, Program};
@@ -128,9 +128,6 @@ impl Host for LocalHost {
     fn engage(&mut self, _: &JobSpec) -> Result<()> {
         Ok(())
     }
-
-    /// All jobs here are known to use PMIx, so the protocol ends them itself.
-    fn end_at_exit_timeout(&mut self, _: &JobSpec, _: Rank, _: Option<Ending>) {}
 
     fn release(&mut self) {
         self.released = true;

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use crate::model::report::Report;
 use crate::model::{
-    Address, Child, Ending, Failure, IdSet, JobId, JobSpec, Level, Namespace, OutputOwner, Rank,
-    Stream, Ticket, Time,
+    Address, Child, Failure, IdSet, JobId, JobSpec, Level, Namespace, OutputOwner, Rank, Stream,
+    Ticket, Time,
 };
 use crate::process::environment::Changes;
 
@@ -35,8 +35,6 @@ pub trait Host {
     fn fail(&mut self, failure: Failure);
     /// The host's job uses PMIx, so the host must stay until [`Self::release`].
     fn engage(&mut self, job: &JobSpec) -> Result<()>;
-    /// See `Effect::ExitTimedOut`.
-    fn end_at_exit_timeout(&mut self, job: &JobSpec, rank: Rank, ending: Option<Ending>);
     /// The node may now be stopped. Until then, other nodes may need it even if it has no ranks.
     fn release(&mut self);
 

@@ -186,6 +186,11 @@ impl Node {
         self.protocol.deadline()
     }
 
+    /// At the leader: whether the protocol hears of every rank's exit, and runs the job's exit timer.
+    pub fn runs_exit_timer(&self) -> bool {
+        self.protocol.runs_exit_timer()
+    }
+
     /// The input for a user's command, and the ticket with which [`Host::report`] will answer it.
     pub fn command(&mut self, command: Command, silent: IdSet) -> (Ticket, Input) {
         self.last_ticket += 1;
@@ -322,9 +327,6 @@ impl Node {
                 self.jobs
                     .attach_lifelines()
                     .unwrap_or_else(|error| host.log(Level::Warning, &format!("{error:#}")));
-            }
-            Effect::ExitTimedOut(rank, ending) => {
-                host.end_at_exit_timeout(self.job(), rank, ending)
             }
             Effect::Fail(failure) => host.fail(failure),
             Effect::Release => host.release(),

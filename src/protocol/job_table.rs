@@ -117,6 +117,11 @@ impl Protocol {
         self.jobs.values().filter_map(JobPart::deadline).chain(self.allocation.deadline()).min()
     }
 
+    /// At the leader of the host's job. If not, the job's exit timer is left to the host.
+    pub fn runs_exit_timer(&self) -> bool {
+        self.jobs.get(&self.first_job()).is_some_and(JobPart::runs_exit_timer)
+    }
+
     /// Whether the node holds nothing of any request, and no child.
     pub fn is_idle(&self) -> bool {
         self.jobs.len() == 1

@@ -47,6 +47,8 @@ static int json (char **out, const char *format, ...)
 }
 
 int flux_plugin_set_name (flux_plugin_t *p, const char *name) { return strcmp (name, "pmix") ? -1 : 0; }
+int flux_plugin_aux_set (flux_plugin_t *p, const char *name, void *value, flux_free_f f) { return 0; }
+const char *flux_plugin_get_conf (flux_plugin_t *p) { return NULL; }
 flux_shell_t *flux_plugin_get_shell (flux_plugin_t *p) { return opaque; }
 flux_t *flux_shell_get_flux (flux_shell_t *s) { return opaque; }
 flux_reactor_t *flux_get_reactor (flux_t *h) { return opaque; }

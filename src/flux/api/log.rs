@@ -1,8 +1,6 @@
 //! The shell's log, and the panic guard around every call from Flux. Text goes through a `%s`.
 
-use std::ffi::{CStr, c_char, c_int};
-
-use flux_pmix_libpmix::Handle;
+use std::ffi::c_int;
 
 use super::call::{NAME, c_text};
 use super::sys::*;
@@ -27,19 +25,6 @@ pub fn die(text: &str) {
     let (file, text) = (c"flux-pmix".as_ptr(), c_text(text));
     // SAFETY: all are C strings, and the format takes exactly one.
     unsafe { flux_shell_fatal(NAME.as_ptr(), file, 0, 0, 1, c"%s".as_ptr(), text.as_ptr()) }
-}
-
-/// The same in the name of one of Flux's own plugins. Flux before 0.84 takes no `wait_status`.
-pub fn die_as(plugin: &CStr, wait_status: c_int, code: u8, text: &str) {
-    type Raise = unsafe extern "C" fn(c_int, *const c_char, ...);
-    let (file, format, text) = (c"flux-pmix".as_ptr(), c"%s".as_ptr(), c_text(text));
-    // SAFETY: that is the function's type. All are C strings, and the format takes exactly one.
-    unsafe {
-        if let Ok(raise) = Handle::this().get::<Raise>(b"flux_shell_raise_exit_status\0") {
-            raise(wait_status, format, text.as_ptr());
-        }
-        flux_shell_fatal(plugin.as_ptr(), file, 0, 0, code.into(), format, text.as_ptr())
-    }
 }
 
 /// Runs the body of a callback. A panic fails the job with its message.

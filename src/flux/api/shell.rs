@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
 use super::broker::{Broker, Request};
-use super::call::{NAME, c_text, checked, take_json};
+use super::call::{NAME, c_text, checked, owned_text, take_json};
 use super::library;
 use super::log::catch_panic;
 use super::sys::*;
@@ -18,6 +18,13 @@ use super::task::Task;
 /// The shell that loaded us. It outlives our callbacks, and the pointer keeps this on its thread.
 #[derive(Clone, Copy)]
 pub struct Shell(*mut flux_shell_t);
+
+/// One load of the plugin.
+pub struct Load {
+    pub shell: Shell,
+    /// The `conf` that an rc file has given to `plugin.load`, or null.
+    pub configuration: Value,
+}
 
 /// The arguments of the callback that is running.
 pub struct Arguments(*mut flux_plugin_arg_t);
@@ -61,6 +68,14 @@ unsafe extern "C" fn on_topic(
     })
 }
 
+unsafe extern "C" fn on_unload(work: *mut c_void) {
+    catch_panic((), || {
+        // SAFETY: `register` made the pointer from this box, and the shell frees it once.
+        let (shell, handler) = *unsafe { Box::from_raw(work.cast::<(Shell, fn(Shell))>()) };
+        handler(shell)
+    })
+}
+
 unsafe extern "C" fn on_message(
     handle: *mut flux_t,
     _: *mut flux_msg_handler_t,
@@ -87,7 +102,8 @@ fn output_data(bytes: &[u8]) -> (Cow<'_, [u8]>, &'static CStr) {
 }
 
 impl Shell {
-    /// Names the plugin, and has the shell call `handler` for each of the topics.
+    /// Names the plugin, and has the shell call `handler` for each of the topics. It calls `unloaded`
+    /// when a plugin of the same name replaces this one, and at its own end, when it is no longer valid.
     ///
     /// # Safety
     /// `plugin` is one that the shell is loading.
@@ -95,15 +111,22 @@ impl Shell {
         plugin: *mut flux_plugin_t,
         topics: &[&'static CStr],
         handler: Handler,
-    ) -> Result<Self> {
+        unloaded: fn(Shell),
+    ) -> Result<Load> {
         library::find_in_process()?;
         // SAFETY: the caller's promise. The strings are static, and the argument is only handed back.
+        // The plugin lends its configuration as a C string or null.
         unsafe {
             checked!(flux_plugin_set_name(plugin, NAME.as_ptr()))?;
             for topic in topics.iter().map(|topic| topic.as_ptr()) {
                 checked!(flux_plugin_add_handler(plugin, topic, Some(on_topic), handler as _))?;
             }
-            checked!(flux_plugin_get_shell(plugin)).map(Self)
+            let shell = Self(checked!(flux_plugin_get_shell(plugin))?);
+            let work = Box::into_raw(Box::new((shell, unloaded))).cast();
+            checked!(flux_plugin_aux_set(plugin, ptr::null(), work, Some(on_unload)))?;
+            let configuration = owned_text(flux_plugin_get_conf(plugin));
+            let configuration = serde_json::from_str(configuration.as_deref().unwrap_or("null"))?;
+            Ok(Load { shell, configuration })
         }
     }
 

@@ -22,7 +22,7 @@ use crate::flux::output;
 use crate::machine::union;
 use crate::model::{
     Address, Affinity, Allocation, App, IdSet, JobId, JobMap, JobSpec, Layout, Level, Namespace,
-    NodeIndex, NodeSpec, Options, Overlay, Rules, Runner, UserCommands, Variables, hostlist,
+    NodeIndex, NodeSpec, Options, Overlay, Runner, UserCommands, Variables, hostlist,
 };
 use crate::process::cpus::own_cpus;
 use crate::process::shm_dir::ShmDir;
@@ -113,14 +113,13 @@ pub fn node(
     let tmpdir = tmpdir.unwrap_or_else(|| shm_dir.path().to_owned());
     variables
         .retain(|name, value| name != FLUXS_SETTING || job_tmpdir.as_os_str() != value.as_str());
-    let exit_on_error = shell.option(c"exit-on-error")?.as_i64().is_some_and(|on| on != 0);
     let job = JobSpec {
         apps,
         is_known_to_use_pmix,
         origin: plan.origin,
         runner: Runner::Host,
         universe_size,
-        rules: Rules { exit_timeout: exit_timeout::of_job(shell)?, exit_on_error, ..plan.rules },
+        rules: exit_timeout::rules(shell, plan.rules)?,
         is_known_to_use_open_mpi_5: links_open_mpi || activation::names_open_mpi_5(&given.values),
         host_defaults: neighbours::variables(&given.values, &variables, is_known_to_use_pmix),
         host_keys: neighbours::keys(broker, &map.layout),

@@ -5,11 +5,10 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::exit_timeout::Expiry;
 use super::forwarder::Forwarder;
-use super::{cut_off, guest, installed, spawned_ranks};
+use super::{cut_off, exception, guest, installed, spawned_ranks};
 use crate::flux::api::{Broker, KeptRequest, Shell};
 use crate::flux::formats::service::{MESSAGE, topic};
 use crate::flux::jobs::children::Children;
@@ -19,8 +18,8 @@ use crate::flux::mailbox::{self, Mail};
 use crate::flux::output;
 use crate::model::report::Report;
 use crate::model::{
-    Address, Child, Ending, Failure, JobId, JobSpec, Level, Namespace, NodeSpec, OutputOwner, Rank,
-    Stream, Ticket, Time,
+    Address, Child, Failure, JobId, JobSpec, Level, Namespace, NodeSpec, OutputOwner, Stream,
+    Ticket, Time,
 };
 use crate::node::{Host, RankLaunch};
 
@@ -44,7 +43,6 @@ pub struct FluxHost {
     pub holding: bool,
     /// Until the job is known to use PMIx, nothing of ours may end it.
     pub is_engaged: bool,
-    pub expiry: Option<Expiry>,
     failed: bool,
 }
 
@@ -67,7 +65,6 @@ impl FluxHost {
             discovery: Discovery::new(broker, job),
             holding: false,
             is_engaged: false,
-            expiry: None,
             failed: false,
         })
     }
@@ -82,28 +79,6 @@ impl FluxHost {
                 mailbox::post(Mail::JobSignal(signal as i32));
             }
         })
-    }
-
-    /// Holds the shell until the exception is posted, or the job might end first, with another status.
-    fn raise(&self, status: u8, note: &str) -> Result<()> {
-        let (shell, own_note) = (self.shell, note.to_owned());
-        self.broker.raise(self.job, "pmix", note, Some(status))?.then(None, move |answer| {
-            if let Err(error) = answer.get() {
-                log_unraised(&own_note, &error);
-            }
-            let_go(shell);
-        })?;
-        shell.hold()
-    }
-}
-
-fn log_unraised(note: &str, error: &anyhow::Error) {
-    output::log(Level::Error, &format!("{note} (and Flux would not end the job: {error:#})"));
-}
-
-fn let_go(shell: Shell) {
-    if let Err(error) = shell.let_go() {
-        output::log(Level::Error, &format!("{error:#}"));
     }
 }
 
@@ -134,22 +109,11 @@ impl Host for FluxHost {
         }
     }
 
-    fn fail(&mut self, Failure { status, note }: Failure) {
+    fn fail(&mut self, failure: Failure) {
         if !self.is_engaged {
-            return output::log(Level::Debug, &note);
-        }
-        if std::mem::replace(&mut self.failed, true) {
-            return;
-        }
-        // Flux shows an exception on the terminal, but not in an output file.
-        let goes_to_file = |output: Value| {
-            ["stdout", "stderr"].iter().any(|stream| output[stream]["path"].is_string())
-        };
-        if self.shell.option(c"output").is_ok_and(goes_to_file) {
-            output::log(Level::Error, &note);
-        }
-        if let Err(error) = self.raise(status, &note) {
-            log_unraised(&note, &error);
+            output::log(Level::Debug, &failure.note);
+        } else if !std::mem::replace(&mut self.failed, true) {
+            exception::end_job(self.shell, self.job, failure);
         }
     }
 
@@ -224,14 +188,10 @@ impl Host for FluxHost {
         Ok(())
     }
 
-    fn end_at_exit_timeout(&mut self, job: &JobSpec, rank: Rank, ending: Option<Ending>) {
-        self.expiry = Some(Expiry::new(job, rank, ending));
-    }
-
     fn release(&mut self) {
         output::do_without_leader();
         if std::mem::take(&mut self.holding) {
-            let_go(self.shell);
+            exception::let_go(self.shell);
         }
     }
 }

@@ -67,20 +67,24 @@ pub struct Plugin {
 /// Runs `body` if the plugin is running, and then reads the mailbox. An error or a panic fails the
 /// job, with its reason.
 pub fn with_plugin(body: impl FnOnce(&mut Plugin) -> Result<()>) {
-    let expiry = PLUGIN.with(|slot| {
+    PLUGIN.with(|slot| {
         // If the plugin is in use further up the stack, that call will read the mailbox.
-        let mut slot = slot.try_borrow_mut().ok()?;
-        let plugin = slot.as_mut()?;
+        let Ok(mut slot) = slot.try_borrow_mut() else { return };
+        let Some(plugin) = slot.as_mut() else { return };
         plugin.attempt(body);
         while let Some(mail) = mailbox::next() {
             plugin.attempt(|plugin| plugin.read(mail));
         }
         plugin.port_watcher.take_if(|_| plugin.node.unattended_port().is_none());
         plugin.set_timer();
-        plugin.host.expiry.take()
     });
-    // This runs our exit handler, which needs the plugin.
-    expiry.into_iter().for_each(|expiry| expiry.end_shell());
+}
+
+/// Whether the protocol, and not `exit_timer`, ends the job after a task's exit.
+pub fn runs_exit_timer() -> bool {
+    PLUGIN.with(|slot| {
+        slot.try_borrow().is_ok_and(|it| it.as_ref().is_some_and(|it| it.node.runs_exit_timer()))
+    })
 }
 
 pub fn start(
@@ -364,10 +368,8 @@ impl Plugin {
     }
 
     /// Flux tells the leader alone.
-    pub fn shell_lost(&mut self, arguments: &Value) -> Result<()> {
-        let node =
-            arguments["shell_rank"].as_u64().and_then(|index| index.try_into().ok()).map(NodeIndex);
-        let broker = node.and_then(|node| self.node.job().map.broker_of(node));
+    pub fn shell_lost(&mut self, node: NodeIndex) -> Result<()> {
+        let broker = self.node.job().map.broker_of(node);
         self.handle(Input::NodeLost(
             broker.context("Flux lost a shell that the job does not have")?,
         ));

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::model::{
-    Address, Answer, Child, Command, Ending, Failure, Findings, JobId, JobMap, JobSpec, Level,
-    LocalRank, Namespace, Notification, OutputOwner, Proc, Rank, Ticket,
+    Address, Answer, Child, Command, Failure, Findings, JobId, JobMap, JobSpec, Level, LocalRank,
+    Namespace, Notification, OutputOwner, Proc, Ticket,
 };
 
 #[derive(Debug, PartialEq)]
@@ -66,9 +66,6 @@ pub enum Effect {
     Probe(Address),
     /// The host's job uses PMIx, so other nodes may need this one until `Release`.
     Engage,
-    /// End a job that has never used PMIx as the host's own timer would have, which this rank's exit
-    /// started. It has no ending if its node was lost.
-    ExitTimedOut(Rank, Option<Ending>),
     /// End the host's job, and with it the allocation.
     Fail(Failure),
     /// No other node needs this one any more.

@@ -90,6 +90,10 @@ impl JobPart {
         self.health.ranks.any_running()
     }
 
+    pub fn runs_exit_timer(&self) -> bool {
+        self.cx.is_engaged && !self.health.has_unserved_ranks()
+    }
+
     pub fn has_child(&self, name: Namespace) -> bool {
         self.children.contains(name)
     }
@@ -119,6 +123,7 @@ impl JobPart {
         self.on_delivery(delivery);
         loop {
             self.health.ranks.set_has_children(&self.cx, !self.children.is_empty());
+            self.health.presence.probe_neighbours_once(&mut self.cx);
             if let Some(change) = self.cx.next_change() {
                 self.on_change(change);
             } else if let Some((ticket, client, request)) = self.remote.next_resumed_request() {
@@ -192,10 +197,14 @@ impl JobPart {
                 (cx.series, cx.library) = (series, Some(path));
                 health.on_serving(cx);
             }
-            Input::Launched(_) => self.lifecycle.on_launched(cx),
+            Input::Launched(_) => {
+                health.presence.on_launched();
+                self.lifecycle.on_launched(cx)
+            }
             Input::Forked(proc, pid) => health.ranks.forked(proc.rank, pid),
             Input::Connected(proc) => {
                 health.ranks.connected(cx, proc.rank);
+                health.presence.fail_without_leader(cx, &health.ranks);
                 self.hold.on_connected(cx, proc);
             }
             Input::Finalized(proc) => health.ranks.finalized(proc.rank),
@@ -220,7 +229,7 @@ impl JobPart {
                 self.remote.on_job_ended(cx, id, failure);
             }
             Input::Probed(node, version) => {
-                health.on_unreachable(cx, node);
+                health.presence.on_absent(cx, &health.ranks, node);
                 self.remote.on_unreachable_home(cx, node, version)
             }
             Input::NodeLost(broker) => health.on_node_lost(cx, broker),

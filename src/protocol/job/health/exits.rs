@@ -19,6 +19,8 @@ pub enum Cause {
     /// The PMIx program is gone, but the script that started it runs on.
     Dropped,
     NodeLost,
+    /// Its node has no plugin, so the rank may still run, but takes no part.
+    Unserved,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -39,6 +41,7 @@ impl Phase {
 impl RankExit {
     pub const DROPPED: Self = Self { cause: Cause::Dropped, phase: Phase::Unfinalized };
     pub const NODE_LOST: Self = Self { cause: Cause::NodeLost, phase: Phase::Unfinalized };
+    pub const UNSERVED: Self = Self { cause: Cause::Unserved, phase: Phase::BeforeInit };
 
     pub fn is_clean(&self) -> bool {
         self.cause == Cause::Ended(Ending::Code(0)) && !self.phase.is_unfinalized()
@@ -71,7 +74,7 @@ impl RankExit {
     pub fn ending(&self) -> Option<Ending> {
         match self.cause {
             Cause::Ended(ending) => Some(ending),
-            Cause::Dropped | Cause::NodeLost => None,
+            Cause::Dropped | Cause::NodeLost | Cause::Unserved => None,
         }
     }
 
@@ -79,7 +82,7 @@ impl RankExit {
     pub fn status(&self) -> u8 {
         match self.cause {
             Cause::Ended(ending) => ending.status().max(1),
-            Cause::Dropped | Cause::NodeLost => 1,
+            Cause::Dropped | Cause::NodeLost | Cause::Unserved => 1,
         }
     }
 }
@@ -90,6 +93,9 @@ impl fmt::Display for RankExit {
             Cause::Ended(ending) => write!(f, "{ending}")?,
             Cause::Dropped => f.write_str("closed its PMIx connection")?,
             Cause::NodeLost => return f.write_str("was lost with its shell or broker"),
+            Cause::Unserved => {
+                return f.write_str("has no PMIx server, as flux-pmix does not run there");
+            }
         }
         match &self.phase {
             Phase::BeforeInit => f.write_str(" before PMIx_Init"),

@@ -213,18 +213,38 @@ impl Leader {
         cx.tree_broken = true;
         self.wait_table.on_node_lost(cx, gather, broker);
         let all = cx.job.ranks_at(broker);
-        let running = all.without(&self.exits.ranks_where(|_| true));
+        let running = all.without(&self.exits.ranks_where(|exit| exit.cause != Cause::Unserved));
         self.record(cx, &RankExit::NODE_LOST, &running);
         if cx.job.fault_tolerant && all != running {
             // What the node's finished ranks had committed is gone with it.
             cx.announce(HealthMessage::RanksDead { ranks: all.without(&running), ending: None });
         }
-        let node = IdSet::one(broker.0);
-        self.on_progress(
-            cx,
-            Progress { without_ranks: node.clone(), ended: node, ..Progress::default() },
-        );
+        self.on_progress(cx, Progress::end_of(broker));
         self.plan_review(cx);
+    }
+
+    /// A node that has left is absent too, and has said so before.
+    pub fn on_node_absent(
+        &mut self,
+        cx: &mut Context,
+        gather: &mut Gather<NodeReports>,
+        broker: BrokerRank,
+    ) {
+        if !self.unended.contains(broker.0) {
+            return;
+        }
+        if !self.has_unserved_ranks() {
+            for other in self.unended.without(&[cx.me.node, broker.0].into_iter().collect()).iter()
+            {
+                cx.emit(Effect::Probe(cx.job.address_at(BrokerRank(other))));
+            }
+        }
+        self.exits.record(RankExit::UNSERVED, &cx.job.ranks_at(broker));
+        self.on_node_left(cx, gather, broker, Progress::end_of(broker));
+    }
+
+    pub fn has_unserved_ranks(&self) -> bool {
+        self.exits.iter().any(|(exit, _)| exit.cause == Cause::Unserved)
     }
 
     /// What has happened until now is looked at only now.
@@ -266,7 +286,9 @@ impl Leader {
     pub fn on_timers(&mut self, cx: &mut Context, gather: &mut Gather<NodeReports>) {
         while let Some(timer) = self.timers.pop_due(cx.now) {
             match timer {
-                Timer::Review | Timer::UnfinalizedGrace if !cx.is_engaged => {}
+                // Until then, the exit timer is the host's.
+                Timer::Review | Timer::UnfinalizedGrace | Timer::ExitTimeout(_)
+                    if !cx.is_engaged => {}
                 Timer::Review if self.wait_table.is_gathering() || self.unended.is_empty() => {}
                 Timer::Review if self.wait_table.is_current() => self.review(cx),
                 Timer::Review => self.wait_table.gather(cx, gather),
@@ -366,9 +388,6 @@ impl Leader {
             && !self.with_ranks.is_empty()
             && cx.termination().is_none()
         {
-            if !cx.is_engaged {
-                return cx.emit(Effect::ExitTimedOut(rank, exit.ending()));
-            }
             let what = format!("{exit}, and other ranks ran on until the exit-timeout had expired");
             self.on_failure(cx, blame(cx, rank, exit.status(), what));
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::exits::RankExits;
-use crate::model::{Ending, Failure, IdSet, Kind, Namespace, Rank, Stage};
+use crate::model::{BrokerRank, Ending, Failure, IdSet, Kind, Namespace, Rank, Stage};
 use crate::protocol::engine::wire::{Message, messages};
 use crate::protocol::engine::{Ask, Gatherable, Partial};
 use crate::protocol::job::collective::Key;
@@ -20,7 +20,7 @@ messages! {
         3 => AskWaits { ask: Ask },
         4 => Waits { partial: Partial<NodeReports> },
 
-        /// To the leader, as are the next seven: these ranks have failed, beginning with `first`.
+        /// To the leader, as are those that follow: these ranks have failed, beginning with `first`.
         5 => RanksFailed { exits: RankExits, first: Rank },
         /// A rank that had dropped its connection has made a new one.
         6 => Reconnected { rank: Rank },
@@ -35,8 +35,10 @@ messages! {
         15 => Woke {},
         /// The sender's last `Progress`. It knows of no use of PMIx, and so does not stay.
         16 => Left { progress: Progress },
+        /// This node has no plugin that runs.
+        18 => NodeAbsent { broker: BrokerRank },
 
-        /// From the leader to all, as are the rest: each collective has this member that is gone.
+        /// From the leader to all, as are those that follow: each collective has this member that is gone.
         10 => MembersGone { members: Vec<(Key, Rank)> },
         /// This rank left without finalizing a second ago. Any node still in use says `RankNeeded`.
         11 => WhoIsConnected { gone: Rank },
@@ -46,6 +48,9 @@ messages! {
         13 => LetAbort {},
         /// The job uses PMIx.
         17 => Engage { tree_broken: bool },
+
+        /// Down the tree: the job's first node has no plugin that runs.
+        19 => LeaderAbsent {},
     }
 }
 
@@ -63,6 +68,11 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// For a node from which no more will come.
+    pub fn end_of(BrokerRank(broker): BrokerRank) -> Self {
+        Self { without_ranks: IdSet::one(broker), ended: IdSet::one(broker), ..Self::default() }
+    }
+
     pub fn merge(&mut self, other: &Self) {
         self.exits.merge(&other.exits);
         self.without_ranks.insert_all(&other.without_ranks);
@@ -163,5 +173,7 @@ pub fn samples(ask: Ask) -> Vec<HealthMessage> {
         HealthMessage::Woke {},
         HealthMessage::Left { progress: Progress::default() },
         HealthMessage::Engage { tree_broken: true },
+        HealthMessage::NodeAbsent { broker: BrokerRank(2) },
+        HealthMessage::LeaderAbsent {},
     ]
 }

@@ -8,6 +8,7 @@
 //!   `MembersGone` or `WhoIsConnected` whether the job can do without the rank, and ends the job on
 //!   the first `RankNeeded`. A fault-tolerant job gets `RanksDead` instead.
 //! - A job that may never use PMIx does none of that until it does; see `standby`.
+//! - Nodes that have no plugin are found as `presence` says.
 
 mod departures;
 mod exits;
@@ -15,6 +16,7 @@ mod leader;
 mod local_ranks;
 mod local_waits;
 mod messages;
+mod presence;
 mod stall_warning;
 mod standby;
 mod uplink;
@@ -24,8 +26,8 @@ use std::time::Duration;
 
 use super::collective::Collectives;
 use crate::model::{
-    Address, BrokerRank, Ending, Endpoint, Failure, IdSet, LocalRank, Namespace, Notification,
-    Proc, Time, Wait,
+    BrokerRank, Ending, Endpoint, Failure, IdSet, LocalRank, Namespace, Notification, Proc, Time,
+    Wait,
 };
 use crate::protocol::engine::deadlines::earliest;
 use crate::protocol::engine::{Change, Context, Effect, Gather};
@@ -36,6 +38,7 @@ pub use messages::HealthMessage;
 use messages::NodeReports;
 #[cfg(test)]
 pub use messages::samples;
+use presence::Presence;
 use uplink::Uplink;
 
 /// Flux kills the ranks 5 s after it has asked them to end.
@@ -43,6 +46,7 @@ pub const TERMINATION_GRACE: Duration = Duration::from_secs(7);
 
 pub struct Health {
     pub ranks: LocalRanks,
+    pub presence: Presence,
     waits: LocalWaits,
     uplink: Uplink,
     gather: Gather<NodeReports>,
@@ -54,6 +58,7 @@ impl Health {
     pub fn new(cx: &Context) -> Self {
         Self {
             ranks: LocalRanks::new(cx),
+            presence: Presence::default(),
             waits: LocalWaits::default(),
             uplink: Uplink::new(cx),
             gather: Gather::default(),
@@ -92,6 +97,11 @@ impl Health {
         self.leader.as_ref().is_some_and(Leader::has_failed_rank)
     }
 
+    /// At the leader: whether any rank runs on a node that has no plugin.
+    pub fn has_unserved_ranks(&self) -> bool {
+        self.leader.as_ref().is_some_and(Leader::has_unserved_ranks)
+    }
+
     pub fn local_ranks(&self, cx: &Context, now: Time) -> Vec<LocalRank> {
         let mut ranks = self.ranks.states(cx);
         ranks.iter_mut().for_each(|rank| self.waits.describe(cx, now, rank));
@@ -104,10 +114,6 @@ impl Health {
 
     pub fn on_serving(&mut self, cx: &mut Context) {
         self.uplink.standby.on_serving(cx);
-    }
-
-    pub fn on_unreachable(&self, cx: &mut Context, node: Address) {
-        self.uplink.standby.on_unreachable(cx, node);
     }
 
     pub fn watch_waits(&mut self, cx: &Context) {
@@ -165,6 +171,10 @@ impl Health {
             (Left { progress }, Some(leader)) => {
                 leader.on_node_left(cx, &mut self.gather, from.broker(), progress)
             }
+            (NodeAbsent { broker }, Some(leader)) => {
+                leader.on_node_absent(cx, &mut self.gather, broker)
+            }
+            (LeaderAbsent {}, _) => self.presence.on_leader_absent(cx, &self.ranks),
             (Engage { tree_broken }, _) => self.uplink.standby.on_engage(cx, tree_broken),
             (Terminating { cause }, _) => note_termination(cx, cause),
             (Reconnected { rank }, Some(leader)) => leader.on_reconnected(rank),
@@ -177,6 +187,7 @@ impl Health {
                 | Abort { .. }
                 | RankNeeded { .. }
                 | Left { .. }
+                | NodeAbsent { .. }
                 | Fail { .. },
                 None,
             ) => {}

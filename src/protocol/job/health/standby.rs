@@ -10,7 +10,7 @@
 use std::time::Duration;
 
 use super::messages::{HealthMessage, Progress};
-use crate::model::{Address, BrokerRank, Failure, IdSet, Time};
+use crate::model::{BrokerRank, IdSet, Time};
 use crate::protocol::engine::{Context, Effect};
 
 /// How long the leader gets to answer `Woke`, before the node finds out whether it is still there.
@@ -20,7 +20,6 @@ const LEADER_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Standby {
     /// The host is about to end, and it is too late to hold it.
     has_left: bool,
-    awaits_leader: bool,
     probe_at: Option<Time>,
 }
 
@@ -37,13 +36,13 @@ impl Standby {
         if cx.is_leader() && !cx.is_engaged {
             cx.tell_leader(HealthMessage::Woke {});
         } else if self.engage(cx) {
-            (self.awaits_leader, self.probe_at) = (true, Some(cx.after(LEADER_PATIENCE)));
+            self.probe_at = Some(cx.after(LEADER_PATIENCE));
             cx.tell_leader(HealthMessage::Woke {});
         }
     }
 
     pub fn on_engage(&mut self, cx: &mut Context, tree_broken: bool) {
-        (self.awaits_leader, self.probe_at) = (false, None);
+        self.probe_at = None;
         cx.tree_broken |= tree_broken;
         self.engage(cx);
     }
@@ -56,16 +55,6 @@ impl Standby {
             cx.emit(Effect::Engage);
         }
         is_news
-    }
-
-    pub fn on_unreachable(&self, cx: &mut Context, node: Address) {
-        if self.awaits_leader && node == cx.job.leader() {
-            let (here, first) = (cx.spec.host(), cx.job.host_at(node.broker()));
-            cx.fail(Failure::new(format!(
-                "a rank on {here} uses PMIx, but the job's first node, {first}, has ended or does not \
-                 run flux-pmix"
-            )));
-        }
     }
 
     pub fn on_timers(&mut self, cx: &mut Context) {

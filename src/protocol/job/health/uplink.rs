@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::messages::{HealthMessage, Progress};
 use super::standby::Standby;
 use crate::model::{Endpoint, Time};
-use crate::protocol::engine::{Context, Effect, Neighbours};
+use crate::protocol::engine::{Context, Neighbours};
 
 /// How long a node collects progress from its branch before it passes that on.
 const BATCH: Duration = Duration::from_millis(50);
@@ -23,7 +23,6 @@ pub struct Uplink {
     send_at: Option<Time>,
     /// Whether `WaitsChanged` has gone up since the last gather came by.
     waits_announced: bool,
-    parent_probed: bool,
 }
 
 impl Uplink {
@@ -41,7 +40,6 @@ impl Uplink {
             unsent: Progress::default(),
             send_at: None,
             waits_announced: false,
-            parent_probed: false,
         }
     }
 
@@ -66,10 +64,6 @@ impl Uplink {
     pub fn announce_waits(&mut self, cx: &mut Context) {
         if !std::mem::replace(&mut self.waits_announced, true) {
             cx.send(self.parent, HealthMessage::WaitsChanged {});
-        }
-        // A parent of an older version refuses our messages without telling us, so we ask it once.
-        if self.parent != cx.me && !std::mem::replace(&mut self.parent_probed, true) {
-            cx.emit(Effect::Probe(self.parent.address()));
         }
     }
 
