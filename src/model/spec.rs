@@ -66,6 +66,10 @@ pub struct JobSpec {
     pub is_known_to_use_pmix: bool,
     /// If not, the user's settings for Open MPI 4 may be meant.
     pub is_known_to_use_open_mpi_5: bool,
+    /// Whether `-o pmi=off` would make each rank a job of its own, as it does for `flux run`.
+    pub may_be_independent_tasks: bool,
+    /// Whether to say so if the ranks' arguments differ, as nobody has asked for one MPI job.
+    pub compares_arguments: bool,
     pub universe_size: u32,
     pub options: Options,
     pub rules: Rules,
@@ -108,6 +112,9 @@ pub struct Rules {
     pub exit_timeout: Option<ExitTimeout>,
     /// Flux's `exit-on-error`: the first rank to exit ends the job, if it has failed.
     pub exit_on_error: bool,
+    /// The user or the site has given `exit-timeout`. When a rank dies, the others then run on until that
+    /// expires, or until they wait for the dead one.
+    pub spares_survivors: bool,
     /// As under mpirun, any rank that fails ends the job.
     pub ends_on_any_failure: bool,
     /// mpirun's `error-nonzero-status=false`: to exit with a code is no such failure.
@@ -149,6 +156,8 @@ impl JobSpec {
             runner: Runner::Host,
             is_known_to_use_pmix: true,
             is_known_to_use_open_mpi_5: true,
+            may_be_independent_tasks: false,
+            compares_arguments: false,
             options: Options::default(),
             rules: Rules::default(),
             variables: Variables::new(),
@@ -173,6 +182,8 @@ impl JobSpec {
             origin: Some(origin),
             runner: Runner::Node,
             is_known_to_use_pmix: true,
+            may_be_independent_tasks: false,
+            compares_arguments: false,
             options: self.options.for_child(),
             rules: self.rules.for_child(),
             tmpdir: self.tmpdir.join(&directory),

@@ -114,6 +114,9 @@ pub fn node(
     variables
         .retain(|name, value| name != FLUXS_SETTING || job_tmpdir.as_os_str() != value.as_str());
     let job = JobSpec {
+        may_be_independent_tasks: given.values["pmix-plan"].is_null(),
+        // The programs of `flux multi-prog` differ on purpose.
+        compares_arguments: given.activation == Activation::Standby && apps.len() == 1,
         apps,
         is_known_to_use_pmix,
         origin: plan.origin,

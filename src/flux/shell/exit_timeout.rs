@@ -46,5 +46,7 @@ pub fn rules(shell: Shell, planned: Rules) -> Result<Rules> {
             .map(ExitTimeout::AfterAnyRank),
     };
     let exit_on_error = shell.option(c"exit-on-error")?.as_i64().is_some_and(|on| on != 0);
-    Ok(Rules { exit_timeout, exit_on_error, ..planned })
+    // mpiexec gives `none` only to have its own rules alone.
+    let spares_survivors = !(value.is_null() || value == LIFTED || planned.ends_on_any_failure);
+    Ok(Rules { exit_timeout, exit_on_error, spares_survivors, ..planned })
 }

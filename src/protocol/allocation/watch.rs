@@ -103,6 +103,12 @@ impl Watch {
                     cx.notify(Notice::End(Failure::new(
                         "the job is in a deadlock, and pmix.on-deadlock is end",
                     )));
+                } else if cx.spec.rules.spares_survivors
+                    && job.activities.iter().any(|row| row.doing == Doing::Ended)
+                {
+                    cx.notify(Notice::End(Failure::new(
+                        "the remaining ranks wait for one that has ended",
+                    )));
                 } else {
                     text += "  The job is left running; pmix.on-deadlock=end would end it.";
                 }

@@ -46,6 +46,7 @@ pub struct Leader {
     /// Whether any rank's process has ended, and whether one has started the exit timer.
     has_exit: bool,
     has_exit_timer: bool,
+    has_told_of_survivors: bool,
     pub timers: Deadlines<Timer>,
 }
 
@@ -89,6 +90,7 @@ impl Leader {
             verdict: Verdict::None,
             has_exit: false,
             has_exit_timer: false,
+            has_told_of_survivors: false,
             timers: Deadlines::default(),
         }
     }
@@ -373,10 +375,21 @@ impl Leader {
     }
 
     fn end_unfinalized_grace(&mut self, cx: &mut Context) {
-        if let Some(gone) = self.unfinalized.take()
-            && self.exits.of(gone).is_some()
-        {
-            cx.announce(HealthMessage::WhoIsConnected { gone });
+        match self.unfinalized.take().and_then(|gone| Some((gone, self.exits.of(gone)?))) {
+            Some((gone, _)) if !cx.spec.rules.spares_survivors => {
+                cx.announce(HealthMessage::WhoIsConnected { gone })
+            }
+            Some((gone, exit))
+                if self.verdict == Verdict::None && !cx.over && cx.termination().is_none() =>
+            {
+                if !std::mem::replace(&mut self.has_told_of_survivors, true) {
+                    let what = format!(
+                        "{exit}; as exit-timeout is set, the others run on until they wait for it"
+                    );
+                    cx.log(Level::Warning, blame(cx, gone, 1, what).note);
+                }
+            }
+            Some(_) | None => {}
         }
         if let Some((rank, since)) = self.next_unfinalized.take() {
             self.start_unfinalized_grace(rank, since);
@@ -388,7 +401,10 @@ impl Leader {
             && !self.with_ranks.is_empty()
             && cx.termination().is_none()
         {
-            let what = format!("{exit}, and other ranks ran on until the exit-timeout had expired");
+            let what = format!(
+                "{exit}, and other ranks ran on until the exit-timeout had expired{}",
+                advice_on(cx, exit)
+            );
             self.on_failure(cx, blame(cx, rank, exit.status(), what));
         }
     }
@@ -489,7 +505,7 @@ impl Leader {
                     count => format!("; {count} ranks were waiting for it"),
                 };
                 let status = if exit.is_failure() { exit.status() } else { aborted_with.max(1) };
-                (rank, status, format!("{exit}{others}"))
+                (rank, status, format!("{exit}{others}{}", advice_on(cx, exit)))
             }
         };
         // A rank that has died of the host's signal is not to blame, however late that was.
@@ -522,6 +538,15 @@ fn go_on_without(cx: &mut Context, exit: &RankExit, ranks: IdSet) {
         cx.log(Level::Warning, text);
     }
     cx.announce(HealthMessage::RanksDead { ranks, ending: exit.ending() });
+}
+
+/// A task that leaves with 0 outside PMIx is often no rank at all, but one of several independent programs.
+fn advice_on(cx: &Context, exit: &RankExit) -> &'static str {
+    if exit.is_clean() && cx.spec.may_be_independent_tasks {
+        "; if the tasks are independent, give -o pmi=off"
+    } else {
+        ""
+    }
 }
 
 fn blame(cx: &Context, rank: Rank, status: u8, what: impl Display) -> Failure {
