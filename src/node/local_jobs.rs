@@ -12,7 +12,7 @@ use crate::model::{IdSet, JobSpec, Namespace, Proc, Rank, Spawn};
 use crate::pmix::Server;
 use crate::process::cpus::cpus_of;
 use crate::process::lifeline::Lifeline;
-use crate::process::{environment, spawned};
+use crate::process::{environment, limits, spawned};
 
 #[derive(Default)]
 pub struct LocalJobs {
@@ -47,6 +47,7 @@ impl LocalJobs {
             lifelines: Vec::new(),
         };
         self.jobs.insert(job.spec.map.name, job);
+        limits::make_room_for(self.jobs.values().map(|job| job.spec.local_ranks().len()).sum());
     }
 
     pub fn spec(&self, name: Namespace) -> Option<&JobSpec> {

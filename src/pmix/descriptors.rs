@@ -22,7 +22,7 @@ fn shortage(error: Errno) -> String {
     match (error, getrlimit(Resource::RLIMIT_NOFILE)) {
         (Errno::EMFILE, Ok((limit, _))) => {
             format!(
-                "out of file descriptors; raise the limit of {limit} (ulimit -n), or run fewer ranks on a node"
+                "out of file descriptors; raise the limit of {limit} (ulimit -Hn), or run fewer ranks on a node"
             )
         }
         _ => error.desc().to_owned(),

@@ -17,6 +17,7 @@ use nix::unistd::gethostname;
 use super::descriptors::failure_to_accept;
 use super::{components, keys, sockets};
 use crate::model::{JobSpec, Proc};
+use crate::process::limits::without_file_size_limit;
 
 /// Clients ask only whether their server is older than this, and none of ours is.
 const VERSION: &str = "4.2.0";
@@ -49,7 +50,9 @@ impl Port {
         let rendezvous_file = first_job.tmpdir.join(name);
         if first_job.is_known_to_use_pmix {
             // A directory that takes no file is reported as such.
-            let _ = fs::write(&rendezvous_file, format!("{uri}\n{VERSION}\n{pid}\n"));
+            let _ = without_file_size_limit(|| {
+                fs::write(&rendezvous_file, format!("{uri}\n{VERSION}\n{pid}\n"))
+            });
         }
         Ok(Self { listener, uri, rendezvous_file })
     }

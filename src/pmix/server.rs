@@ -28,6 +28,7 @@ use crate::model::{
     Address, Committed, IdSet, Input, JobMap, JobSpec, Level, Namespace, NodeSpec, Notification,
     Proc, Rank, Wait,
 };
+use crate::process::limits::without_file_size_limit;
 
 /// See `Quirk::FinalizeHangs`.
 const STOP_DEADLINE: Duration = Duration::from_millis(1500);
@@ -68,7 +69,7 @@ impl Server {
             })
             .ok();
         let _ = std::fs::remove_file(&port.rendezvous_file);
-        init(library, job, topology.as_ref())?;
+        without_file_size_limit(|| init(library, job, topology.as_ref()))?;
         if job.is_leader() {
             for (name, value) in components::corrections(&job.variables) {
                 let text = format!(

@@ -5,6 +5,7 @@ pub mod cpus;
 pub mod environment;
 pub mod frames;
 pub mod lifeline;
+pub mod limits;
 pub mod node_lock;
 pub mod output;
 pub mod output_writer;

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
+use super::limits::without_file_size_limit;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Preload {
     /// On the launcher's node.
@@ -56,7 +58,7 @@ impl Preload {
 
     /// Where nodes share a file system, the file is there already, or another node may be faster.
     pub fn install(&self, mut content: impl Read) -> Result<()> {
-        let mut install = || {
+        let install = || {
             if !self.target.exists() {
                 let dir = self.target.parent().context("it has no directory")?;
                 fs::create_dir_all(dir)?;
@@ -78,7 +80,8 @@ impl Preload {
             );
             Ok(())
         };
-        install().with_context(|| format!("cannot preload {}", self.target.display()))
+        without_file_size_limit(install)
+            .with_context(|| format!("cannot preload {}", self.target.display()))
     }
 }
 

@@ -9,6 +9,8 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
 
+use super::limits::without_file_size_limit;
+
 /// Waits for a line from the owner. End of input instead means that the owner died.
 const JANITOR: &str = r#"read -r _ || rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }"#;
 
@@ -55,7 +57,7 @@ impl ScratchDir {
 
 /// A full file system may still take a new directory, and libraries fail obscurely in it.
 pub fn check_space(dir: &Path) -> Result<()> {
-    let written = tempfile::tempfile_in(dir).and_then(|mut file| file.write_all(b"x"));
+    let written = without_file_size_limit(|| tempfile::tempfile_in(dir)?.write_all(b"x"));
     written.with_context(|| format!("cannot write to the temporary directory {}", dir.display()))
 }
 

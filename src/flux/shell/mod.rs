@@ -30,7 +30,7 @@ use super::api::{self, Arguments, Load, Plugin, Shell};
 use super::output;
 use crate::model::{Level, NodeIndex};
 use crate::process::environment::Changes;
-use crate::process::setxid;
+use crate::process::{limits, setxid};
 use activation::Activation;
 use options::ShellOptions;
 use plugin::with_plugin;
@@ -115,6 +115,7 @@ fn serve(shell: Shell, info: &Value, options: &ShellOptions) -> Result<bool> {
         options.parsed()?;
     }
     setxid::save();
+    limits::make_room_for(0);
     let mut must_succeed = options.activation == Activation::Asked;
     let mut plan = launch_plan::follow(shell)?;
     let forwarding = plan.forwarding.take();
@@ -151,6 +152,7 @@ fn on_topic(shell: Shell, topic: &CStr, arguments: &Arguments) -> Result<()> {
         b"task.exec" => {
             setxid::restore();
             plugin::before_exec()?;
+            limits::restore_for_rank();
         }
         b"shell.resource-update" => with_plugin(plugin::Plugin::follow_time_limit),
         b"task.fork" => {

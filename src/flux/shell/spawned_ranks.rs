@@ -11,7 +11,7 @@ use crate::machine::binding::cpu_set;
 use crate::model::{Ending, IdSet, Input, Proc, Stream, Variables};
 use crate::node::RankLaunch;
 use crate::process::redirection::{Redirection, Taken};
-use crate::process::setxid;
+use crate::process::{limits, setxid};
 
 /// The shell stays for as long as the process does.
 pub fn start(shell: Shell, forwarder: Option<&Forwarder>, launch: RankLaunch) -> Result<i32> {
@@ -28,6 +28,7 @@ pub fn start(shell: Shell, forwarder: Option<&Forwarder>, launch: RankLaunch) ->
             eprintln!("pmix: {error:#}");
         }
         setxid::restore();
+        limits::restore_for_rank();
         if let Some(cpus) = &cpus {
             // These are among the shell's own CPUs, so it cannot fail.
             let _ = nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), cpus);
