@@ -98,8 +98,8 @@ const TABLE: &[Row] = &[
         quirk: Quirk::KeepsTimerAfterUpcall,
         versions: ALL,
         upstream: "pmix_server_connect, and 4.2's pmix_server_grpconstruct",
-        fault: "arms a timer for each rank, and lets it run while the host has the collective",
-        remedy: "the timer is armed once, and stopped at the upcall",
+        fault: "arms a timer for each rank, and lets it run while the host or a late rank completes the collective",
+        remedy: "the timer is armed once, waits for queued requests, and is stopped at the upcall",
     },
     Row {
         quirk: Quirk::CrashesAtTimeOutOfGroup,

@@ -147,6 +147,11 @@ impl Connection {
         }
     }
 
+    /// A wait that has failed stays until its reply has been given the error.
+    pub fn forget_waits(&mut self) {
+        self.waits.retain(|_, wait| wait.failure.is_some());
+    }
+
     pub fn collective(&self) -> Option<&Kind> {
         self.waits.values().find_map(|wait| Some(&wait.awaited.as_ref()?.collective()?.kind))
     }

@@ -14,8 +14,8 @@ use crate::pmix::library::Library;
 
 /// What a job goes without when the hook does not observe.
 const LOST_WITH_OBSERVING: &str = "a wait is reported or ended only once all of a node's ranks are \
-    in it, a rank must not reconnect during a collective that needs it, and fault tolerance is \
-    unreliable";
+    in it, a fence that fails ends the job, a rank must not reconnect during a collective that needs \
+    it, and fault tolerance is unreliable";
 
 struct Hook {
     observer: Observer,

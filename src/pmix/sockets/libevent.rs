@@ -24,6 +24,7 @@ unsafe impl Send for Callback {}
 
 functions!(pub Libevent {
     fn event_assign(*mut c_void, *mut c_void, c_int, c_short, Function, *mut c_void) -> c_int;
+    fn event_add(*mut c_void, *const libc::timeval) -> c_int;
     fn event_del(*mut c_void) -> c_int;
     fn event_active(*mut c_void, c_int, c_short);
 });
@@ -62,6 +63,14 @@ impl Event {
         if let Some(libevent) = LIBEVENT.get() {
             // SAFETY: the event is valid, as the type says, and may be deleted any number of times.
             unsafe { (libevent.event_del)(self.0) };
+        }
+    }
+
+    /// Has a timer that has just expired do so again, after all that libevent has queued.
+    pub fn postpone(&self) {
+        if let Some(libevent) = LIBEVENT.get() {
+            // SAFETY: the event is valid, as the type says, and the delay is copied.
+            unsafe { (libevent.event_add)(self.0, &libc::timeval { tv_sec: 0, tv_usec: 1 }) };
         }
     }
 

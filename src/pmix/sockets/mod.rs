@@ -94,9 +94,9 @@ impl FenceWithHost {
         Self(members)
     }
 
-    /// The host is about to fail it.
-    pub fn fail(&self, status: i32) {
-        with_observer(|observer| observer.fence_failed(&self.0, true, status));
+    /// The host is about to fail it. Returns false if some local ranks would get success instead.
+    pub fn fail(&self, status: i32) -> bool {
+        with_observer(|observer| observer.fence_failed(&self.0, true, status))
     }
 }
 

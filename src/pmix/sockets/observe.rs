@@ -71,10 +71,6 @@ impl Observer {
         self.connections.contains_key(&descriptor)
     }
 
-    fn observed(&mut self, descriptor: RawFd) -> Option<&mut Connection> {
-        if self.observing { self.connections.get_mut(&descriptor) } else { None }
-    }
-
     pub fn accepted(&mut self, descriptor: RawFd) {
         self.connections.insert(descriptor, Connection::default());
     }
@@ -82,6 +78,10 @@ impl Observer {
     pub fn greeted(&mut self, descriptor: RawFd, bytes: &mut [u8]) {
         if let Some(connection) = self.connections.get_mut(&descriptor) {
             connection.greeted(bytes);
+            // The PMIx 3 within Open MPI 4 packs its requests in another way, which is no cause for alarm.
+            if connection.version.is_some_and(|(major, ..)| major < 4) {
+                self.stop_observing();
+            }
         }
     }
 
@@ -97,18 +97,24 @@ impl Observer {
     }
 
     pub fn received(&mut self, descriptor: RawFd, bytes: &[u8]) -> Received {
-        let Some(connection) = self.observed(descriptor) else {
-            return Received { may_get_no_reply: self.knows(descriptor), ..Received::default() };
+        let Some(connection) = self.connections.get_mut(&descriptor) else {
+            return Received::default();
         };
         let received = connection.received(bytes).unwrap_or_default();
+        if !self.observing {
+            // Requests are still traced, which keeps libpmix's timers from answering a second time.
+            connection.forget_waits();
+            return received;
+        }
         let waiter = connection.proc.filter(|_| received.begins_wait);
         let job = waiter.map(|proc| proc.job).filter(|&job| self.announced.insert(job));
         self.actions.extend(job.map(Action::ReportWaiting));
         received
     }
 
-    /// libpmix's own timer has expired, which this request of a rank's had started.
-    pub fn timed_out(&mut self, proc: Proc, tag: u32) {
+    /// libpmix's own timer has expired, which this request of a rank's had started. Returns whether all
+    /// who wait would get the error.
+    pub fn timed_out(&mut self, proc: Proc, tag: u32) -> bool {
         let of_rank = self.connections.values().filter(|own| own.proc == Some(proc));
         let awaited = { of_rank }.find_map(|own| own.waits.get(&tag)?.awaited.clone());
         if let Some(Collective { kind: Kind::Fence, members }) =
@@ -116,16 +122,20 @@ impl Observer {
         {
             self.fence_failed(members, false, PMIX_ERR_TIMEOUT);
         }
+        self.observing
     }
 
-    /// Has all who wait in a fence get its error; see `Quirk::TellsOneRankOfFailedFence`.
-    pub fn fence_failed(&mut self, members: &Members, was_reported: bool, status: i32) {
+    /// Has all who wait in a fence get its error, and returns whether they will; see
+    /// `Quirk::TellsOneRankOfFailedFence`.
+    pub fn fence_failed(&mut self, members: &Members, was_reported: bool, status: i32) -> bool {
         for connection in self.connections.values_mut() {
             connection
                 .fence(members, was_reported)
                 .into_iter()
                 .for_each(|wait| wait.failure = Some(status));
         }
+        let is_member = |own: &&Connection| own.proc.is_some_and(|proc| members.contains(proc));
+        self.observing || self.connections.values().filter(is_member).count() <= 1
     }
 
     pub fn fence_went_to_host(&mut self, members: Members) {
@@ -141,7 +151,7 @@ impl Observer {
 
     pub fn answered(&mut self, descriptor: RawFd, header: &[u8], body: &mut [u8]) {
         if let (Some(connection), Some((tag, _))) =
-            (self.observed(descriptor), requests::header(header))
+            (self.connections.get_mut(&descriptor), requests::header(header))
             && let Some(wait) = connection.waits.remove(&tag)
         {
             if let Some(status) = wait.failure {
@@ -242,15 +252,19 @@ impl Observer {
     /// Stops observing unless what libpmix reports has been seen.
     pub fn check(&mut self, reported: Reported) {
         if self.observing && !self.has_seen(reported) {
-            self.observing = false;
-            self.connections.values_mut().for_each(|connection| connection.waits.clear());
-            self.release_unawaited();
+            self.stop_observing();
             self.actions.push(Action::WarnOfMismatch(match reported {
                 Reported::Connect(_) => "a connection went unseen",
                 Reported::Fence(_) => "a fence went unseen",
                 Reported::Finalize(_) => "a PMIx_Finalize went unseen",
             }));
         }
+    }
+
+    fn stop_observing(&mut self) {
+        self.observing = false;
+        self.connections.values_mut().for_each(Connection::forget_waits);
+        self.release_unawaited();
     }
 
     fn has_seen(&mut self, reported: Reported) -> bool {

@@ -6,9 +6,12 @@
 //!
 //! - one that is still armed when the host gets the collective, as both would then answer;
 //! - one that libpmix sets up again for each local rank, which leaves it in libevent's heap twice.
+//!
+//! And no timer may expire while a rank's request has been read and not yet served. libpmix only queues
+//! its answer to the others, and would complete the same collective for the late rank first.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_short, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -16,7 +19,6 @@ use super::connection::Traced;
 use super::hook::with_observer;
 use super::libevent::{Callback, Event};
 use crate::model::Proc;
-use crate::pmix::completion::on_progress_thread;
 use crate::pmix::guard::catch_panic;
 use crate::pmix::library::Library;
 use crate::pmix::quirks::Quirk;
@@ -28,17 +30,14 @@ thread_local! {
     static SERVING: Cell<Option<Traced>> = const { Cell::new(None) };
     /// Whether the running callback has given its collective to the host.
     static UPCALLED: Cell<bool> = const { Cell::new(false) };
+    /// How many traced requests wait in libevent's queue.
+    static QUEUED: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Both are by the address of libpmix's tracker, which is the callback data of its upcall.
-struct Timers {
-    armed: BTreeMap<usize, (Event, Callback, Traced)>,
-    /// libpmix has queued the answer to these collectives, and has yet to give it.
-    expired: BTreeSet<usize>,
-}
+/// The armed timers, by the address of libpmix's tracker, which is the callback data of its upcall.
+type Timers = BTreeMap<usize, (Event, Callback, Traced)>;
 
-static TIMERS: Mutex<Timers> =
-    Mutex::new(Timers { armed: BTreeMap::new(), expired: BTreeSet::new() });
+static TIMERS: Mutex<Timers> = Mutex::new(BTreeMap::new());
 
 fn timers() -> MutexGuard<'static, Timers> {
     TIMERS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -62,6 +61,7 @@ pub fn wrap_queued(callback: Callback) -> Callback {
         catch_panic((), || {
             // SAFETY: the pointer was made below from this box, and a queued callback runs once.
             let (request, callback) = *unsafe { Box::from_raw(boxed.cast::<(Traced, Callback)>()) };
+            QUEUED.set(QUEUED.get().saturating_sub(1));
             SERVING.set(Some(request));
             UPCALLED.set(false);
             // SAFETY: this is the call that libpmix has asked libevent for.
@@ -71,10 +71,13 @@ pub fn wrap_queued(callback: Callback) -> Callback {
     }
     let inherited = || SERVING.get().filter(|request| matches!(request, Traced::Query(_)));
     match JUST_READ.take().or_else(inherited) {
-        Some(request) => Callback {
-            function: serve,
-            argument: Box::into_raw(Box::new((request, callback))).cast(),
-        },
+        Some(request) => {
+            QUEUED.set(QUEUED.get() + 1);
+            Callback {
+                function: serve,
+                argument: Box::into_raw(Box::new((request, callback))).cast(),
+            }
+        }
         None => callback,
     }
 }
@@ -83,21 +86,27 @@ pub fn wrap_queued(callback: Callback) -> Callback {
 pub fn wrap_timer(event: Event, callback: Callback) -> Callback {
     unsafe extern "C" fn expire(descriptor: c_int, kinds: c_short, tracker: *mut c_void) {
         catch_panic((), || {
-            let address = tracker.addr();
-            let Some((_, callback, request)) = timers().armed.remove(&address) else { return };
-            let crashes_on_groups = Library::loaded()
-                .is_some_and(|library| Quirk::CrashesAtTimeOutOfGroup.affects(library.version));
-            match request {
+            if QUEUED.get() > 0 {
+                return timers()
+                    .get(&tracker.addr())
+                    .into_iter()
+                    .for_each(|(event, ..)| event.postpone());
+            }
+            let Some((_, callback, request)) = timers().remove(&tracker.addr()) else { return };
+            // A timer that may not expire leaves the time-out to the host, once all local ranks have come.
+            let may_expire = match request {
                 Traced::Collective(Some(rank), tag) => {
                     with_observer(|observer| observer.timed_out(rank, tag))
                 }
-                Traced::Group if crashes_on_groups => return,
-                _ => {}
+                Traced::Group => Library::loaded().is_some_and(|library| {
+                    !Quirk::CrashesAtTimeOutOfGroup.affects(library.version)
+                }),
+                Traced::Collective(None, _) | Traced::Query(_) => true,
+            };
+            if may_expire {
+                // SAFETY: this is the call that libpmix has asked libevent for.
+                unsafe { (callback.function)(descriptor, kinds, tracker) };
             }
-            timers().expired.insert(address);
-            // SAFETY: this is the call that libpmix has asked libevent for.
-            unsafe { (callback.function)(descriptor, kinds, tracker) };
-            on_progress_thread(move || _ = timers().expired.remove(&address));
         })
     }
     let Some(request @ (Traced::Collective(..) | Traced::Group)) = SERVING.get() else {
@@ -105,26 +114,26 @@ pub fn wrap_timer(event: Event, callback: Callback) -> Callback {
     };
     disarm(callback.argument);
     if !UPCALLED.get() {
-        timers().armed.insert(callback.argument.addr(), (event, callback, request));
+        timers().insert(callback.argument.addr(), (event, callback, request));
     }
     Callback { function: expire, ..callback }
 }
 
 /// libpmix is deleting an event, and may free it next.
 pub fn note_deleted(event: &Event) {
-    timers().armed.retain(|_, (armed, ..)| armed != event);
+    timers().retain(|_, (armed, ..)| armed != event);
 }
 
-/// Makes the time-out of a collective the host's alone. Returns false if libpmix's own has just
-/// expired, and the host must not answer.
+/// Makes the time-out of a collective the host's alone. Returns false if its last request was not traced,
+/// so that libpmix's own timer may still answer.
 pub fn take_over_time_out(tracker: *mut c_void) -> bool {
     UPCALLED.set(true);
     disarm(tracker);
-    !timers().expired.contains(&tracker.addr())
+    SERVING.get().is_some()
 }
 
 fn disarm(tracker: *mut c_void) {
-    let armed = timers().armed.remove(&tracker.addr());
+    let armed = timers().remove(&tracker.addr());
     if let Some((event, ..)) = armed {
         event.suspend();
     }

@@ -43,8 +43,13 @@ pub unsafe extern "C" fn fence(
         let with_host = members.clone().map(FenceWithHost::new);
         let done = done.wrapped(move |answer, done| {
             let answer = expanded(answer);
-            if let (Ok(fence), Err(_)) = (&with_host, &answer) {
-                fence.fail(status_of(&answer));
+            if let (Ok(fence), Err(refusal)) = (&with_host, &answer)
+                && !fence.fail(status_of(&answer))
+            {
+                let cause = format!(
+                    "a fence has failed ({refusal:?}), and libpmix would tell only one rank"
+                );
+                return end_job_instead(done, &cause);
             }
             match &answer {
                 Ok(Reply::Data(result)) => {
@@ -72,6 +77,12 @@ fn expanded(answer: Answer) -> Answer {
     })
 }
 
+/// For a collective that cannot be answered safely while the hook on libpmix's sockets does not observe.
+fn end_job_instead(done: Completion, cause: &str) {
+    done.withhold();
+    post(Upcall::Broken(format!("{cause}, as we cannot follow what ranks ask of it")));
+}
+
 /// Like [`submit`], but tells when libpmix has let the collective go ahead without a member.
 fn submit_collective(
     done: Completion,
@@ -79,8 +90,14 @@ fn submit_collective(
     infos: View,
     read: impl FnOnce() -> Result<(Collective, Bytes), Refusal>,
 ) -> pmix_status_t {
-    if !sockets::take_over_time_out(tracker) {
-        done.withhold();
+    if !sockets::take_over_time_out(tracker)
+        && !sockets::is_observing()
+        && infos.timeout().is_some()
+    {
+        end_job_instead(
+            done,
+            "a collective has a PMIX_TIMEOUT, at which libpmix would answer it twice",
+        );
         return SUCCESS;
     }
     let partial = infos.number(PMIX_LOCAL_COLLECTIVE_STATUS).is_some_and(|status| status != 0);
@@ -114,10 +131,6 @@ pub unsafe extern "C" fn connect<const CONNECT: bool>(
 
 fn barrier(kind: Kind, procs: &[pmix_proc_t], infos: View) -> Result<(Collective, Bytes), Refusal> {
     check_required(&kind.to_string(), infos, &COLLECTIVE_DIRECTIVES)?;
-    if infos.timeout().is_some() && kind != Kind::Disconnect && !sockets::is_observing() {
-        let text = format!("refused {kind}: its PMIX_TIMEOUT needs the hook on libpmix's sockets");
-        return unsupported(text);
-    }
     let what = Collective { kind, members: view::members(procs)? };
     Ok((what, Bytes::new()))
 }

@@ -61,3 +61,37 @@ CASE (straggle)
     MUST (call (args[0], 1));
     leave ();
 }
+
+/* just_late CALL ROUNDS GROUP_SIZE: in groups of ranks, the last makes the call just as the time-out of the
+ * others expires. The first half of a group is in the first half of the job. Each rank prints its round, its
+ * group and its result, which must be that of all members. */
+CASE (just_late)
+{
+    join ();
+    int size = atoi (args[2]), half = job_size / 2, group = self.rank % half / (size / 2);
+    pmix_proc_t members[size];
+    for (int i = 0; i < size; i++)
+        members[i] = peer (group * size / 2 + i % (size / 2) + i / (size / 2) * half);
+    pmix_info_t timed[] = { info (PMIX_TIMEOUT, &(int){ 1 }, PMIX_INT), info (PMIX_COLLECT_DATA, NULL, PMIX_BOOL),
+                            info (PMIX_GROUP_ASSIGN_CONTEXT_ID, NULL, PMIX_BOOL) };
+    srand (self.rank);
+    for (int round = 0; round < atoi (args[1]); round++) {
+        char name[32];
+        pmix_info_t *results;
+        size_t count;
+        snprintf (name, sizeof (name), "round%d.%d", round, group);
+        commit_pattern (name, 8);
+        barrier ();
+        if (self.rank == members[size - 1].rank)
+            usleep (997000 + rand () % 6000);
+        bool is_fence = strcmp (args[0], "fence") == 0;
+        pmix_status_t status = is_fence ? PMIx_Fence (members, size, timed, 2)
+            : strcmp (args[0], "connect") == 0 ? PMIx_Connect (members, size, timed, 1)
+                                               : PMIx_Group_construct (name, members, size, timed, 3, &results, &count);
+        for (int i = 0; i < size && is_fence && status == PMIX_SUCCESS; i++)
+            check_pattern (members[i].rank, name, 8, true);
+        printf ("%s %s\n", name, PMIx_Error_string (status));
+    }
+    barrier ();
+    MUST (PMIx_Finalize (NULL, 0));
+}
