@@ -37,23 +37,27 @@ fn problem(check: &'static str, detail: impl Into<String>, cure: &str) -> Findin
     Finding { ok: false, ..limited(check, detail, cure) }
 }
 
-pub fn examine(json: bool, program: Option<&str>) -> Result<u8> {
+/// `options` are shell options, as for `flux run -o`.
+pub fn examine(json: bool, options: &[String], program: Option<&str>) -> Result<u8> {
     let variables = locate::own_variables();
     let find = |word| {
         locate::executable(word, &env::current_dir()?, &variables)
             .with_context(|| format!("{word} is neither an executable file nor a command on PATH"))
     };
     let program = program.map(find).transpose()?;
-    let choice = locate::choose_for(program.as_slice(), None, &variables);
-    let library_option =
-        program.is_some().then(|| format!("-opmix.library={}", choice.path.display()));
+    let named = options.iter().rev().find_map(|option| option.strip_prefix("pmix.library="));
+    let choice = locate::choose_for(program.as_slice(), named.map(Path::new), &variables);
+    let probe = Probe {
+        library: choice.path.display().to_string(),
+        program: program.as_ref().map(|program| program.display().to_string()),
+    };
     let flux = output(&["flux", "version"]).ok();
     let mut findings = vec![flux_version(flux.as_deref())];
     findings.extend(match &program {
         Some(program) => program_and_library(program, choice),
         None => open_mpi_and_library(choice),
     });
-    findings.extend(small_job(flux.is_some(), library_option.as_deref())?);
+    findings.extend(small_job(flux.is_some(), options, &probe)?);
     let ok = findings.iter().all(|finding| finding.ok);
     if json {
         println!("{:#}", serde_json::json!({ "ok": ok, "findings": findings }));
@@ -182,21 +186,40 @@ fn open_mpi_and_library(choice: Choice) -> Vec<Finding> {
     findings
 }
 
-/// Two ranks exchange a key, in the current Flux instance if there is one.
-fn small_job(has_flux: bool, library_option: Option<&str>) -> Result<Vec<Finding>> {
+/// What the ranks of the small job take after.
+struct Probe {
+    /// They load this, and so the server does, as for a program that links it.
+    library: String,
+    /// It is only named on their command line, where the plugin looks for what a job will run.
+    program: Option<String>,
+}
+
+/// Two ranks exchange a key, in the current Flux instance if there is one. They get only the user's own
+/// options, as any of ours would switch PMIx on where a site has not.
+fn small_job(has_flux: bool, options: &[String], probe: &Probe) -> Result<Vec<Finding>> {
     let own = env::current_exe()?;
     let own = own.to_str().context("this command's path is not UTF-8")?;
-    let flux_run = ["flux", "run", "-t30s", "-opmi=pmix", "-n2"];
-    let launcher = match has_flux {
+    let flux_run = ["flux", "run", "-t30s", "-n2"];
+    let mut launcher = match has_flux {
         false => vec![own, "run", "-N2"],
         true if output(&["flux", "getattr", "size"]).is_ok() => flux_run.to_vec(),
         true => [&["flux", "start", "--test-size=2"], &flux_run[..], &["-N2"]].concat(),
     };
-    let command = [&launcher[..], library_option.as_slice(), &[own, "probe"]].concat();
-    let ran = output(&command).map_err(|error| error.to_string());
+    launcher.extend(options.iter().flat_map(|option| ["-o", option]));
+    let ranks: Vec<_> =
+        [own, "probe", &probe.library].into_iter().chain(probe.program.as_deref()).collect();
+    let run = |more: &[&str]| {
+        output(&[&launcher[..], more, &ranks].concat()).map_err(|error| error.to_string())
+    };
+    let ran = run(&[]);
     let unserved = ran.as_ref().is_err_and(|error| error.contains(NO_SERVER));
     let installed = Installation::find().map(|installation| installation.plugin());
     let plugin = match (&installed, has_flux) {
+        (_, true) if unserved && run(&["-o", "pmi=pmix"]).is_ok() => problem(
+            "plugin",
+            "Flux's shell finds it, but this job gets no PMIx, so each rank of Open MPI 5 would run alone",
+            "give -o mpi=openmpi@5; the site's pmix-default or pmi, or an option mpi or pmi of this job or its instance, is the cause",
+        ),
         (_, true) if unserved => {
             let cure =
                 if installed.is_some() { "run: eval \"$(flux-pmix env)\"" } else { HOW_TO_INSTALL };
@@ -218,9 +241,9 @@ fn small_job(has_flux: bool, library_option: Option<&str>) -> Result<Vec<Finding
     Ok(vec![plugin, job])
 }
 
-pub fn probe() -> Result<()> {
+pub fn probe(library: &Path) -> Result<()> {
     ensure!(has_server(), NO_SERVER);
-    let library = Loaded::new(locate::choose(None, &locate::own_variables()))?;
+    let library = Loaded::new(locate::choose(Some(library), &locate::own_variables()))?;
     // SAFETY: this command has no other thread.
     let client = unsafe { Client::connect(library) }?;
     ensure!(client.size()? == 2, "the job has {} ranks, not 2", client.size()?);

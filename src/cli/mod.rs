@@ -9,7 +9,7 @@ mod unwind;
 
 use std::ffi::OsString;
 use std::os::fd::RawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -38,6 +38,9 @@ enum Command {
         /// Print the findings as JSON
         #[arg(long)]
         json: bool,
+        /// Give the job this shell option, as you would to flux run
+        #[arg(short = 'o', long = "setopt", value_name = "KEY[=VALUE]")]
+        options: Vec<String>,
         /// Examine the MPI that this program uses, instead of the one on PATH
         program: Option<String>,
     },
@@ -49,7 +52,7 @@ enum Command {
     },
     /// One rank of the doctor's job
     #[command(hide = true)]
-    Probe,
+    Probe { library: PathBuf, program: Option<PathBuf> },
     /// Print the script for bash completion
     #[command(hide = true)]
     Completion,
@@ -87,13 +90,15 @@ fn mpirun_words() -> Option<Vec<OsString>> {
 fn execute(command: Command) -> Result<u8> {
     match command {
         Command::Run(launch) => local::launch(launch),
-        Command::Doctor { json, program } => doctor::examine(json, program.as_deref()),
+        Command::Doctor { json, options, program } => {
+            doctor::examine(json, &options, program.as_deref())
+        }
         Command::Ps(ps) => inspect::ps(ps),
         Command::Stacks(stacks) => inspect::stacks(stacks),
         Command::Why(why) => inspect::why(why),
         Command::Release { jobid } => inspect::release(&jobid),
         Command::Unwind => unwind::serve().map(|()| 0),
-        Command::Probe => doctor::probe().map(|()| 0),
+        Command::Probe { library, .. } => doctor::probe(&library).map(|()| 0),
         Command::Mpiexec => mpiexec::run(Vec::new()),
         Command::Env { mpirun } => install::print_exports(mpirun).map(|()| 0),
         Command::Completion => print_completion().map(|()| 0),
