@@ -97,11 +97,12 @@ pub fn linked_by(program: &Path, name: &str, variables: &Variables) -> Option<Pa
     Closure::of(program, variables).find_named(|needed| needed.starts_with(name))?.path
 }
 
-/// Open MPI 5 kept the name of libmpi, and dropped libopen-rte along with PMI-1.
+/// Open MPI 5 kept the name of libmpi, and dropped libopen-rte along with PMI-1. Its mpirun links
+/// libopen-pal alone.
 pub fn links_open_mpi_5(program: &Path, variables: &Variables) -> bool {
     let needs: Vec<_> = Closure::of(program, variables).collect();
     let links = |prefix| needs.iter().any(|needed| needed.name.starts_with(prefix));
-    links("libopen-pal.") && !links("libopen-rte.")
+    links("libmpi") && links("libopen-pal.") && !links("libopen-rte.")
 }
 
 fn configured() -> Option<PathBuf> {

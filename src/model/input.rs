@@ -34,6 +34,10 @@ pub enum Input {
     /// With the process id.
     Forked(Proc, i32),
     Connected(Proc),
+    /// A digest of the command line with which a rank has connected.
+    Arguments(Proc, u64),
+    /// Another MPI process has tried to connect as a rank that is connected, and has been refused.
+    SecondProcess(Proc),
     Finalized(Proc),
     /// A connection ended without finalizing, during this collective if any.
     Dropped(Proc, Option<Kind>),
@@ -90,6 +94,8 @@ impl Input {
         match *self {
             Self::Forked(proc, _)
             | Self::Connected(proc)
+            | Self::Arguments(proc, _)
+            | Self::SecondProcess(proc)
             | Self::Finalized(proc)
             | Self::Dropped(proc, _)
             | Self::Exited(proc, _)

@@ -58,6 +58,14 @@ impl LocalJobs {
         self.jobs.values().flat_map(|job| job.pids.values().copied())
     }
 
+    pub fn have_all_exited(&self, name: Namespace) -> bool {
+        self.jobs.get(&name).is_some_and(|job| job.exited == job.spec.local_ranks())
+    }
+
+    pub fn pid_of(&self, proc: Proc) -> Option<i32> {
+        self.jobs.get(&proc.job)?.pids.get(&proc.rank).copied()
+    }
+
     /// Gives the job's ranks their cores, unless they have them.
     pub fn place(&mut self, name: Namespace) -> Result<()> {
         let (job, cores) =

@@ -10,9 +10,11 @@ mod service;
 mod signature;
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::sync::Arc;
 
 use anyhow::Result;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::machine::{CoreMap, Machine};
 use crate::model::{
@@ -20,7 +22,7 @@ use crate::model::{
     Namespace, NodeSpec, Proc, Rank, Refusal, Reply, Request, Stream, Ticket, Time,
 };
 use crate::pmix::{self, Completion, Port, Upcall, Waker};
-use crate::process::client::ClientProcess;
+use crate::process::client::{self, ClientProcess};
 use crate::process::sampling::{crash, processes};
 use crate::process::scratch;
 use crate::protocol::{Effect, Protocol};
@@ -65,6 +67,8 @@ impl Node {
         node.jobs.add(job.clone());
         if job.is_known_to_use_pmix {
             scratch::check_space(&job.tmpdir)?;
+            // A process that never connects writes the trace of its crash there too.
+            fs::create_dir_all(job.namespace_dir())?;
             node.carry_out(Effect::Engage, host)?;
         }
         if node.spec.serves_at_once {
@@ -148,6 +152,7 @@ impl Node {
 
     pub fn handle(&mut self, input: Input, host: &mut impl Host) {
         self.note_process(&input, host);
+        let exited = if let Input::Exited(proc, _) = input { Some(proc) } else { None };
         // Upcalls first: a rank finalizes before it exits, and must be seen to.
         for upcall in pmix::collect_upcalls() {
             self.on_upcall(upcall, host);
@@ -161,13 +166,19 @@ impl Node {
         for proc in std::mem::take(&mut self.departed) {
             self.print_crash(proc, host);
         }
+        if let Some(proc) = exited.filter(|proc| self.jobs.have_all_exited(proc.job))
+            && let Some(job) = self.jobs.spec(proc.job)
+            && let Some(traces) = crash::take_trace(job, None)
+        {
+            host.output(job.output_owner(proc.rank), Stream::Stderr, &as_line(traces));
+        }
     }
 
     /// Finding the lines blocks for a moment, so the leader hears of the rank's end first, and only a
     /// node's first crash gets them.
     fn print_crash(&mut self, proc: Proc, host: &mut impl Host) {
         let Some(job) = self.jobs.spec(proc.job) else { return };
-        let Some(trace) = crash::take_trace(job, proc.rank) else { return };
+        let Some(trace) = crash::take_trace(job, Some(proc.rank)) else { return };
         let owner = job.output_owner(proc.rank);
         host.output(owner, Stream::Stderr, &as_line(trace.clone()));
         if !std::mem::replace(&mut self.has_explained_crash, true)
@@ -244,7 +255,12 @@ impl Node {
         match upcall {
             Upcall::Input(input) => {
                 match input {
-                    Input::Connected(_) => self.protocol.handle(host.now(), Input::Watch),
+                    Input::Connected(proc) => {
+                        self.protocol.handle(host.now(), Input::Watch);
+                        if let Some(digest) = self.digest_of_arguments(proc) {
+                            self.protocol.handle(host.now(), Input::Arguments(proc, digest));
+                        }
+                    }
                     Input::Dropped(proc, _) => self.departed.push(proc),
                     _ => {}
                 }
@@ -276,6 +292,12 @@ impl Node {
             Upcall::Log(level, text) => host.log(level, &text),
             Upcall::Broken(cause) => self.fail(&cause, host),
         }
+    }
+
+    fn digest_of_arguments(&self, proc: Proc) -> Option<u64> {
+        self.jobs.spec(proc.job).filter(|job| job.compares_arguments)?;
+        let socket = self.service.server.as_ref()?.socket_of(proc)?;
+        Some(xxh3_64(&client::arguments(socket, self.jobs.pid_of(proc)?)?))
     }
 
     fn carry_out(&mut self, effect: Effect, host: &mut impl Host) -> Result<()> {

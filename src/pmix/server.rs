@@ -238,6 +238,11 @@ impl Server {
         sockets::waits(job)
     }
 
+    /// The inode of the socket through which a rank's process has connected.
+    pub fn socket_of(&self, rank: Proc) -> Option<u64> {
+        sockets::socket_of(rank)
+    }
+
     /// Call this before collecting upcalls, so that they tell how far the rank had come.
     pub fn rank_exited(&self, proc: Proc) {
         sockets::rank_ended(proc);

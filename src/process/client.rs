@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::sampling::processes::numbers_in;
+use super::sampling::processes::{family_of, numbers_in};
 use crate::model::Variables;
 
 pub struct ClientProcess {
@@ -12,17 +12,26 @@ pub struct ClientProcess {
     files: Vec<PathBuf>,
 }
 
+fn holds_socket(pid: i32, inode: u64) -> bool {
+    let socket = PathBuf::from(format!("socket:[{inode}]"));
+    let mut descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    descriptors.any(|entry| fs::read_link(entry.path()).is_ok_and(|file| file == socket))
+}
+
+/// The command line of the process that holds the socket with this inode, if that is a rank's own
+/// process or descends from it.
+pub fn arguments(inode: u64, rank_pid: i32) -> Option<Vec<u8>> {
+    let pid = family_of(rank_pid).find(|&pid| holds_socket(pid, inode))?;
+    // A process that is exiting has none.
+    fs::read(format!("/proc/{pid}/cmdline")).ok().filter(|words| !words.is_empty())
+}
+
 impl ClientProcess {
     /// The one that holds the socket with this inode. The `likely` ones are tried first.
     pub fn find(inode: u64, likely: impl Iterator<Item = i32>) -> Option<Self> {
-        let socket = PathBuf::from(format!("socket:[{inode}]"));
-        let holds_socket = |dir: &PathBuf| {
-            let mut descriptors = fs::read_dir(dir.join("fd")).into_iter().flatten().flatten();
-            descriptors.any(|entry| fs::read_link(entry.path()).is_ok_and(|file| file == socket))
-        };
         let newest_first = std::iter::once_with(|| numbers_in("/proc").into_iter().rev()).flatten();
-        let mut dirs = likely.chain(newest_first).map(|pid| PathBuf::from(format!("/proc/{pid}")));
-        let dir = dirs.find(holds_socket)?;
+        let pid = likely.chain(newest_first).find(|&pid| holds_socket(pid, inode))?;
+        let dir = PathBuf::from(format!("/proc/{pid}"));
         let maps = fs::read(dir.join("maps")).ok()?;
         let maps = String::from_utf8_lossy(&maps);
         let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
@@ -37,6 +46,12 @@ impl ClientProcess {
             file.file_name().is_some_and(|own| own.as_encoded_bytes().starts_with(name.as_bytes()))
         };
         self.files.iter().map(PathBuf::as_path).find(is_named)
+    }
+
+    /// A program that has not loaded libpmix has it linked in, and perhaps an MPI with it.
+    pub fn may_use_mpi(&self) -> bool {
+        ["libmpi", "libopen-pal"].iter().any(|name| self.library(name).is_some())
+            || self.library("libpmix").is_none()
     }
 
     /// In a container, a path may lead to another file than it does here.

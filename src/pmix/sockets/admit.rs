@@ -18,7 +18,8 @@ use nix::sys::socket::{MsgFlags, recv};
 
 use super::owner::Owners;
 use super::requests::{self, HEADER_BYTES};
-use crate::model::Level;
+use super::second_process::{self, ClientSocket, RankClients};
+use crate::model::{Input, Level, Namespace, Proc};
 use crate::pmix::guard::catch_panic;
 use crate::pmix::inbox::{Upcall, post};
 
@@ -34,6 +35,7 @@ struct Admission {
     is_holding: bool,
     /// Connections whose greeting came late, and has come.
     greeted: VecDeque<TcpStream>,
+    ranks: RankClients,
 }
 
 static ADMISSION: Mutex<Option<Admission>> = Mutex::new(None);
@@ -52,8 +54,13 @@ fn admission() -> MutexGuard<'static, Option<Admission>> {
 pub fn open() -> Result<()> {
     if let admission @ None = &mut *admission() {
         let (owners, greeted) = (Owners::open()?, VecDeque::new());
-        *admission =
-            Some(Admission { owners, warned_of_stranger: false, is_holding: true, greeted });
+        *admission = Some(Admission {
+            owners,
+            warned_of_stranger: false,
+            is_holding: true,
+            greeted,
+            ranks: RankClients::default(),
+        });
     }
     Ok(())
 }
@@ -66,8 +73,13 @@ pub fn owners_socket(client: &TcpStream) -> Result<Option<u64>> {
 
 /// Gives libpmix a client of the owner's once that has greeted, and connections are not held.
 pub fn hand_over(client: TcpStream) {
+    wait_aside(move || await_greeting(client));
+}
+
+/// A client may take as long as it likes, and must hold up no other.
+fn wait_aside(work: impl FnOnce() + Send + 'static) {
     let waiter = thread::Builder::new().stack_size(128 << 10);
-    let spawn = || Ok(waiter.spawn(move || catch_panic((), || await_greeting(client)))?);
+    let spawn = || Ok(waiter.spawn(move || catch_panic((), work))?);
     if let Err(error) = without_signals(spawn).flatten() {
         post(Upcall::Broken(format!("cannot wait for a rank's greeting: {error}")));
     }
@@ -75,20 +87,53 @@ pub fn hand_over(client: TcpStream) {
 
 /// The connection that libpmix is to get now that `client` has been accepted, if any.
 pub fn admit(client: TcpStream) -> Option<TcpStream> {
-    admission().as_mut()?.admit(client)
+    let mut admission = admission();
+    let admission = admission.as_mut()?;
+    let greeted = admission.next_greeted(client)?;
+    admission.unless_second_process(greeted)
+}
+
+/// The inode of the socket through which a rank's process has connected.
+pub fn socket_of(rank: Proc) -> Option<u64> {
+    admission().as_ref()?.ranks.socket_of(rank)
+}
+
+pub fn forget_job(job: Namespace) {
+    admission().iter_mut().for_each(|admission| admission.ranks.forget(job));
 }
 
 impl Admission {
-    fn admit(&mut self, client: TcpStream) -> Option<TcpStream> {
+    fn next_greeted(&mut self, client: TcpStream) -> Option<TcpStream> {
         if self.owners_socket(&client).is_some() {
             let _ =
                 poll(&mut [PollFd::new(client.as_fd(), PollFlags::POLLIN)], PROMPT_MILLISECONDS);
-            if has_greeted(&client, MsgFlags::MSG_DONTWAIT) && !self.is_holding {
+            if peek_greeting(&client, MsgFlags::MSG_DONTWAIT).is_some() && !self.is_holding {
                 return Some(client);
             }
             hand_over(client);
         }
         self.greeted.pop_front()
+    }
+
+    fn unless_second_process(&mut self, client: TcpStream) -> Option<TcpStream> {
+        let identify = || {
+            let greeting = peek_greeting(&client, MsgFlags::MSG_DONTWAIT)?;
+            let rank = requests::greeting(&greeting)?.proc;
+            let (address, server) = (client.peer_addr().ok()?, client.local_addr().ok()?);
+            let inode = self.owners.socket(address, server).ok()??.inode;
+            Some((rank, ClientSocket { address, server, inode }, HEADER_BYTES + greeting.len()))
+        };
+        match identify() {
+            Some((rank, socket, greeting_bytes))
+                if !self.ranks.admit(&self.owners, rank, socket) =>
+            {
+                post(Upcall::Input(Input::SecondProcess(rank)));
+                // This fails only if the client has gone.
+                wait_aside(move || _ = second_process::refuse(client, greeting_bytes));
+                None
+            }
+            _ => Some(client),
+        }
     }
 
     fn owners_socket(&mut self, client: &TcpStream) -> Option<u64> {
@@ -114,7 +159,8 @@ impl Admission {
 
 /// Waits for as long as the client likes, as a debugger may be holding it.
 fn await_greeting(client: TcpStream) {
-    let (Ok(listener), true) = (client.local_addr(), has_greeted(&client, MsgFlags::MSG_WAITALL))
+    let (Ok(listener), Some(_)) =
+        (client.local_addr(), peek_greeting(&client, MsgFlags::MSG_WAITALL))
     else {
         return;
     };
@@ -129,7 +175,8 @@ fn await_greeting(client: TcpStream) {
     }
 }
 
-fn has_greeted(client: &TcpStream, flags: MsgFlags) -> bool {
+/// Its body, which stays for libpmix to read.
+fn peek_greeting(client: &TcpStream, flags: MsgFlags) -> Option<Vec<u8>> {
     let holds = |buffer: &mut [u8]| loop {
         match recv(client.as_raw_fd(), buffer, flags | MsgFlags::MSG_PEEK) {
             Err(Errno::EINTR) => {}
@@ -137,9 +184,8 @@ fn has_greeted(client: &TcpStream, flags: MsgFlags) -> bool {
         }
     };
     let mut header = [0; HEADER_BYTES];
-    holds(&mut header)
-        && holds(&mut vec![
-            0;
-            HEADER_BYTES + requests::greeting_length(&header).min(MAX_AWAITED_BYTES)
-        ])
+    holds(&mut header).then_some(())?;
+    let mut whole =
+        vec![0; HEADER_BYTES + requests::greeting_length(&header).min(MAX_AWAITED_BYTES)];
+    holds(&mut whole).then(|| whole.split_off(HEADER_BYTES))
 }

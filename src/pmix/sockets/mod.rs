@@ -1,7 +1,7 @@
 //! The hook on libpmix's own sockets. It does what libpmix offers its host no way to do:
 //!
 //! - `admit` closes another user's connection before libpmix reads from it, and keeps a silent one
-//!   from blocking libpmix;
+//!   from blocking libpmix. It also refuses a rank's `second_process`;
 //! - `observe` sees what each rank waits for, which libpmix tells only once all local members have
 //!   arrived, and keeps a rank's departure from libpmix while that would spoil a collective;
 //! - `trace` tells who has asked a query, and keeps libpmix from timing out a collective twice;
@@ -20,6 +20,7 @@ mod libevent;
 mod observe;
 mod owner;
 mod requests;
+mod second_process;
 mod sweep;
 mod trace;
 mod unobserved;
@@ -33,7 +34,7 @@ use super::inbox::log;
 use super::library::Library;
 use super::quirks::Quirk;
 use crate::model::{Level, Members, Namespace, Proc, Wait};
-pub use admit::{hand_over, hold_connections, owners_socket};
+pub use admit::{hand_over, hold_connections, owners_socket, socket_of};
 use hook::with_observer;
 use observe::Observer;
 pub use observe::Reported;
@@ -80,6 +81,7 @@ pub fn rank_ended(proc: Proc) {
 }
 
 pub fn job_ended(job: Namespace) {
+    admit::forget_job(job);
     with_observer(|observer| observer.job_ended(job));
 }
 

@@ -19,9 +19,11 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 const MOST_CALLERS: usize = 8;
 
-/// What Open MPI would have printed of this rank's crash, if it has had one.
-pub fn take_trace(job: &JobSpec, rank: Rank) -> Option<String> {
-    let (start, mut trace) = (format!("{}.{rank}.", job.crash_file().display()), Vec::new());
+/// What Open MPI would have printed of this rank's crash, if it has had one. Without a rank, that of any
+/// process, as a task may run an mpirun of its own, which numbers its ranks itself.
+pub fn take_trace(job: &JobSpec, rank: Option<Rank>) -> Option<String> {
+    let rank = rank.map(|rank| format!("{rank}.")).unwrap_or_default();
+    let (start, mut trace) = (format!("{}.{rank}", job.crash_file().display()), Vec::new());
     for entry in fs::read_dir(job.namespace_dir()).ok()?.flatten() {
         if entry.path().to_string_lossy().starts_with(&start)
             && entry.file_type().is_ok_and(|kind| kind.is_file())

@@ -70,6 +70,25 @@ impl ProcessTree {
     }
 }
 
+/// A process and its descendants, the nearest first. Where the kernel lists no children, it is alone.
+pub fn family_of(pid: i32) -> impl Iterator<Item = i32> {
+    const MOST: usize = 4096;
+    let (mut queue, mut last) = (VecDeque::from([pid]), None);
+    let next = move || {
+        if let Some(parent) = last {
+            for thread in threads_of(parent) {
+                let children = fs::read_to_string(format!("/proc/{parent}/task/{thread}/children"));
+                queue.extend(
+                    children.unwrap_or_default().split(' ').filter_map(|id| id.parse::<i32>().ok()),
+                );
+            }
+        }
+        last = queue.pop_front();
+        last
+    };
+    std::iter::from_fn(next).take(MOST)
+}
+
 /// As under mpirun, what a rank has started gets the signal too, if the rank leads a process group.
 pub fn signal(rank_pid: i32, signal: i32) {
     // SAFETY: the calls touch no memory. nix's wrappers lack the real-time signals.

@@ -207,6 +207,8 @@ impl JobPart {
                 health.presence.fail_without_leader(cx, &health.ranks);
                 self.hold.on_connected(cx, proc);
             }
+            Input::Arguments(proc, digest) => health.sweep.on_local_rank(cx, proc.rank, digest),
+            Input::SecondProcess(proc) => health.ranks.second_process_refused(cx, proc.rank),
             Input::Finalized(proc) => health.ranks.finalized(proc.rank),
             Input::Dropped(proc, during) => health.ranks.dropped(cx, proc.rank, during),
             Input::Exited(proc, ending) => {

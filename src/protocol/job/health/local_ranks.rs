@@ -44,6 +44,7 @@ struct State {
     phase: Phase,
     aborted: bool,
     warned_of_second_process: bool,
+    warned_of_refusal: bool,
     pid: i32,
     exit: Option<RankExit>,
 }
@@ -165,6 +166,27 @@ impl LocalRanks {
         }
         if state.exit.take().is_some() {
             cx.tell_leader(HealthMessage::Reconnected { rank });
+        }
+    }
+
+    /// A pool of processes may start any number of them, so each rank gets one line.
+    pub fn second_process_refused(&mut self, cx: &mut Context, rank: Rank) {
+        if self
+            .states
+            .get_mut(&rank)
+            .is_some_and(|it| !std::mem::replace(&mut it.warned_of_refusal, true))
+        {
+            let or = if cx.spec.may_be_independent_tasks {
+                ", or give -o pmi=off if the tasks are independent"
+            } else {
+                ""
+            };
+            let text = format!(
+                "a second process has called MPI_Init as rank {rank} on {}, and fails, as the first is still \
+                 connected; start it without the PMIX_* variables{or}",
+                cx.job.host_of(rank)
+            );
+            cx.log(Level::Error, text);
         }
     }
 

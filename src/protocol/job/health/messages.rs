@@ -17,6 +17,8 @@ messages! {
         1 => Progress { progress: Progress, last: bool },
         /// Up the tree, once between two gathers: some node's ranks wait for something new.
         2 => WaitsChanged {},
+        /// Up the tree: the digest of the first command line in the sender's branch.
+        20 => Arguments { rank: Rank, digest: u64 },
         3 => AskWaits { ask: Ask },
         4 => Waits { partial: Partial<NodeReports> },
 
@@ -37,6 +39,7 @@ messages! {
         16 => Left { progress: Progress },
         /// This node has no plugin that runs.
         18 => NodeAbsent { broker: BrokerRank },
+        21 => ArgumentsDiffer { ranks: (Rank, Rank) },
 
         /// From the leader to all, as are those that follow: each collective has this member that is gone.
         10 => MembersGone { members: Vec<(Key, Rank)> },
@@ -175,5 +178,7 @@ pub fn samples(ask: Ask) -> Vec<HealthMessage> {
         HealthMessage::Engage { tree_broken: true },
         HealthMessage::NodeAbsent { broker: BrokerRank(2) },
         HealthMessage::LeaderAbsent {},
+        HealthMessage::Arguments { rank: 1, digest: 2 },
+        HealthMessage::ArgumentsDiffer { ranks: (1, 2) },
     ]
 }

@@ -19,6 +19,7 @@ mod messages;
 mod presence;
 mod stall_warning;
 mod standby;
+mod sweep;
 mod uplink;
 mod wait_table;
 
@@ -39,6 +40,7 @@ use messages::NodeReports;
 #[cfg(test)]
 pub use messages::samples;
 use presence::Presence;
+use sweep::Sweep;
 use uplink::Uplink;
 
 /// Flux kills the ranks 5 s after it has asked them to end.
@@ -47,6 +49,7 @@ pub const TERMINATION_GRACE: Duration = Duration::from_secs(7);
 pub struct Health {
     pub ranks: LocalRanks,
     pub presence: Presence,
+    pub sweep: Sweep,
     waits: LocalWaits,
     uplink: Uplink,
     gather: Gather<NodeReports>,
@@ -59,6 +62,7 @@ impl Health {
         Self {
             ranks: LocalRanks::new(cx),
             presence: Presence::default(),
+            sweep: Sweep::default(),
             waits: LocalWaits::default(),
             uplink: Uplink::new(cx),
             gather: Gather::default(),
@@ -174,6 +178,8 @@ impl Health {
             (NodeAbsent { broker }, Some(leader)) => {
                 leader.on_node_absent(cx, &mut self.gather, broker)
             }
+            (Arguments { rank, digest }, _) => self.sweep.compare(cx, rank, digest),
+            (ArgumentsDiffer { ranks }, _) => self.sweep.tell_user(cx, ranks),
             (LeaderAbsent {}, _) => self.presence.on_leader_absent(cx, &self.ranks),
             (Engage { tree_broken }, _) => self.uplink.standby.on_engage(cx, tree_broken),
             (Terminating { cause }, _) => note_termination(cx, cause),
