@@ -15,8 +15,8 @@ use nix::unistd::{Pid, dup2_stdout, getpid, getppid};
 
 use crate::machine::binding::cpu_set;
 use crate::model::{Ending, IdSet};
-use crate::process::limits;
 use crate::process::sampling::processes::ProcessTree;
+use crate::process::{limits, terminal};
 
 /// Makes this process the parent of any descendant that loses its own, for [`kill_descendants`].
 pub fn adopt_orphans() -> Result<()> {
@@ -87,6 +87,7 @@ pub fn prepare_rank(command: &mut Command, cpus: Option<&IdSet>, mask: SigSet) -
             // Before Linux 5.11 this fails, and ranks inherit libpmix's few descriptors.
             libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
             limits::restore_for_rank();
+            terminal::leave_controlling_terminal();
             cpus.iter().try_for_each(|cpus| sched_setaffinity(Pid::from_raw(0), cpus))?;
             Ok(mask.thread_set_mask()?)
         })

@@ -70,11 +70,11 @@ impl Ranks {
         }
         let stdin = if reads_input { Stdio::inherit() } else { Stdio::null() };
         // With no terminal to be had, the rank's output is only buffered more.
-        let (stdout, writer): (OwnedFd, OwnedFd) =
-            match (job.options.line_buffered != Some(false)).then(Terminal::open) {
-                Some(Ok(Terminal { reader, writer })) => (reader, writer),
-                _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
-            };
+        let (stdout, writer): (OwnedFd, OwnedFd) = match job.is_line_buffered().then(Terminal::open)
+        {
+            Some(Ok(Terminal { reader, writer })) => (reader, writer),
+            _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
+        };
         command.args(arguments).stdin(stdin).stdout(writer).stderr(Stdio::piped());
         changes.unset.iter().for_each(|name| _ = command.env_remove(name));
         command.envs(changes.set);

@@ -220,6 +220,12 @@ impl JobSpec {
             }
     }
 
+    /// Whether the ranks' standard output is to be a terminal.
+    pub fn is_line_buffered(&self) -> bool {
+        let by_default = self.is_known_to_use_pmix && !self.apps.iter().any(App::starts_flux);
+        self.options.line_buffered.unwrap_or(by_default)
+    }
+
     /// Whether the mapping of a program binds its ranks, which the host does not know of.
     pub fn is_bound_by_mapping(&self) -> bool {
         self.apps.iter().any(|app| app.mapping.bound_to().is_some())

@@ -69,15 +69,21 @@ impl Port {
             ("PMIX_NAMESPACE", &*job),
             ("PMIX_RANK", &rank),
             ("PMIX_HOSTNAME", first_job.host()),
-            ("PMIX_VERSION", VERSION),
             ("PMIX_GDS_MODULE", components::GDS),
             ("PMIX_SECURITY_MODE", components::PSEC),
             ("PMIX_SERVER_TMPDIR", &tmpdir),
-            ("PMIX_SYSTEM_TMPDIR", &tmpdir),
         ];
-        let all = own.into_iter().chain(components::corrections(&first_job.variables));
+        // No client of PMIx 3 or later needs these, so a job that only stands by is spared them.
+        let (customary, series): (&[_], &[_]) = match first_job.is_known_to_use_pmix {
+            true => {
+                (&[("PMIX_VERSION", VERSION), ("PMIX_SYSTEM_TMPDIR", &tmpdir)], &[2, 21, 3, 4, 41])
+            }
+            false => (&[], &[3, 4, 41]),
+        };
+        let all = own.into_iter().chain(customary.iter().copied());
+        let all = all.chain(components::corrections(&first_job.variables));
         let uris =
-            [2, 21, 3, 4, 41].map(|series| (format!("PMIX_SERVER_URI{series}"), self.uri.clone()));
+            series.iter().map(|series| (format!("PMIX_SERVER_URI{series}"), self.uri.clone()));
         all.map(|(name, value)| (name.to_owned(), value.to_owned())).chain(uris).collect()
     }
 

@@ -3,6 +3,7 @@
 use flux_pmix_libpmix::is_outer_contact;
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::terminal;
 use crate::model::{JobSpec, Rank, Variables};
 
 /// Lists the per-job settings that were made for a rank.
@@ -59,7 +60,8 @@ pub fn for_rank(job: &JobSpec, rank: Rank, node_rank: u32) -> Changes {
         job.variables.get(*name).is_none_or(|value| stops_open_mpi_5(name, value))
     });
     let owned = |(name, value): (&str, String)| (name.to_owned(), value);
-    let ours = defaults.chain(per_job).map(owned);
+    let pagers = job.is_line_buffered().then(|| terminal::without_pagers(&job.variables));
+    let ours = defaults.chain(per_job).map(owned).chain(pagers.into_iter().flatten());
     let of_app = job.app_of(rank).into_iter().flat_map(|(_, app)| app.variables.clone());
     let last = facts.into_iter().chain([(SET_BY_US, entries.concat())]).map(owned);
     Changes { unset, set: ours.chain(of_app).chain(last).collect() }
@@ -158,10 +160,14 @@ fn per_job_defaults(job: &JobSpec) -> Vec<(&'static str, String)> {
         ("OMPI_MCA_osc_sm_backing_directory", shm_dir.clone()),
         ("OMPI_MCA_osc_rdma_backing_directory", shm_dir.clone()),
         ("OMPI_MCA_osc_ucx_backing_directory", shm_dir),
-        ("OMPI_MCA_orte_precondition_transports", transport_key(job)),
-        // The node prints the file, and adds the source lines.
-        ("OMPI_MCA_opal_stacktrace_output", format!("file:{}", job.crash_file().display())),
     ];
+    // A job that only stands by may as well run an mpirun of its own. Its ranks get the key from PMIx.
+    if job.is_known_to_use_pmix {
+        defaults.push(("OMPI_MCA_orte_precondition_transports", transport_key(job)));
+        // The node prints the file, and adds the source lines.
+        let crash_file = format!("file:{}", job.crash_file().display());
+        defaults.push(("OMPI_MCA_opal_stacktrace_output", crash_file));
+    }
     // See `Quirk::TreematchNeedsEveryNode`.
     if job.omits_remote_keys(|| true) {
         defaults.push((TOPO_COMPONENTS, "^treematch".into()));

@@ -1,12 +1,13 @@
 //! Replaces the standard streams that Flux gave a rank: its output with a terminal, so that it writes
-//! each line at once, and under mpiexec the others with pipes of ours.
+//! each line at once, its errors with a pipe, and under mpiexec its input too. Flux's own streams are
+//! sockets, and a pager that finds no terminal for its keys would wait for them on the one for errors.
 //!
 //! The rank's process opens these before it runs its program, and sends the shell their other ends
-//! along with its original output. Flux takes a task to have exited only once that is closed too.
+//! along with its original ones. Flux takes a task to have exited only once those are closed too.
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice, IoSliceMut, IsTerminal};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::thread;
@@ -19,7 +20,7 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, s
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use crate::model::JobSpec;
-use crate::process::terminal::Terminal;
+use crate::process::terminal::{self, Terminal};
 
 /// Which of a rank's streams the shell is to take from Flux.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -43,10 +44,16 @@ pub struct Redirection {
 
 /// The shell's ends of a rank's streams.
 pub struct Ends {
-    pub output_of_flux: File,
-    pub stdout: File,
-    pub stderr: Option<File>,
+    pub stdout: OutputEnds,
+    pub stderr: OutputEnds,
     pub stdin: Option<File>,
+}
+
+pub struct OutputEnds {
+    /// What the rank writes comes out here.
+    pub reader: File,
+    /// What Flux gave the rank to write to.
+    pub of_flux: File,
 }
 
 /// For the threads that serve one stream each.
@@ -58,8 +65,7 @@ pub fn spawn_copier(copy: impl FnOnce() + Send + 'static) -> Result<()> {
 impl Redirection {
     /// `None` if the rank keeps what Flux gives it.
     pub fn prepare(job: &JobSpec, taken: Taken) -> Result<Option<Self>> {
-        let by_default = job.is_known_to_use_pmix && !job.apps.iter().any(|app| app.starts_flux());
-        let wants_terminal = job.options.line_buffered.unwrap_or(by_default);
+        let wants_terminal = job.is_line_buffered();
         if !wants_terminal && taken == Taken::Nothing {
             return Ok(None);
         }
@@ -92,16 +98,23 @@ impl Redirection {
     }
 
     fn hand_over(&self, reader: OwnedFd, writer: OwnedFd) -> Result<()> {
-        let errors = (self.taken >= Taken::Output).then(io::pipe).transpose()?;
+        let errors = io::pipe()?;
         let input = (self.taken >= Taken::OutputAndInput).then(io::pipe).transpose()?;
-        let mut ends = vec![io::stdout().as_raw_fd(), reader.as_raw_fd()];
-        ends.extend(errors.iter().map(|(reader, _)| reader.as_raw_fd()));
+        let mut ends = vec![
+            reader.as_raw_fd(),
+            io::stdout().as_raw_fd(),
+            errors.0.as_raw_fd(),
+            io::stderr().as_raw_fd(),
+        ];
         ends.extend(input.iter().map(|(_, writer)| writer.as_raw_fd()));
         let socket = UnixDatagram::unbound()?;
         socket.connect(&self.path)?;
         let (byte, ends) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(&ends)]);
         sendmsg::<()>(socket.as_raw_fd(), &byte, &ends, MsgFlags::empty(), None)?;
-        errors.iter().try_for_each(|(_, writer)| dup2_stderr(writer.as_fd()))?;
+        dup2_stderr(errors.1)?;
+        if writer.is_terminal() {
+            terminal::leave_controlling_terminal();
+        }
         match input {
             Some((reader, _)) => dup2_stdin(reader)?,
             // Nobody would ever close the input that Flux gives.
@@ -114,7 +127,7 @@ impl Redirection {
     /// For the shell, once that process has run its program. `None` if it has replaced nothing.
     pub fn receive(self) -> Result<Option<Ends>> {
         const SHORTAGE: &str = "out of file descriptors for a rank's output (see ulimit -n)";
-        let (mut byte, mut space) = ([0], cmsg_space!([i32; 4]));
+        let (mut byte, mut space) = ([0], cmsg_space!([i32; 5]));
         let (mut parts, socket) = ([IoSliceMut::new(&mut byte)], self.socket.as_raw_fd());
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
         let Ok(message) = recvmsg::<()>(socket, &mut parts, Some(&mut space), flags) else {
@@ -124,11 +137,12 @@ impl Redirection {
         else {
             return Ok(None);
         };
-        ensure!(ends.len() == 2 + self.taken as usize, SHORTAGE);
+        ensure!(ends.len() == 4 + usize::from(self.taken == Taken::OutputAndInput), SHORTAGE);
         // SAFETY: the kernel has just made these descriptors for us.
         let mut ends = ends.into_iter().map(|end| unsafe { File::from_raw_fd(end) });
-        let (output_of_flux, stdout) = ends.next().zip(ends.next()).context(SHORTAGE)?;
-        Ok(Some(Ends { output_of_flux, stdout, stderr: ends.next(), stdin: ends.next() }))
+        let mut next_output = || Some(OutputEnds { reader: ends.next()?, of_flux: ends.next()? });
+        let (stdout, stderr) = next_output().zip(next_output()).context(SHORTAGE)?;
+        Ok(Some(Ends { stdout, stderr, stdin: ends.next() }))
     }
 }
 
@@ -140,9 +154,13 @@ impl Drop for Redirection {
 
 impl Ends {
     /// Flux thus gets the bytes by its usual way, with its labels, flow control and end of file.
-    pub fn copy_to_flux(mut self) -> Result<()> {
-        fcntl(&self.output_of_flux, FcntlArg::F_SETFL(OFlag::empty()))?;
-        // Reading ends with an error, when the rank and all that it has started have closed their end.
-        spawn_copier(move || _ = io::copy(&mut self.stdout, &mut self.output_of_flux))
+    pub fn copy_to_flux(self) -> Result<()> {
+        [self.stdout, self.stderr].into_iter().try_for_each(
+            |OutputEnds { mut reader, mut of_flux }| {
+                fcntl(&of_flux, FcntlArg::F_SETFL(OFlag::empty()))?;
+                // Reading ends when the rank and all that it has started have closed their end.
+                spawn_copier(move || _ = io::copy(&mut reader, &mut of_flux))
+            },
+        )
     }
 }

@@ -1,12 +1,17 @@
 //! A terminal for a rank's standard output. C, Fortran and Python then write each line at once, so
 //! nothing that a rank has printed is lost when it is killed.
+//!
+//! Nobody types at it, so nothing may wait for a key. Pagers are switched off, and a program that looks
+//! for a keyboard all the same finds none: no controlling terminal, and no output that it could read.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::fcntl::{OFlag, open};
 use nix::pty::{posix_openpt, ptsname_r, unlockpt};
 use nix::sys::stat::Mode;
 use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
+
+use crate::model::Variables;
 
 /// It passes bytes on unchanged. Reading ends with EIO.
 pub struct Terminal {
@@ -16,13 +21,28 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn open() -> nix::Result<Self> {
-        let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
-        let reader = posix_openpt(flags)?;
+        let flags = OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+        let reader = posix_openpt(flags | OFlag::O_RDWR)?;
         unlockpt(&reader)?;
-        let writer = open(ptsname_r(&reader)?.as_str(), flags, Mode::empty())?;
+        let writer = open(ptsname_r(&reader)?.as_str(), flags | OFlag::O_WRONLY, Mode::empty())?;
         let mut settings = tcgetattr(&writer)?;
         cfmakeraw(&mut settings);
         tcsetattr(&writer, SetArg::TCSANOW, &settings)?;
         Ok(Self { reader: reader.into(), writer })
     }
+}
+
+/// For a rank between fork and exec. A pager would read the terminal that the launcher was started from.
+pub fn leave_controlling_terminal() {
+    if let Ok(terminal) = open(c"/dev/tty", OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()) {
+        // SAFETY: the descriptor is ours, and the request takes no argument.
+        unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) };
+    }
+}
+
+/// The variables that have programs print all of their output, as they do into a pipe. The user's own
+/// pagers, such as `MANPAGER`, are meant for a login. `GIT_PAGER` also overrides git's configuration.
+pub fn without_pagers(users: &Variables) -> impl Iterator<Item = (String, String)> {
+    let named = users.keys().map(String::as_str).filter(|name| name.ends_with("PAGER"));
+    ["PAGER", "GIT_PAGER"].into_iter().chain(named).map(|name| (name.to_owned(), "cat".to_owned()))
 }

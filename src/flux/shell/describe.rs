@@ -87,7 +87,11 @@ pub fn node(
         Err(error) if !is_known_to_use_pmix => (Options::default(), Some(format!("{error:#}"))),
         options => (options?, None),
     };
-    let options = if plan.origin.is_some() { options.for_child() } else { options };
+    let mut options = if plan.origin.is_some() { options.for_child() } else { options };
+    // At Flux's own terminal, somebody may well type.
+    if !shell.option(c"pty")?.is_null() {
+        options.line_buffered.get_or_insert(false);
+    }
     let planned = plan.bindings.into_iter().map(|node| node.of_ranks).find(|cpus| !cpus.is_empty());
     // Ranks that mpiexec has bound may each have a hardware thread.
     let slots = planned.as_ref().map_or(cores.len(), |cpus| union(cpus).len());

@@ -19,7 +19,7 @@ use crate::flux::formats::forwarding::{Forwarding, Request};
 use crate::model::{Rank, Stream};
 use crate::process::output::{self, Frame};
 use crate::process::preload::Preload;
-use crate::process::redirection::{Ends, Redirection, Taken, spawn_copier};
+use crate::process::redirection::{Ends, OutputEnds, Redirection, Taken, spawn_copier};
 
 /// About as much may be on its way from all of a job's nodes, and from one at the most.
 const IN_FLIGHT: usize = 32 << 20;
@@ -119,26 +119,20 @@ impl Forwarder {
     }
 
     /// The output counts as that of `rank`. Flux learns of the process's end once it has been written.
-    fn attach(
-        &self,
-        rank: Rank,
-        Ends { output_of_flux, stdout, stderr, stdin }: Ends,
-    ) -> Result<()> {
-        let output_of_flux = Arc::new(output_of_flux);
-        for (source, stream) in
-            [(stdout, Stream::Stdout)].into_iter().chain(stderr.zip(Some(Stream::Stderr)))
+    fn attach(&self, rank: Rank, Ends { stdout, stderr, stdin }: Ends) -> Result<()> {
+        for (OutputEnds { reader, of_flux }, stream) in
+            [(stdout, Stream::Stdout), (stderr, Stream::Stderr)]
         {
-            let (outbox, held, is_raw) =
-                (self.outbox.clone(), output_of_flux.clone(), self.forwarding.is_raw);
+            let (outbox, is_raw) = (self.outbox.clone(), self.forwarding.is_raw);
             spawn_copier(move || {
                 let mut last = 0;
-                output::pump(source, is_raw, |bytes| {
+                output::pump(reader, is_raw, |bytes| {
                     let contents = outbox.lock_when(|contents| contents.size < outbox.capacity);
                     last = contents.added + 1;
                     outbox.add(contents, Frame { rank, stream, bytes });
                 });
                 drop(outbox.lock_when(|contents| contents.written >= last.min(contents.added)));
-                drop(held);
+                drop(of_flux);
             })?;
         }
         let Some(stdin) = stdin else { return Ok(()) };
