@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::flux::api::broker::{ANY_BROKER, Broker, errno_of, job_name};
 use crate::flux::formats::resource_set::now;
 use crate::flux::formats::service::{PING, running_jobs_request, topic};
-use crate::flux::mailbox::{self, deliver};
+use crate::flux::mailbox::{self, Mail, deliver};
 use crate::flux::output::log;
 use crate::model::{Address, IdSet, Input, JobId, Level};
 use crate::protocol::wire;
@@ -32,10 +32,10 @@ enum Presence {
 fn ping(
     broker: Broker,
     node: Address,
-    limit: Option<Duration>,
+    limit: Duration,
     on_answer: impl FnOnce(Presence) + 'static,
 ) -> Result<()> {
-    broker.call(&topic(node.job, PING), node.node, &json!({}))?.then(limit, move |answer| {
+    broker.call(&topic(node.job, PING), node.node, &json!({}))?.then(Some(limit), move |answer| {
         on_answer(match answer.get() {
             Ok(answer) => Presence::There(answer["format"].as_u64().unwrap_or(0) as u8),
             Err(error) => match errno_of(&error) {
@@ -47,10 +47,18 @@ fn ping(
 }
 
 pub fn probe(broker: Broker, node: Address) -> Result<()> {
-    ping(broker, node, None, move |presence| match presence {
+    probe_within(broker, node, PING_LIMIT)
+}
+
+/// A shell that exits leaves its last requests unanswered, so a silent one is asked again, ever more rarely.
+fn probe_within(broker: Broker, node: Address, limit: Duration) -> Result<()> {
+    ping(broker, node, limit, move |presence| match presence {
         Presence::There(format) => deliver(Input::Probed(node, Some(format))),
         Presence::Absent => deliver(Input::Probed(node, None)),
-        Presence::Unknown => {}
+        Presence::Unknown => {
+            let again = move || probe_within(broker, node, limit.saturating_mul(2));
+            mailbox::post(Mail::After(limit, Box::new(again)))
+        }
     })
 }
 
@@ -104,7 +112,7 @@ impl Discovery {
         }
         let settled = job["t_run"].as_f64().is_some_and(|began| now() - began > START_UP_SECONDS);
         let (found, uses_pmix) = (found.clone(), self.uses_pmix.clone());
-        ping(self.broker, leader, Some(PING_LIMIT), move |presence| {
+        ping(self.broker, leader, PING_LIMIT, move |presence| {
             let (listed, for_good) = match presence {
                 Presence::There(wire::VERSION) => (true, true),
                 Presence::There(_) => {

@@ -147,7 +147,8 @@ impl ShellOptions {
         let mut variables = Vec::new();
         // A job that has asked for PMIx may also start an instance from a script.
         if (self.starts_flux || self.activation == Activation::Asked)
-            && let Some(mpi) = self.values["mpi"].as_str()
+            // Flux's commands give `none` to every instance whose user has given nothing.
+            && let Some(mpi) = self.values["mpi"].as_str().filter(|&mpi| mpi != "none")
             && (self.activation == Activation::Asked || !self.users()["mpi"].is_null())
         {
             variables.push((MPI_OF_INSTANCE.to_owned(), mpi.to_owned()));
