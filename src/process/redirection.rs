@@ -1,6 +1,6 @@
 //! Replaces the standard streams that Flux gave a rank: its output with a terminal, so that it writes
-//! each line at once, its errors with a pipe, and under mpiexec its input too. Flux's own streams are
-//! sockets, and a pager that finds no terminal for its keys would wait for them on the one for errors.
+//! each line at once, and its errors with what goes with that. Under mpiexec, its errors and its input are
+//! pipes, as under mpirun.
 //!
 //! The rank's process opens these before it runs its program, and sends the shell their other ends
 //! along with its original ones. Flux takes a task to have exited only once those are closed too.
@@ -62,6 +62,10 @@ pub fn spawn_copier(copy: impl FnOnce() + Send + 'static) -> Result<()> {
     Ok(())
 }
 
+fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+    io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))
+}
+
 impl Redirection {
     /// `None` if the rank keeps what Flux gives it.
     pub fn prepare(job: &JobSpec, taken: Taken) -> Result<Option<Self>> {
@@ -89,7 +93,7 @@ impl Redirection {
                     return Err(error).context("pmix.line-buffered needs a terminal");
                 }
                 _ if self.taken == Taken::Nothing => return Ok(()),
-                _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
+                _ => pipe()?,
             };
         match self.hand_over(reader, writer) {
             Err(_) if self.taken == Taken::Nothing && !self.requires_terminal => Ok(()),
@@ -98,7 +102,10 @@ impl Redirection {
     }
 
     fn hand_over(&self, reader: OwnedFd, writer: OwnedFd) -> Result<()> {
-        let errors = io::pipe()?;
+        let errors = match self.taken {
+            Taken::Nothing => terminal::errors_with_keys()?,
+            Taken::Output | Taken::OutputAndInput => pipe()?,
+        };
         let input = (self.taken >= Taken::OutputAndInput).then(io::pipe).transpose()?;
         let mut ends = vec![
             reader.as_raw_fd(),

@@ -1,10 +1,13 @@
 //! A terminal for a rank's standard output. C, Fortran and Python then write each line at once, so
 //! nothing that a rank has printed is lost when it is killed.
 //!
-//! Nobody types at it, so nothing may wait for a key. Pagers are switched off, and a program that looks
-//! for a keyboard all the same finds none: no controlling terminal, and no output that it could read.
+//! Nobody types at it, so nothing may wait for a key. Pagers are switched off. One that is run by its
+//! name finds no controlling terminal, and so takes its keys from standard error, where they are typed ahead.
 
+use std::io::{self, Write};
+use std::net::Shutdown;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 
 use nix::fcntl::{OFlag, open};
 use nix::pty::{posix_openpt, ptsname_r, unlockpt};
@@ -32,6 +35,15 @@ impl Terminal {
     }
 }
 
+/// The reader and the writer of the standard error of a rank with a terminal. It is a socket, as Flux's own
+/// is. A pager that reads from it turns its pages to the end, or after thousands of them quits.
+pub fn errors_with_keys() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (mut reader, writer) = UnixStream::pair()?;
+    reader.write_all(&[[b' '; 8 << 10], [b'q'; 8 << 10]].concat())?;
+    reader.shutdown(Shutdown::Write)?;
+    Ok((reader.into(), writer.into()))
+}
+
 /// For a rank between fork and exec. A pager would read the terminal that the launcher was started from.
 pub fn leave_controlling_terminal() {
     if let Ok(terminal) = open(c"/dev/tty", OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()) {
@@ -44,5 +56,7 @@ pub fn leave_controlling_terminal() {
 /// pagers, such as `MANPAGER`, are meant for a login. `GIT_PAGER` also overrides git's configuration.
 pub fn without_pagers(users: &Variables) -> impl Iterator<Item = (String, String)> {
     let named = users.keys().map(String::as_str).filter(|name| name.ends_with("PAGER"));
-    ["PAGER", "GIT_PAGER"].into_iter().chain(named).map(|name| (name.to_owned(), "cat".to_owned()))
+    let pagers = ["PAGER", "GIT_PAGER"].into_iter().chain(named).map(|name| (name, "cat"));
+    // With these options, less quits at the end of its input, and leaves the screen alone.
+    pagers.chain([("LESS", "-E -X")]).map(|(name, value)| (name.to_owned(), value.to_owned()))
 }
