@@ -119,16 +119,10 @@ fn describe(size: u32, options: Options, dir: &Path) -> Result<NodeSpec> {
         ..JobSpec::new(Arc::new(map), NodeIndex(0))
     };
     Ok(NodeSpec {
-        job: Arc::new(job),
-        overlay: Overlay::flat(1),
-        allocation: Allocation::default(),
         cpus: own_cpus()?,
-        cores: None,
         // Flux has this ready. Without it, most of the time would go to looking at the machine.
         topology: env::var("TOPOLOGY").ok().map(fs::read_to_string).transpose()?,
-        user_commands: UserCommands::default(),
         serves_at_once: true,
-        refusal: None,
-        is_guest: false,
+        ..NodeSpec::new(Arc::new(job), Overlay::flat(1))
     })
 }

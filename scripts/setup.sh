@@ -139,3 +139,12 @@ need_intel_mpi () {
     fi
     export TEST_INTEL_MPI=$home
 }
+
+# Installs what users run beside Open MPI 5, if there is a conda client, and names each prefix: Open MPI 4
+# with a PMIx 3 of its own, an MPICH that knows of PMIx's variables, and PyTorch with Lightning and mpi4py.
+need_other_frameworks () {
+    conda_prefix openmpi4 'openmpi=4.1.6' || return 0
+    conda_prefix mpich 'mpich=4.3'
+    conda_prefix pytorch pytorch-cpu lightning mpi4py 'openmpi=5' 'python=3.12'
+    export TEST_OPEN_MPI_4=$deps/openmpi4 TEST_MPICH=$deps/mpich TEST_PYTORCH=$deps/pytorch
+}

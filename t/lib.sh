@@ -94,6 +94,13 @@ absent () {
     done
 }
 
+# write_examples PAGE LANGUAGE FIRST_LINE: writes each example of a page of docs/ that begins so to a file of
+# its own: example1.LANGUAGE, and so on.
+write_examples () {
+    awk -v language="$2" -v first="$3" '/^```/ { file = "" } opens && index ($0, first) == 1 { file = "example" ++n "." language }
+        file { print >file } { opens = $0 == "```" language }' "$top/docs/$1"
+}
+
 # spy FILE -DSETTING...: builds a libpmix that t/src/spy.c has tampered with.
 spy () { make -s -C "$TEST_BUILD" -f "$top/t/src/Makefile" spy SPY="$PWD/$1" SETTINGS="${*:2}"; }
 

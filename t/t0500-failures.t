@@ -10,6 +10,8 @@ ulimit -c 0
 host='[^ ]+'
 # A verdict counts the ranks that have arrived a moment later. The simulator holds it to the number.
 some_were='(1 rank was|[23] ranks were)'
+# Only Flux can run tasks that are independent.
+advice=$(! under_flux || echo '; if the tasks are independent, give -o pmi=off')
 
 # explains STATUS PATTERN ARG...: the job ends with one line of ours, long before an exit timer would
 # have ended it. The simulator holds that to 2 s, which a busy machine cannot.
@@ -34,7 +36,7 @@ for library in "${libraries[@]}"; do
     '
 done
 test_expect_success 'an exit with 0 before init' '
-    explains 1 "rank 3 on $host exited with code 0 before PMIx_Init; $some_were waiting for it" \
+    explains 1 "rank 3 on $host exited with code 0 before PMIx_Init; $some_were waiting for it$advice" \
         -N4 -n4 "$client" fault before-init 0 fence
 '
 test_expect_success 'a rank killed in a fence' '
@@ -46,9 +48,9 @@ test_expect_success 'an exit without finalizing, with nothing pending' '
         -N2 -n4 "$client" fault connected 3 nothing
 '
 test_expect_success 'a rank that finalized and left before a fence that needs it' '
-    explains 1 "rank 1 on $host exited with code 0 after PMIx_Finalize; 1 rank was waiting for it" \
+    explains 1 "rank 1 on $host exited with code 0 after PMIx_Finalize; 1 rank was waiting for it$advice" \
         -N2 -n2 "$client" fault finalized 0 fence &&
-    explains 1 "rank 1 on $host exited with code 0 after PMIx_Finalize; 1 rank was waiting for it" \
+    explains 1 "rank 1 on $host exited with code 0 after PMIx_Finalize; 1 rank was waiting for it$advice" \
         -N1 -n2 "$client" fault finalized 0 fence
 '
 test_expect_success 'a get from a failed rank, on another node and on the same' '
@@ -113,7 +115,18 @@ test_expect_success 'the warning tells start-up from MPI_Finalize, and who waits
         grep -iE "MPI_$call\)? has waited [3-9] s for rank 2 on .*; ranks 0-1 wait in it" err || return 1
     done
 '
-test_expect_success 'a second process that connects as a rank is named' '
+for library in "${libraries[@]}"; do
+    test_expect_success "a second MPI process of a rank fails at once with the cause, and the rank goes on, with $library" '
+        make -s -B -f "$top/t/src/Makefile" -o mpi client LIBPMIX="$library" &&
+        gcc -xc -shared /dev/null -o libmpi-stand-in.so &&
+        run -N2 -n2 "$mpi" helper "LD_PRELOAD=$PWD/libmpi-stand-in.so ./client barrier" && printed "not helped" done &&
+        said "a second process has called MPI_Init as rank 0 on $host, and fails" && said "PMIx_Init"
+    '
+done
+test_expect_success 'so does one of Open MPI, as often as it is tried' '
+    run -N2 -n2 "$mpi" helper "$mpi layout || $mpi layout" && printed "not helped" done && said "a second process"
+'
+test_expect_success 'a second process that uses only PMIx is served, as under mpirun, and named' '
     run -N1 -n2 "$client" double && said "a second process has connected as rank 0 on"
 '
 test_expect_success 'a rank that is killed while talking is blamed, not a neighbour that aborts over it' '

@@ -29,11 +29,6 @@ if under_flux; then
     # submit NAME ARG...: starts a job of two nodes beside others, with its output in the file NAME.
     submit () { flux submit -t 60s -N2 --output="$1" "${@:2}" >"$1.id"; }
     status_of () { flux job status "$(cat "$1.id")"; }
-    # ending_of NAME: what the job has said, its exceptions and its status, without times and hosts.
-    ending_of () {
-        { cut -d' ' -f2- "$1" && flux job eventlog "$(cat "$1.id")" | cut -d' ' -f2- | grep -E '^(exception|finish)'; } |
-            sed 's/on host [^ ]*//'
-    }
     plain=(sh -c 'test $FLUX_TASK_RANK = 1 || exec sleep 50')
 
     test_expect_success 'the exit timer runs for all but ranks that finalized, and as the user or site says' '
@@ -50,7 +45,7 @@ if under_flux; then
         status_of late && status_of wrapped && test "$(cat late wrapped | xargs)" = "done done" &&
         ! status_of plain && grep "rank 1 on .* exited with code 0 before PMIx_Init, .*exit-timeout" plain &&
         ! status_of switched-off && grep "exit-timeout=30s has expired" switched-off &&
-        ! status_of bystander && ending_of switched-off >expected && ending_of bystander >actual && test_cmp expected actual
+        ! status_of bystander && grep "pmix: rank 1 on [^ ?]* exited with code 0, .*exit-timeout=30s had expired" bystander
     '
     test_expect_success 'a child is not taken to have ended when the watch on it fails' '
         rm -f go ./*.pid && id=$(flux submit -t 40s -n1 -o pmi=pmix --input=/dev/null --output=file "$mpi" pair leave late) &&

@@ -112,17 +112,31 @@ test_expect_success 'a shared window can be made after the owner has logged out'
     succeeds -N1 -n2 "$mpi" logout && succeeds -N1 -n2 env "$mpi" logout
 '
 
+test_expect_success 'the rc files of docs/site.md do what it says' '
+    write_examples site.md lua "" && for n in 1 2 3 4; do mkdir site$n && mv example$n.lua site$n || return 1; done &&
+    in_site () { FLUX_SHELL_RC_PATH=$PWD/site$1:$FLUX_SHELL_RC_PATH "${@:2}"; } &&
+    in_site 1 run -N2 sh -c "echo \${UCX_ERROR_SIGNALS:-none}" && printed none none &&
+    in_site 1 run -N2 -o pmix.signals=runtime printenv UCX_ERROR_SIGNALS && grep SIGBUS out &&
+    in_site 2 has_no_pmix -N2 && in_site 2 succeeds -N2 -o mpi=openmpi@5 "$client" barrier &&
+    in_site 3 has_no_pmix -N2 && in_site 3 succeeds -N2 --setattr=system.project=pilot "$client" barrier &&
+    for option in pmi=off pmi=pmix; do
+        id=$(in_site 4 flux submit -t 40s -N2 -o $option sleep 40) && flux job wait-event -t 30 -p exec "$id" shell.start &&
+        run_bare flux-pmix stacks "$id"; flux cancel "$id" && grep "pmix.tracing is off" out && ! grep -i nanosleep out || return 1
+    done
+'
+
 # Each script of the guide runs in an instance of two nodes with eight cores and two GPUs.
 test_expect_success OMPI5 'the batch scripts of docs/running.md work' '
-    awk "/^.../ && substr (\$0, 1, 1) == \"\\140\" { file = \"\" } /^#!.bin.bash/ { file = \"job\" ++n \".sh\" } file { print >file }" "$top/docs/running.md" &&
+    write_examples running.md sh "#!/bin/bash" &&
     mpicc "$top/examples/hello.c" -o app && cp "$top/t/src/pool.py" . &&
     echo "from mpi4py import MPI; print (\"size\", MPI.COMM_WORLD.size)" >app.py &&
     cat >big.toml <<-END &&
 	resource = { noverify = true, config = [ { hosts = "a,b", cores = "0-7", gpus = "0-1" } ] }
 	END
     PATH=$(dirname "$TEST_PYTHON"):$PATH limit=200 run_bare flux start --test-size=2 --test-hosts=a,b --config-path=big.toml sh -c "
-        for n in 1 2 3; do flux job status \$(flux batch --output=job\$n.out --conf=resource.noverify=true job\$n.sh) || { cat job\$n.out; exit 1; }; done" &&
-    grep "rank 15 of 16" job1.out && grep "rank 3 of 4" job2.out && grep "size 4" job3.out && grep -x "7 55" job3.out
+        for n in 1 2 3 4 5; do flux job status \$(flux batch --output=job\$n.out --conf=resource.noverify=true example\$n.sh) || { cat job\$n.out; exit 1; }; done" &&
+    grep "rank 15 of 16" job1.out && grep "rank 3 of 4" job2.out && grep "size 4" job3.out && grep -x "7 55" job3.out &&
+    test "$(grep -c "rank 0 of 1" job4.out)" = 16 && grep -x "15 55" job5.out
 '
 
 test_done

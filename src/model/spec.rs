@@ -143,6 +143,24 @@ pub struct TimeLimit {
     pub prints_stacks: bool,
 }
 
+impl NodeSpec {
+    /// A node that knows nothing of its machine or of the allocation, and serves at the first connection.
+    pub fn new(job: Arc<JobSpec>, overlay: Overlay) -> Self {
+        Self {
+            job,
+            overlay,
+            allocation: Allocation::default(),
+            cpus: IdSet::default(),
+            cores: None,
+            topology: None,
+            user_commands: UserCommands::default(),
+            serves_at_once: false,
+            refusal: None,
+            is_guest: false,
+        }
+    }
+}
+
 impl JobSpec {
     /// A job of the host's, with no program and every default.
     pub fn new(map: Arc<JobMap>, node: NodeIndex) -> Self {

@@ -207,24 +207,15 @@ impl Simulator {
             // Only the leader needs the allocation, and ten thousand copies would be slow.
             let hosts = job.hosts.iter().take_while(|_| me == job.leader());
             let nodes = hosts.map(|host| (host.clone(), self.cores)).collect();
-            let spec = NodeSpec {
-                job: Arc::new(JobSpec {
-                    options,
-                    rules,
-                    origin,
-                    is_known_to_use_pmix: self.is_known_to_use_pmix,
-                    ..JobSpec::new(job.clone(), node)
-                }),
-                overlay: self.overlay,
-                allocation: Allocation { nodes, cores_per_rank: 1 },
-                cpus: IdSet::default(),
-                cores: None,
-                topology: None,
-                user_commands: UserCommands::default(),
-                serves_at_once: false,
-                refusal: None,
-                is_guest: false,
+            let spec = JobSpec {
+                options,
+                rules,
+                origin,
+                is_known_to_use_pmix: self.is_known_to_use_pmix,
+                ..JobSpec::new(job.clone(), node)
             };
+            let allocation = Allocation { nodes, cores_per_rank: 1 };
+            let spec = NodeSpec { allocation, ..NodeSpec::new(Arc::new(spec), self.overlay) };
             let mut protocol = Protocol::new(&spec);
             if self.is_known_to_use_pmix {
                 protocol.handle(self.now, Input::Serving(5, "libpmix.so".into()));

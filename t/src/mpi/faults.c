@@ -54,3 +54,29 @@ CASE (stops)
     MPI_Barrier (MPI_COMM_WORLD);
     finish ();
 }
+
+/* helper COMMAND: rank 0 runs another program, and prints whether that has succeeded. */
+CASE (helper)
+{
+    start ();
+    if (world_rank == 0)
+        puts (system (args[0]) == 0 ? "helped" : "not helped");
+    finish ();
+}
+
+/* trials finalize|receive: the last rank is killed. The others work on alone, save their result, and then
+ * wait for it in that call. */
+CASE (trials)
+{
+    start ();
+    MPI_Barrier (MPI_COMM_WORLD);
+    sleep_ms (500);
+    if (world_rank == world_size - 1)
+        raise (SIGKILL);
+    sleep_ms (4000);
+    puts ("saved");
+    fflush (stdout);
+    if (strcmp (args[0], "receive") == 0)
+        MPI_Recv (NULL, 0, MPI_INT, world_size - 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    finish ();
+}

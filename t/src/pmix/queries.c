@@ -130,6 +130,17 @@ CASE (beget)
     leave ();
 }
 
+/* spawn_plain COUNT PROGRAM [ARG...]: rank 0 spawns a program that need not use PMIx. */
+CASE (spawn_plain)
+{
+    pmix_app_t app = { .cmd = args[1], .argv = args + 1, .maxprocs = atoi (args[0]) };
+    pmix_nspace_t child;
+    join ();
+    if (self.rank == 0)
+        MUST (PMIx_Spawn (NULL, 0, &app, 1, child));
+    leave ();
+}
+
 CASE (offspring)
 {
     pmix_value_t *parent;
