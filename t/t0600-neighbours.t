@@ -104,7 +104,7 @@ if under_flux; then
         id=$(flux job last) &&
         flux python -c "if True:
             import flux, sys
-            for junk in b\"\", b\"\\x03\" + b\"\\xff\" * 64, b\"\\x09hello\":
+            for junk in b\"\", b\"\\x04\" + b\"\\xff\" * 64, b\"\\x09hello\":
                 flux.Flux().rpc(sys.argv[1], junk or None, int(sys.argv[2]), flux.constants.FLUX_RPC_NORESPONSE)
             " "$(id -u)-shell-$(flux job id --to=f58plain $id).pmix" \
             "$(flux jobs -no {ranks} $id | grep -oE "[0-9]+" | head -n 1)" &&

@@ -12,7 +12,7 @@ fi
 # shellcheck source=t/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-as_owner=() as_guest=()
+as_owner=() as_guest=() options=()
 if [ "$TEST_IN_FLUX" = multi-user ]; then
     test_set_prereq SECURITY
     as_owner=(setpriv --reuid=owner --regid=54301 --clear-groups)
@@ -30,7 +30,7 @@ test_expect_success 'build a client for the guest' '
 start_job () {
     rm -f go ready.* forged job.out && user=$("$@" id -u) &&
     id=$("$@" flux submit -t 60s -N2 --output=job.out "${options[@]}" ./client slow 1) && eventually test -e ready.0 -a -e ready.1 &&
-    read -r first second <<<"$(flux jobs -no {ranks} "$id" | grep -oE "[0-9]+" | xargs)"
+    read -r first second <<<"$(flux jobs -no "{ranks}" "$id" | grep -oE "[0-9]+" | xargs)"
 }
 
 # forge CHILD_NUMBER SIGNATURE: has the owner of the instance ask the job's second node to make a file.
