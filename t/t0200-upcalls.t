@@ -24,11 +24,14 @@ for library in "${libraries[@]}"; do
         rm -f abandoned completed && succeeds -N2 -n2 -o "pmix.library=$library" "$client" abandon
     '
     # The other nodes' data is 30 MB in all. libpmix 4.2 also leaks 10 MB of the node's own.
-    test_expect_success "a server keeps no copy of the data that fences have brought, with $library" '
-        run -N4 -n4 -o "pmix.library=$library" "$client" growth 500 20000 1 && cat out &&
+    test_expect_success "a server keeps no copy of data that stays the same from fence to fence, with $library" '
+        run -N4 -n4 -o "pmix.library=$library" "$client" growth 500 20000 0 && cat out &&
         test "$(cat out)" -lt 15000
     '
 done
+test_expect_success 'nor of data that changes, with a libpmix that does not leak it' '
+    run -N4 -n4 -o "pmix.library=${libraries[-1]}" "$client" growth 500 20000 1 && cat out && test "$(cat out)" -lt 15000
+'
 test_expect_success 'overlapping fences run at once' '
     succeeds -N4 -n6 "$client" ring_fences
 '

@@ -195,16 +195,3 @@ impl<'a> Contribution<'a> {
         Some(object.into())
     }
 }
-
-/// The content of each rank's byte object, in the data of any number of nodes under libpmix 4.2 or 5.0.
-pub fn rank_objects(data: &[u8]) -> Option<Vec<&[u8]>> {
-    let (mut nodes, mut objects) = (Reader(data), Vec::new());
-    while !nodes.0.is_empty() {
-        let mut node = Reader(nodes.item(1)?.byte_object()?);
-        node.flags()?;
-        while !node.0.is_empty() {
-            objects.push(node.item(1)?.byte_object()?);
-        }
-    }
-    Some(objects)
-}

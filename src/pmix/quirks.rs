@@ -25,7 +25,6 @@ pub enum Quirk {
     GroupMessagesChanged,
     HidesGroupInfo,
     MisfilesDataOfSeveralJobs,
-    LeaksCollectedData,
     ResolvesWithoutHost,
     CrashesOnRankWithoutHost,
     NeedsKeysOfLastRank,
@@ -163,15 +162,6 @@ const TABLE: &[Row] = &[
         upstream: "pmix_gds_base_store_modex",
         fault: "files the data of several jobs under the wrong ranks",
         remedy: "such a fence collects nothing",
-    },
-    Row {
-        quirk: Quirk::LeaksCollectedData,
-        // Freeing a block that libpmix still uses would be worse, so this ends with the newest
-        // version whose source has been checked.
-        versions: OLDEST..(5, 0, 12),
-        upstream: "pmix_gds_base_store_modex",
-        fault: "leaks a copy of each rank's data in each fence",
-        remedy: "the copies are freed for it",
     },
     Row {
         quirk: Quirk::ResolvesWithoutHost,

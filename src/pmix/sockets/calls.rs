@@ -14,7 +14,7 @@ use super::got::{self, Redirect};
 use super::hook::{self, with_observer};
 use super::libevent::{Callback, EV_READ, Event, Function, Libevent};
 use super::requests::HEADER_BYTES;
-use super::{admit, sweep, trace};
+use super::{admit, trace};
 use crate::pmix::descriptors::failure_to_accept;
 use crate::pmix::guard::catch_panic;
 use crate::pmix::inbox::{Upcall, post};
@@ -225,7 +225,7 @@ unsafe extern "C" fn event_assign(
         match (descriptor, kinds) {
             (0.., _) => hook::note_event(descriptor, own, kinds & EV_READ != 0),
             (_, 0) => callback = trace::wrap_timer(own, callback),
-            _ => callback = sweep::wrap_queued(trace::wrap_queued(callback)),
+            _ => callback = trace::wrap_queued(callback),
         }
         let Callback { function, argument } = callback;
         // SAFETY: these are the arguments that libpmix meant for event_assign, or their wrappers.

@@ -5,7 +5,6 @@
 //! - `observe` sees what each rank waits for, which libpmix tells only once all local members have
 //!   arrived, and keeps a rank's departure from libpmix while that would spoil a collective;
 //! - `trace` tells who has asked a query, and keeps libpmix from timing out a collective twice;
-//! - `sweep` frees the copies of the ranks' data that libpmix leaks in a fence;
 //! - `calls` are the functions that libpmix is made to call for all that, and `got` makes it.
 //!
 //! The upcalls check what has been observed. At the first mismatch the hook says so and stops
@@ -21,7 +20,6 @@ mod observe;
 mod owner;
 mod requests;
 mod second_process;
-mod sweep;
 mod trace;
 mod unobserved;
 
@@ -30,15 +28,12 @@ use std::net::TcpListener;
 use anyhow::{Context, Result};
 use flux_pmix_libpmix::Version;
 
-use super::inbox::log;
 use super::library::Library;
-use super::quirks::Quirk;
-use crate::model::{Level, Members, Namespace, Proc, Wait};
+use crate::model::{Members, Namespace, Proc, Wait};
 pub use admit::{hand_over, hold_connections, owners_socket, socket_of};
 use hook::with_observer;
 use observe::Observer;
 pub use observe::Reported;
-pub use sweep::sweeping;
 pub use trace::{querying_rank, take_over_time_out};
 pub use unobserved::some_rank_is_lost;
 
@@ -52,11 +47,6 @@ pub fn install(library: &Library, listener: &TcpListener, fault_tolerant: bool) 
     )?;
     let observing = calls::redirect_libevent(library)
         .inspect_err(|error| hook::warn_of_not_observing(&format!("{error:#}")));
-    if Quirk::LeaksCollectedData.affects(library.version)
-        && let Err(error) = sweep::redirect_allocator(library)
-    {
-        log(Level::Debug, format!("cannot free what libpmix leaks of each fence: {error:#}"));
-    }
     hook::start(Observer::new(observing.is_ok(), fault_tolerant));
     Ok(())
 }

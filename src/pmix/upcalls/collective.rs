@@ -51,12 +51,7 @@ pub unsafe extern "C" fn fence(
                 );
                 return end_job_instead(done, &cause);
             }
-            match &answer {
-                Ok(Reply::Data(result)) => {
-                    sockets::sweeping(&result.clone(), || done.answer(answer))
-                }
-                _ => done.answer(answer),
-            }
+            done.answer(answer)
         });
         submit_collective(done, callback_data, infos, || {
             check_required("PMIx_Fence", infos, &COLLECTIVE_DIRECTIVES)?;
