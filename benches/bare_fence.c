@@ -7,7 +7,6 @@
  */
 #include <err.h>
 #include <flux/core.h>
-#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -78,9 +77,6 @@ int main (int argc, char **argv)
     int rounds = atoi (argv[1]);
     double own = 0, all = 0;
     data = calloc (size, atol (argv[2]) + 1);
-    /* As the plugin does, so that page faults do not count as the cost of messages. */
-    mallopt (M_MMAP_THRESHOLD, 32 << 20);
-    mallopt (M_TRIM_THRESHOLD, 64 << 20);
     await_parent ();
     for (int round = 0; round < rounds; round++) {
         fence (0);

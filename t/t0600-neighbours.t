@@ -25,8 +25,8 @@ without_us () {
 }
 
 test_expect_success 'ranks start with the mask and dispositions that they would have had' '
-    if under_flux; then digits=16; else digits=7; fi && # the others hold two signals of glibc
-    show=(sed -nE "s/^Sig(Blk|Ign).*(.{$digits})$/\\1 \\2/p" /proc/self/status) &&
+    # The last seven digits leave out signals 32 and 33, which glibc keeps for its threads.
+    show=(sed -nE "s/^Sig(Blk|Ign).*(.{7})$/\1 \2/p" /proc/self/status) &&
     without_us "${show[@]}" && run -n1 "${show[@]}" && test -s out && test_cmp baseline out
 '
 test_expect_success 'ranks inherit no descriptor but the standard three' '

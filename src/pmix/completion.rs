@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
@@ -12,8 +11,6 @@ use super::guard::catch_panic;
 use super::library::Library;
 use super::values::infos::Infos;
 use crate::model::{Answer, Refusal, Reply};
-
-const LARGE_EXCHANGE: usize = 256 << 10;
 
 /// False once the server starts freeing what saved callbacks point to.
 static CALLBACKS_VALID: AtomicBool = AtomicBool::new(true);
@@ -58,9 +55,6 @@ impl Completion {
             let Some(callback) = callback else { return };
             let status = status_of(&answer);
             let bytes = if let Ok(Reply::Data(data)) = answer { data } else { Bytes::new() };
-            if bytes.len() >= LARGE_EXCHANGE {
-                keep_freed_memory();
-            }
             let start = if bytes.is_empty() { ptr::null() } else { bytes.as_ptr().cast() };
             let (length, (release, loan)) = (bytes.len(), lend(bytes));
             // SAFETY: the caller's promise. The bytes live until libpmix releases the loan.
@@ -137,17 +131,6 @@ pub fn status_of(answer: &Answer) -> pmix_status_t {
         Err(Refusal::Timeout) => PMIX_ERR_TIMEOUT,
         Err(Refusal::Unreachable) => PMIX_ERR_UNREACH,
     }
-}
-
-/// libpmix copies an exchange several times over, and glibc would hand each copy back to the kernel
-/// and fault the next one in again. These limits are the highest that glibc itself would move to.
-fn keep_freed_memory() {
-    static TUNED: Once = Once::new();
-    // SAFETY: mallopt only changes two of the allocator's limits, under its own lock.
-    TUNED.call_once(|| unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
-    });
 }
 
 /// Keeps `value` until libpmix calls the function with the pointer.

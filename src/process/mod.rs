@@ -13,7 +13,6 @@ pub mod preload;
 pub mod redirection;
 pub mod sampling;
 pub mod scratch;
-pub mod setxid;
 pub mod shm_dir;
 pub mod spawned;
 pub mod terminal;

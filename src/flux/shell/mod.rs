@@ -30,7 +30,7 @@ use super::api::{self, Arguments, Load, Plugin, Shell};
 use super::output;
 use crate::model::{Level, NodeIndex};
 use crate::process::environment::Changes;
-use crate::process::{limits, setxid};
+use crate::process::limits;
 use activation::Activation;
 use options::ShellOptions;
 use plugin::with_plugin;
@@ -114,7 +114,6 @@ fn serve(shell: Shell, info: &Value, options: &ShellOptions) -> Result<bool> {
     if options.has_pmix_of_user() {
         options.parsed()?;
     }
-    setxid::save();
     limits::make_room_for(0);
     let mut must_succeed = options.activation == Activation::Asked;
     let mut plan = launch_plan::follow(shell)?;
@@ -150,7 +149,6 @@ fn on_topic(shell: Shell, topic: &CStr, arguments: &Arguments) -> Result<()> {
             prepared?;
         }
         b"task.exec" => {
-            setxid::restore();
             plugin::before_exec()?;
             limits::restore_for_rank();
         }

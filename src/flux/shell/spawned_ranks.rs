@@ -11,7 +11,7 @@ use crate::machine::binding::cpu_set;
 use crate::model::{Ending, IdSet, Input, Proc, Stream, Variables};
 use crate::node::RankLaunch;
 use crate::process::redirection::{Redirection, Taken};
-use crate::process::{limits, setxid};
+use crate::process::limits;
 
 /// The shell stays for as long as the process does.
 pub fn start(shell: Shell, forwarder: Option<&Forwarder>, launch: RankLaunch) -> Result<i32> {
@@ -27,7 +27,6 @@ pub fn start(shell: Shell, forwarder: Option<&Forwarder>, launch: RankLaunch) ->
         if let Some(Err(error)) = redirection.as_ref().map(Redirection::replace_streams) {
             eprintln!("pmix: {error:#}");
         }
-        setxid::restore();
         limits::restore_for_rank();
         if let Some(cpus) = &cpus {
             // These are among the shell's own CPUs, so it cannot fail.
