@@ -13,7 +13,6 @@
 #include <sys/types.h>
 
 #define ABI_NODEID_ANY 0xFFFFFFFFu
-#define ABI_NODEID_UPSTREAM 0xFFFFFFFEu
 #define ABI_RPC_NORESPONSE 1
 #define ABI_RPC_STREAMING 2
 #define ABI_POLLIN 1

@@ -22,8 +22,6 @@ pub enum Mail {
     Engaged,
     /// The job is ending, so the shell need not wait for the leader's word.
     Release,
-    /// This node's broker can no longer reach the instance's first.
-    CutOff,
     Failure(Error),
 }
 

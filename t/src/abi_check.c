@@ -8,7 +8,6 @@
 #define SAME(name) _Static_assert (ABI_##name == FLUX_##name, #name)
 
 SAME (NODEID_ANY);
-SAME (NODEID_UPSTREAM);
 SAME (RPC_NORESPONSE);
 SAME (RPC_STREAMING);
 SAME (POLLIN);

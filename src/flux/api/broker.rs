@@ -16,7 +16,6 @@ use super::sys::*;
 type JobId = flux_jobid_t;
 
 pub const ANY_BROKER: u32 = ABI_NODEID_ANY;
-pub const PARENT_BROKER: u32 = ABI_NODEID_UPSTREAM;
 
 /// It is also the highest that a guest may give.
 pub const DEFAULT_URGENCY: u32 = ABI_JOB_URGENCY_DEFAULT;

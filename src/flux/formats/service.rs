@@ -34,9 +34,6 @@ pub struct TaskFindings {
     pub findings: Findings,
 }
 
-/// Tells a shell that a broker above its own has lost its parent.
-pub const CUT_OFF: &CStr = c"pmix-cut-off";
-
 /// A method of the shells of a user's job.
 pub fn topic_of(user: u32, job: JobId, method: &CStr) -> String {
     format!("{user}-shell-{}.{}", job_name(job), method.to_string_lossy())

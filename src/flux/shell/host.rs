@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::forwarder::Forwarder;
-use super::{cut_off, exception, guest, installed, spawned_ranks};
+use super::{exception, guest, installed, spawned_ranks};
 use crate::flux::api::{Broker, KeptRequest, Shell};
 use crate::flux::formats::service::{MESSAGE, topic};
 use crate::flux::jobs::children::Children;
@@ -173,9 +173,6 @@ impl Host for FluxHost {
         }
         self.shell.hold()?;
         self.holding = true;
-        if job.address().node != 0 {
-            cut_off::watch(self.broker);
-        }
         if job.map.fault_tolerant && job.is_leader() {
             // Flux ends a job when it loses a critical shell, and by default all are.
             self.broker.ask(

@@ -2,7 +2,6 @@
 
 mod activation;
 mod bystander;
-mod cut_off;
 mod describe;
 mod exception;
 mod exit_timeout;

@@ -240,30 +240,9 @@ impl Plugin {
             Mail::After(delay, work) => self.planned.push((self.host.now() + delay, work)),
             Mail::Engaged => self.on_engaged(),
             Mail::Release => self.host.release(),
-            Mail::CutOff => {
-                self.end_cut_off();
-                self.tell_cut_off()?;
-            }
             Mail::Failure(error) => return Err(error),
         }
         Ok(())
-    }
-
-    /// Only the shells behind this broker get the message, and their brokers have higher numbers.
-    fn tell_cut_off(&self) -> Result<()> {
-        let (job, topic) = (self.node.job(), service::topic(self.host.job, service::CUT_OFF));
-        let mut others = job.map.nodes.iter().filter(|&node| node > job.address().node);
-        others.try_for_each(|node| self.host.broker.post(&topic, node, b""))
-    }
-
-    pub fn end_cut_off(&mut self) {
-        self.host.shell.signal_tasks(libc::SIGKILL);
-        self.host.forwarder.iter().for_each(Forwarder::hurry);
-        self.handle(Input::Signal { signal: libc::SIGKILL, terminates: false });
-        let host = self.node.job().host();
-        let text = format!("{host} is cut off from the Flux instance, so its ranks were killed");
-        output::log(Level::Error, &text);
-        self.host.release();
     }
 
     pub fn follow_time_limit(&mut self) -> Result<()> {

@@ -16,8 +16,7 @@ pub fn serve(shell: Shell) -> Result<()> {
     shell.serve(service::PING, on_ping)?;
     shell.serve(service::OUTPUT, on_output)?;
     shell.serve(service::CLAIM, on_claim)?;
-    shell.serve(service::COMMAND, on_command)?;
-    shell.serve(service::CUT_OFF, on_cut_off)
+    shell.serve(service::COMMAND, on_command)
 }
 
 fn on_message(request: Request) {
@@ -29,13 +28,6 @@ fn on_message(request: Request) {
 
 fn on_ping(request: Request) {
     request.respond(&json!({ "format": wire::VERSION })).unwrap_or_else(refuse);
-}
-
-fn on_cut_off(_: Request) {
-    with_plugin(|plugin| {
-        plugin.end_cut_off();
-        Ok(())
-    });
 }
 
 fn on_claim(request: Request) {
