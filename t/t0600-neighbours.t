@@ -85,9 +85,10 @@ test_expect_success 'a job started inside another gets its own directory for sha
 '
 
 if under_flux; then
-    test_expect_success 'the plugin installs no handler in the shell' '
+    test_expect_success 'the shell catches the same signals as one without the plugin, but for the two of glibc' '
         caught="mask=\$(awk \"/^SigCgt/ { print \\\$2 }\" /proc/\$PPID/status); echo \$((0x\$mask & ~0x180000000))" &&
-        without_us sh -c "$caught" && run -n1 sh -c "$caught" && test_cmp baseline out
+        FLUX_SHELL_RC_PATH= run_bare flux run -t 30s -n1 sh -c "! grep pmix.so /proc/\$PPID/maps && { $caught; }" &&
+        mv out baseline && run -n1 sh -c "$client barrier >/dev/null && { $caught; }" && test_cmp baseline out
     '
     test_expect_success 'with pmi=simple,pmix, MPICH works' '
         mpicc.mpich "$top/examples/hello.c" -o hello-mpich &&

@@ -7,13 +7,13 @@
 //! for that and makes it again.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use nix::errno::Errno;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use nix::unistd::geteuid;
 
 use crate::process::scratch::check_space;
@@ -21,14 +21,9 @@ use crate::process::scratch::check_space;
 /// Another shell may sweep a new directory away in the instant before it is locked.
 const ATTEMPTS: usize = 100;
 
-/// Tells of a deletion in /dev/shm. Unless it is caught, this signal does nothing.
-pub const DELETION_SIGNAL: libc::c_int = libc::SIGURG;
-
 pub struct ShmDir {
     path: PathBuf,
     lock: Option<File>,
-    /// The parent directory, while it is being watched.
-    watch: Option<File>,
 }
 
 impl ShmDir {
@@ -36,14 +31,14 @@ impl ShmDir {
     pub fn new(tmpdir: Option<&Path>) -> Result<Self> {
         Self::after_sweeping(Path::new("/dev/shm")).or_else(|error| {
             // Nobody sweeps here, and the file system may have no locks.
-            Ok(Self { path: create_in(tmpdir.ok_or(error)?)?, lock: None, watch: None })
+            Ok(Self { path: create_in(tmpdir.ok_or(error)?)?, lock: None })
         })
     }
 
     fn after_sweeping(parent: &Path) -> Result<Self> {
         sweep(parent);
         for _ in 0..ATTEMPTS {
-            let mut dir = Self { path: create_in(parent)?, lock: None, watch: None };
+            let mut dir = Self { path: create_in(parent)?, lock: None };
             dir.lock = lock(&dir.path)?;
             if dir.lock.is_some() {
                 return check_space(&dir.path).map(|()| dir);
@@ -52,18 +47,12 @@ impl ShmDir {
         bail!("something keeps removing our directories from {}", parent.display())
     }
 
-    /// Has this process get [`DELETION_SIGNAL`]. Closing an inotify descriptor would take 15 ms.
-    pub fn watch(&mut self) -> Result<()> {
-        const F_SETSIG: libc::c_int = 10;
-        const DN_DELETE_MULTISHOT: libc::c_int = 8 | i32::MIN;
-        let parent = File::open(self.path.parent().context("it has no parent")?)?;
-        for (command, value) in [(F_SETSIG, DELETION_SIGNAL), (libc::F_NOTIFY, DN_DELETE_MULTISHOT)]
-        {
-            // SAFETY: the descriptor is ours, and each of these commands takes one number.
-            Errno::result(unsafe { libc::fcntl(parent.as_raw_fd(), command, value) })?;
-        }
-        self.watch = Some(parent);
-        Ok(())
+    pub fn watch(&self) -> Result<DeletionWatch> {
+        let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
+        // A directory that is open, as ours is for its lock, gets no event of its own deletion.
+        let parent = self.path.parent().context("it has no parent")?;
+        let watch = inotify.add_watch(parent, AddWatchFlags::IN_DELETE)?;
+        Ok(DeletionWatch { inotify, watch })
     }
 
     /// Makes the directory again if it has been deleted, and says whether it had.
@@ -85,6 +74,32 @@ impl ShmDir {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+}
+
+/// Becomes readable when something has been deleted beside a [`ShmDir`], or that itself.
+pub struct DeletionWatch {
+    inotify: Inotify,
+    watch: WatchDescriptor,
+}
+
+impl DeletionWatch {
+    /// Takes the events that have come. Their names do not matter, as [`ShmDir::restore`] is cheap.
+    pub fn clear(&self) {
+        let _ = self.inotify.read_events();
+    }
+}
+
+impl AsFd for DeletionWatch {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inotify.as_fd()
+    }
+}
+
+impl Drop for DeletionWatch {
+    fn drop(&mut self) {
+        // Closing an inotify descriptor that still has a watch takes 5 to 15 ms.
+        let _ = self.inotify.rm_watch(self.watch);
     }
 }
 

@@ -30,7 +30,7 @@ use crate::model::{
 use crate::node::{Host, Node};
 use crate::process::environment::Changes;
 use crate::process::redirection::{Redirection, Taken};
-use crate::process::shm_dir::{DELETION_SIGNAL, ShmDir};
+use crate::process::shm_dir::{DeletionWatch, ShmDir};
 
 /// How long a shell without tasks waits for the leader's word before it also watches for a fatal
 /// exception, after which that word may never come. Most jobs thus spare Flux a watch per shell.
@@ -52,7 +52,8 @@ pub struct Plugin {
     planned: Vec<(Time, Work)>,
     timer: Timer,
     timer_set_for: Option<Time>,
-    watchers: Vec<Watcher>,
+    /// They call back for as long as they are kept.
+    _watchers: Vec<Watcher>,
     /// Until the server has started.
     port_watcher: Option<Watcher>,
     /// libpmix's thread writes to this when there are upcalls.
@@ -61,6 +62,8 @@ pub struct Plugin {
     task_cpus: Option<IdSet>,
     /// For that task too.
     redirection: Option<Redirection>,
+    /// Once the job uses PMIx. The reactor lets go of the descriptor before it is closed.
+    shm_watch: Option<(Watcher, DeletionWatch)>,
     shm_dir: ShmDir,
 }
 
@@ -135,11 +138,12 @@ pub fn start(
         planned: Vec::new(),
         timer,
         timer_set_for: None,
-        watchers,
+        _watchers: watchers,
         port_watcher: port_watcher.transpose()?,
         wakeups,
         task_cpus: None,
         redirection: None,
+        shm_watch: None,
         shm_dir,
     };
     let followed = if job.is_known_to_use_pmix || job.options.stacks {
@@ -168,7 +172,7 @@ pub fn stop() {
         if plugin.host.is_engaged {
             outlast_signals();
         }
-        plugin.port_watcher = None;
+        (plugin.port_watcher, plugin.shm_watch) = (None, None);
         output::do_without_leader();
         if let Err(error) = plugin.host.children.cancel_all() {
             output::log(Level::Warning, &format!("cannot cancel the spawned jobs: {error:#}"));
@@ -323,18 +327,22 @@ impl Plugin {
             mailbox::or_fail(self.follow_time_limit());
         }
         self.await_release_or_exception();
-        let on_deletion = || with_plugin(Plugin::restore_shm_dir);
-        let watcher = Watcher::on_signal(self.host.broker, DELETION_SIGNAL, on_deletion);
-        let watched = watcher.and_then(|watcher| {
-            self.watchers.push(watcher);
-            self.shm_dir.watch().and_then(|()| self.restore_shm_dir())
-        });
-        if let Err(error) = watched {
-            output::log(Level::Debug, &format!("cannot watch /dev/shm: {error:#}"));
+        if let Err(error) = self.watch_shm_dir() {
+            let text =
+                format!("cannot watch /dev/shm, so a logout may break shared windows: {error:#}");
+            output::log(Level::Debug, &text);
         }
     }
 
+    fn watch_shm_dir(&mut self) -> Result<()> {
+        let (watch, on_deletion) = (self.shm_dir.watch()?, || with_plugin(Plugin::restore_shm_dir));
+        let watcher = Watcher::while_readable(self.host.broker, &watch, on_deletion)?;
+        self.shm_watch = Some((watcher, watch));
+        self.restore_shm_dir()
+    }
+
     fn restore_shm_dir(&mut self) -> Result<()> {
+        self.shm_watch.iter().for_each(|(_, watch)| watch.clear());
         if self.shm_dir.restore()? { self.node.restore_shm_dirs() } else { Ok(()) }
     }
 

@@ -10,8 +10,8 @@ use crate::flux::mailbox::{self, Mail};
 use crate::machine::binding::cpu_set;
 use crate::model::{Ending, IdSet, Input, Proc, Stream, Variables};
 use crate::node::RankLaunch;
-use crate::process::redirection::{Redirection, Taken};
 use crate::process::limits;
+use crate::process::redirection::{Redirection, Taken};
 
 /// The shell stays for as long as the process does.
 pub fn start(shell: Shell, forwarder: Option<&Forwarder>, launch: RankLaunch) -> Result<i32> {
