@@ -25,6 +25,7 @@ fi
 # shellcheck disable=SC2034
 client=$TEST_BUILD/client mpi=$TEST_BUILD/mpi plugin=$TEST_STAGE/lib/flux/shell/plugins/pmix.so
 [ "$(open_mpi_major)" -lt 5 ] || test_set_prereq OMPI5
+[ -z "${TEST_INTEL_MPI:-}" ] || test_set_prereq INTEL_MPI
 
 under_flux () { [ "$TEST_HOST" = flux ]; }
 

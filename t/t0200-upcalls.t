@@ -29,7 +29,8 @@ for library in "${libraries[@]}"; do
         test "$(cat out)" -lt 15000
     '
 done
-test_expect_success 'nor of data that changes, with a libpmix that does not leak it' '
+[[ ${libraries[-1]} != */pmix6/* ]] || test_set_prereq PMIX6
+test_expect_success PMIX6 'nor of data that changes, with a libpmix that does not leak it' '
     run -N4 -n4 -o "pmix.library=${libraries[-1]}" "$client" growth 500 20000 1 && cat out && test "$(cat out)" -lt 15000
 '
 test_expect_success 'overlapping fences run at once' '

@@ -57,7 +57,7 @@ test_expect_success OMPI5 'OpenSHMEM boots' '
     UCX_TLS=self,sm,tcp UCX_NET_DEVICES=lo OMPI_MCA_spml_ucx_tls=any OMPI_MCA_scoll=^ucc \
         run -N2 -n3 ./shmem && printed "0 got 2" "1 got 0" "2 got 1"
 '
-test -z "${TEST_INTEL_MPI:-}" || test_expect_success 'Intel MPI boots, with and without remote keys' '
+test_expect_success INTEL_MPI 'Intel MPI boots, with and without remote keys' '
     intel=$TEST_INTEL_MPI &&
     gcc -I"$intel/include" "$top/examples/hello.c" "$intel/lib/libmpi.so.12" -Wl,-rpath,"$intel/lib" -o hello-intel &&
     for keys in all none; do

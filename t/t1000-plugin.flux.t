@@ -6,7 +6,8 @@ test_description='Switching the plugin on, and its view of the ABI'
 # shellcheck source=t/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-serves () { run_bare flux run -t 30s -N2 "$@" "$client" barrier && printed "done"; }
+# A job of several tasks would get PMIx anyway.
+serves () { run_bare flux run -t 30s -n1 "$@" "$client" barrier && printed "done"; }
 stays_out () { run_bare flux run -t 30s -n1 "$@" "${variables[@]}" && ! grep -E "^(PMIX|OMPI_COMM)_" out; }
 
 for option in mpi=openmpi{,@5,@5.0.3,@6,5,-5,/5.0.11} mpi={OpenMPI@5,ompi} pmi=pmix{,_v5} pmi=simple,pmix pmi=unknown,pmix,simple; do

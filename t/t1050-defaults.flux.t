@@ -76,7 +76,7 @@ test_expect_success 'MPICH and Open MPI 4 find all their ranks' '
         OMPI_MCA_btl=self,tcp UCX_TLS=self,sm,tcp UCX_NET_DEVICES=lo run -N2 ./hello && grep "rank 1 of 2" out || return 1
     done
 '
-[ -z "${TEST_INTEL_MPI:-}" ] || test_expect_success 'so does Intel MPI' '
+test_expect_success INTEL_MPI 'so does Intel MPI' '
     intel=$TEST_INTEL_MPI &&
     gcc -I"$intel/include" "$top/examples/hello.c" "$intel/lib/libmpi.so.12" -Wl,-rpath,"$intel/lib" -o hello &&
     I_MPI_ROOT=$intel FI_PROVIDER_PATH=$intel/lib FI_PROVIDER=tcp FI_TCP_IFACE=lo LD_LIBRARY_PATH=$intel/lib \
