@@ -11,7 +11,7 @@ use simulator::*;
 
 fn start(seed: u64, nodes: u32) -> (Simulator, Arc<JobMap>) {
     let mut sim = Simulator::new(seed, Overlay::parse("kary:2", nodes));
-    sim.is_known_to_use_pmix = false;
+    sim.activation = Activation::Standby;
     sim.rules.exit_timeout = Some(ExitTimeout::AfterUnfinishedRank(ms(30_000)));
     let job = sim.start(job(1, IdSet::below(nodes), 1));
     (sim, job)

@@ -29,6 +29,8 @@ pub enum Input {
 
     /// The server has started, with the libpmix of this major version and path.
     Serving(u8, PathBuf),
+    /// A rank of the host's job has connected, and the server cannot start.
+    CannotServe(Namespace, Failure),
     /// All of the job's local ranks have been started.
     Launched(Namespace),
     /// With the process id.
@@ -103,6 +105,7 @@ impl Input {
             Self::Launched(job)
             | Self::Waiting(job)
             | Self::Waits(job, _)
+            | Self::CannotServe(job, _)
             | Self::Broken(job, _) => Some(job),
             _ => None,
         }

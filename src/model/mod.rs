@@ -1,6 +1,7 @@
 //! Plain data about a job, its notations, and what its ranks may ask. No file is read here.
 #![forbid(unsafe_code)]
 
+mod activation;
 mod allocation;
 mod app;
 mod collective;
@@ -28,6 +29,7 @@ pub mod spawn;
 mod spec;
 mod verdict;
 
+pub use activation::Activation;
 pub use allocation::Allocation;
 pub use app::{App, Variables};
 pub use collective::{Awaited, Collective, Kind, Members, Stage, Wait};

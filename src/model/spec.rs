@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::activation::Activation;
 use super::allocation::Allocation;
 use super::app::{App, Variables};
 use super::ids::{Address, BrokerRank, NodeIndex, Rank};
@@ -62,14 +63,12 @@ pub struct JobSpec {
     /// For a job that a rank of another has spawned.
     pub origin: Option<Origin>,
     pub runner: Runner,
-    /// If not, it must run as it would without us until one of its ranks connects.
-    pub is_known_to_use_pmix: bool,
+    /// At the job's start.
+    pub activation: Activation,
     /// If not, the user's settings for Open MPI 4 may be meant.
     pub is_known_to_use_open_mpi_5: bool,
     /// Whether `-o pmi=off` would make each rank a job of its own, as it does for `flux run`.
     pub may_be_independent_tasks: bool,
-    /// Whether to say so if the ranks' arguments differ, as nobody has asked for one MPI job.
-    pub compares_arguments: bool,
     pub universe_size: u32,
     pub options: Options,
     pub rules: Rules,
@@ -172,10 +171,9 @@ impl JobSpec {
             apps: Vec::new(),
             origin: None,
             runner: Runner::Host,
-            is_known_to_use_pmix: true,
+            activation: Activation::Asked,
             is_known_to_use_open_mpi_5: true,
             may_be_independent_tasks: false,
-            compares_arguments: false,
             options: Options::default(),
             rules: Rules::default(),
             variables: Variables::new(),
@@ -199,9 +197,8 @@ impl JobSpec {
             apps,
             origin: Some(origin),
             runner: Runner::Node,
-            is_known_to_use_pmix: true,
+            activation: Activation::Asked,
             may_be_independent_tasks: false,
-            compares_arguments: false,
             options: self.options.for_child(),
             rules: self.rules.for_child(),
             tmpdir: self.tmpdir.join(&directory),
@@ -238,9 +235,15 @@ impl JobSpec {
             }
     }
 
+    /// Whether to say so if the ranks' arguments differ, as nobody has asked for one MPI job. The
+    /// programs of `flux multi-prog` differ on purpose.
+    pub fn compares_arguments(&self) -> bool {
+        self.activation != Activation::Asked && self.apps.len() == 1
+    }
+
     /// Whether the ranks' standard output is to be a terminal.
     pub fn is_line_buffered(&self) -> bool {
-        let by_default = self.is_known_to_use_pmix && !self.apps.iter().any(App::starts_flux);
+        let by_default = self.activation.is_on() && !self.apps.iter().any(App::starts_flux);
         self.options.line_buffered.unwrap_or(by_default)
     }
 

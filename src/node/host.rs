@@ -33,7 +33,7 @@ pub trait Host {
     fn report(&mut self, ticket: Ticket, report: &Report);
     /// Ends the host's job.
     fn fail(&mut self, failure: Failure);
-    /// The host's job uses PMIx, so the host must stay until [`Self::release`].
+    /// The host's job uses PMIx, so the host must stay until [`Self::release`]. It is called once.
     fn engage(&mut self, job: &JobSpec) -> Result<()>;
     /// The node may now be stopped. Until then, other nodes may need it even if it has no ranks.
     fn release(&mut self);

@@ -18,8 +18,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::machine::{CoreMap, Machine};
 use crate::model::{
-    Child, ChildEvent, Client, Command, Committed, Ending, Failure, IdSet, Input, JobSpec, Level,
-    Namespace, NodeSpec, Proc, Rank, Refusal, Reply, Request, Stream, Ticket, Time,
+    Activation, Child, ChildEvent, Client, Command, Committed, Ending, Failure, IdSet, Input,
+    JobSpec, Level, Namespace, NodeSpec, Proc, Rank, Refusal, Reply, Request, Stream, Ticket, Time,
 };
 use crate::pmix::{self, Completion, Port, Upcall, Waker};
 use crate::process::client::{self, ClientProcess};
@@ -65,7 +65,7 @@ impl Node {
             has_explained_crash: false,
         };
         node.jobs.add(job.clone());
-        if job.is_known_to_use_pmix {
+        if job.activation.is_on() {
             scratch::check_space(&job.tmpdir)?;
             // A process that never connects writes the trace of its crash there too.
             fs::create_dir_all(job.namespace_dir())?;
@@ -108,12 +108,13 @@ impl Node {
 
     /// The first connection of the job's owner starts the server.
     pub fn on_connection(&mut self, host: &mut impl Host) {
-        if let Err(error) = self.serve_first_client(host) {
-            // A job that did not use PMIx would be left to run.
-            let _ = host.engage(&self.spec.job);
-            self.fail(&format!("{error:#}"), host);
-        }
-        self.handle(Input::Tick, host);
+        let input = match self.serve_first_client(host) {
+            Ok(()) => Input::Tick,
+            Err(error) => {
+                Input::CannotServe(self.job().map.name, self.failure(&format!("{error:#}")))
+            }
+        };
+        self.handle(input, host);
     }
 
     fn serve_first_client(&mut self, host: &mut impl Host) -> Result<()> {
@@ -216,8 +217,26 @@ impl Node {
         }
     }
 
+    /// That of the host's job.
+    pub fn activation(&self) -> Activation {
+        self.protocol.activation()
+    }
+
+    /// Ends the host's job, unless that may never use PMIx and so is none of ours to end.
+    pub fn end_job(&self, failure: Failure, host: &mut impl Host) {
+        if self.activation().is_on() {
+            host.fail(failure)
+        } else {
+            host.log(Level::Debug, &failure.note)
+        }
+    }
+
+    fn failure(&self, cause: &str) -> Failure {
+        Failure::new(format!("PMIx failed on {}: {cause}", self.job().host()))
+    }
+
     fn fail(&self, cause: &str, host: &mut impl Host) {
-        host.fail(Failure::new(format!("PMIx failed on {}: {cause}", self.job().host())));
+        self.end_job(self.failure(cause), host);
     }
 
     fn note_process(&mut self, input: &Input, host: &mut impl Host) {
@@ -287,15 +306,14 @@ impl Node {
                 host.output(job.output_owner(source.rank), stream, &as_line(text));
             }
             // A port scan is no concern of a job that does not use PMIx.
-            Upcall::Log(..)
-                if self.service.server.is_none() && !self.job().is_known_to_use_pmix => {}
+            Upcall::Log(..) if self.service.server.is_none() && !self.job().activation.is_on() => {}
             Upcall::Log(level, text) => host.log(level, &text),
             Upcall::Broken(cause) => self.fail(&cause, host),
         }
     }
 
     fn digest_of_arguments(&self, proc: Proc) -> Option<u64> {
-        self.jobs.spec(proc.job).filter(|job| job.compares_arguments)?;
+        self.jobs.spec(proc.job).filter(|job| job.compares_arguments())?;
         let socket = self.service.server.as_ref()?.socket_of(proc)?;
         Some(xxh3_64(&client::arguments(socket, self.jobs.pid_of(proc)?)?))
     }
@@ -350,7 +368,7 @@ impl Node {
                     .attach_lifelines()
                     .unwrap_or_else(|error| host.log(Level::Warning, &format!("{error:#}")));
             }
-            Effect::Fail(failure) => host.fail(failure),
+            Effect::Fail(failure) => self.end_job(failure, host),
             Effect::Release => host.release(),
         }
         Ok(())

@@ -31,7 +31,7 @@ pub struct Service {
 impl Service {
     /// A library that the user has named is loaded now, so that a wrong one costs no rank's start.
     pub fn open(spec: &NodeSpec) -> Result<Self> {
-        let named = spec.job.options.library.as_ref().filter(|_| spec.job.is_known_to_use_pmix);
+        let named = spec.job.options.library.as_ref().filter(|_| spec.job.activation.is_on());
         Ok(Self {
             port: Port::open(&spec.job)?,
             library: named.map(|_| library::load_for(spec, None)).transpose()?,

@@ -48,7 +48,7 @@ impl Port {
         let (machine, pid) = (gethostname()?.to_string_lossy().into_owned(), process::id());
         let name = format!("{}.{pid}", tool_file_prefix(&machine));
         let rendezvous_file = first_job.tmpdir.join(name);
-        if first_job.is_known_to_use_pmix {
+        if first_job.activation.is_on() {
             // A directory that takes no file is reported as such.
             let _ = without_file_size_limit(|| {
                 fs::write(&rendezvous_file, format!("{uri}\n{VERSION}\n{pid}\n"))
@@ -74,7 +74,7 @@ impl Port {
             ("PMIX_SERVER_TMPDIR", &tmpdir),
         ];
         // No client of PMIx 3 or later needs these, so a job that only stands by is spared them.
-        let (customary, series): (&[_], &[_]) = match first_job.is_known_to_use_pmix {
+        let (customary, series): (&[_], &[_]) = match first_job.activation.is_on() {
             true => {
                 (&[("PMIX_VERSION", VERSION), ("PMIX_SYSTEM_TMPDIR", &tmpdir)], &[2, 21, 3, 4, 41])
             }

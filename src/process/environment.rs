@@ -50,7 +50,7 @@ pub fn for_rank(job: &JobSpec, rank: Rank, node_rank: u32) -> Changes {
     let is_broker = job.app_of(rank).is_some_and(|(_, app)| app.starts_flux());
     let mut per_job = if is_broker { Vec::new() } else { per_job_defaults(job) };
     // Many programs take these for proof that they are to use MPI.
-    let is_told = job.is_known_to_use_pmix && !is_broker;
+    let is_told = job.activation.is_on() && !is_broker;
     let facts = if is_told { facts(job, rank, node_rank) } else { Vec::new() };
     let btl_is_users = BTL_DIRECTORY.iter().any(|name| is_users(job, name));
     per_job
@@ -162,7 +162,7 @@ fn per_job_defaults(job: &JobSpec) -> Vec<(&'static str, String)> {
         ("OMPI_MCA_osc_ucx_backing_directory", shm_dir),
     ];
     // A job that only stands by may as well run an mpirun of its own. Its ranks get the key from PMIx.
-    if job.is_known_to_use_pmix {
+    if job.activation.is_on() {
         defaults.push(("OMPI_MCA_orte_precondition_transports", transport_key(job)));
         // The node prints the file, and adds the source lines.
         let crash_file = format!("file:{}", job.crash_file().display());

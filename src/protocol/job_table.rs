@@ -16,8 +16,8 @@ use super::engine::{Change, Context, Effect, EventId, JobState, Notice};
 use super::job::{Delivery, JobPart};
 use super::late_children::LateChildren;
 use crate::model::{
-    Address, Answer, Client, Collective, Command, Failure, Findings, IdSet, Input, JobSpec, Level,
-    LocalRank, Namespace, NodeSpec, Notification, Refusal, Request, Ticket, Time,
+    Activation, Address, Answer, Client, Collective, Command, Failure, Findings, IdSet, Input,
+    JobSpec, Level, LocalRank, Namespace, NodeSpec, Notification, Refusal, Request, Ticket, Time,
 };
 
 /// The copies of one event, which come for each of the node's jobs, arrive close together.
@@ -115,6 +115,11 @@ impl Protocol {
 
     pub fn deadline(&self) -> Option<Time> {
         self.jobs.values().filter_map(JobPart::deadline).chain(self.allocation.deadline()).min()
+    }
+
+    /// That of the host's job.
+    pub fn activation(&self) -> Activation {
+        self.jobs.get(&self.first_job()).map_or(&self.allocation.cx, |job| &job.cx).activation
     }
 
     /// At the leader of the host's job. If not, the job's exit timer is left to the host.

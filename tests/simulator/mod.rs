@@ -41,7 +41,7 @@ pub struct Simulator {
     /// These three are for the jobs that are started from now on.
     pub options: Options,
     pub rules: Rules,
-    pub is_known_to_use_pmix: bool,
+    pub activation: Activation,
     /// Of each node.
     pub cores: u32,
     overlay: Overlay,
@@ -171,7 +171,7 @@ impl Simulator {
             meter: || 0,
             options: Options { spawn: SpawnMode::Job, ..Options::default() },
             rules: Rules::default(),
-            is_known_to_use_pmix: true,
+            activation: Activation::Asked,
             cores: 1,
             overlay,
             jobs: BTreeMap::new(),
@@ -211,13 +211,13 @@ impl Simulator {
                 options,
                 rules,
                 origin,
-                is_known_to_use_pmix: self.is_known_to_use_pmix,
+                activation: self.activation,
                 ..JobSpec::new(job.clone(), node)
             };
             let allocation = Allocation { nodes, cores_per_rank: 1 };
             let spec = NodeSpec { allocation, ..NodeSpec::new(Arc::new(spec), self.overlay) };
             let mut protocol = Protocol::new(&spec);
-            if self.is_known_to_use_pmix {
+            if self.activation.is_on() {
                 protocol.handle(self.now, Input::Serving(5, "libpmix.so".into()));
             }
             self.nodes.insert(me, protocol);

@@ -4,18 +4,11 @@ use std::cell::LazyCell;
 
 use serde_json::Value;
 
+use crate::model::Activation;
 use crate::model::options::{boolean, is_of_watch};
 
 /// The shell option by which a site switches the default off.
 pub const BY_DEFAULT: &str = "pmix-default";
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Activation {
-    Off,
-    /// It is served if a rank connects, and must not be able to tell otherwise.
-    Standby,
-    Asked,
-}
 
 /// What the job's tasks run.
 pub struct Tasks<F> {
@@ -26,7 +19,7 @@ pub struct Tasks<F> {
 }
 
 /// `options` are the shell's, which rc files have added to, and `users` gives those that the user has
-/// chosen.
+/// chosen. A job that stands by may yet be found `Linked`, once its programs are read.
 pub fn decide(
     options: &Value,
     users: impl FnOnce() -> Value,

@@ -9,7 +9,7 @@ use nix::unistd::{SysconfVar, sysconf};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::activation::{self, Activation};
+use super::activation;
 use super::options::ShellOptions;
 use super::{exit_timeout, guest, neighbours, universe};
 use crate::flux::api::Shell;
@@ -20,6 +20,7 @@ use crate::flux::formats::resource_request::per_slot;
 use crate::flux::formats::resource_set::ResourceSet;
 use crate::flux::output;
 use crate::machine::union;
+use crate::model::Activation;
 use crate::model::{
     Address, Affinity, Allocation, App, IdSet, JobId, JobMap, JobSpec, Layout, Level, Namespace,
     NodeIndex, NodeSpec, Options, Overlay, Runner, UserCommands, Variables, hostlist,
@@ -45,7 +46,7 @@ pub struct Programs {
     variables: Variables,
     apps: Vec<App>,
     links_open_mpi: bool,
-    pub is_known_to_use_pmix: bool,
+    pub activation: Activation,
 }
 
 /// `planned` are those of a job of our making.
@@ -60,8 +61,11 @@ pub fn programs(
     let all_ranks = IdSet::below(layout.size());
     let apps = if planned.is_empty() { apps(&info["jobspec"], all_ranks)? } else { planned };
     let links_open_mpi = apps.iter().any(|app| links_open_mpi_5(app, &variables));
-    let is_known_to_use_pmix = links_open_mpi || given.activation == Activation::Asked;
-    Ok(Programs { layout, variables, apps, links_open_mpi, is_known_to_use_pmix })
+    let activation = match given.activation {
+        Activation::Standby if links_open_mpi => Activation::Linked,
+        activation => activation,
+    };
+    Ok(Programs { layout, variables, apps, links_open_mpi, activation })
 }
 
 /// The node, and the directory in memory that it must not outlive.
@@ -73,7 +77,7 @@ pub fn node(
     programs: Programs,
 ) -> Result<(NodeSpec, ShmDir)> {
     let info = ShellInfo::deserialize(info).context("the shell's job info is malformed")?;
-    let Programs { layout, mut variables, apps, links_open_mpi, is_known_to_use_pmix } = programs;
+    let Programs { layout, mut variables, apps, links_open_mpi, activation } = programs;
     let resources =
         ResourceSet::read(&info.resources).context("the job's resource set is malformed")?;
     let nodes = resources.brokers();
@@ -84,7 +88,7 @@ pub fn node(
     let cores: IdSet =
         shell.own_rank_info()?["resources"]["cores"].as_str().unwrap_or_default().parse()?;
     let (options, refusal) = match given.parsed() {
-        Err(error) if !is_known_to_use_pmix => (Options::default(), Some(format!("{error:#}"))),
+        Err(error) if !activation.is_on() => (Options::default(), Some(format!("{error:#}"))),
         options => (options?, None),
     };
     let mut options = if plan.origin.is_some() { options.for_child() } else { options };
@@ -119,16 +123,14 @@ pub fn node(
         .retain(|name, value| name != FLUXS_SETTING || job_tmpdir.as_os_str() != value.as_str());
     let job = JobSpec {
         may_be_independent_tasks: given.values["pmix-plan"].is_null(),
-        // The programs of `flux multi-prog` differ on purpose.
-        compares_arguments: given.activation == Activation::Standby && apps.len() == 1,
         apps,
-        is_known_to_use_pmix,
+        activation,
         origin: plan.origin,
         runner: Runner::Host,
         universe_size,
         rules: exit_timeout::rules(shell, plan.rules)?,
         is_known_to_use_open_mpi_5: links_open_mpi || activation::names_open_mpi_5(&given.values),
-        host_defaults: neighbours::variables(&given.values, &variables, is_known_to_use_pmix),
+        host_defaults: neighbours::variables(&given.values, &variables, activation),
         host_keys: neighbours::keys(broker, &map.layout),
         map: Arc::new(map),
         node: NodeIndex(info.rank),
@@ -147,7 +149,7 @@ pub fn node(
     if let [app] = &job.apps[..]
         && let Some(config) = multi_prog::config_file(&app.argv)
         && job.is_leader()
-        && is_known_to_use_pmix
+        && activation.is_on()
     {
         let text =
             format!("cannot read the programs in {config}, so MPI_APPNUM is 0 for all ranks");

@@ -41,8 +41,6 @@ pub struct FluxHost {
     discovery: Discovery,
     /// Whether we keep the shell from ending.
     pub holding: bool,
-    /// Until the job is known to use PMIx, nothing of ours may end it.
-    pub is_engaged: bool,
     failed: bool,
 }
 
@@ -64,7 +62,6 @@ impl FluxHost {
             watches: Watches::default(),
             discovery: Discovery::new(broker, job),
             holding: false,
-            is_engaged: false,
             failed: false,
         })
     }
@@ -110,9 +107,7 @@ impl Host for FluxHost {
     }
 
     fn fail(&mut self, failure: Failure) {
-        if !self.is_engaged {
-            output::log(Level::Debug, &failure.note);
-        } else if !std::mem::replace(&mut self.failed, true) {
+        if !std::mem::replace(&mut self.failed, true) {
             exception::end_job(self.shell, self.job, failure);
         }
     }
@@ -168,9 +163,6 @@ impl Host for FluxHost {
     }
 
     fn engage(&mut self, job: &JobSpec) -> Result<()> {
-        if std::mem::replace(&mut self.is_engaged, true) {
-            return Ok(());
-        }
         self.shell.hold()?;
         self.holding = true;
         if job.map.fault_tolerant && job.is_leader() {

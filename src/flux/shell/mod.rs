@@ -27,10 +27,10 @@ use serde_json::{Value, json};
 
 use super::api::{self, Arguments, Load, Plugin, Shell};
 use super::output;
+use crate::model::Activation;
 use crate::model::{Level, NodeIndex};
 use crate::process::environment::Changes;
 use crate::process::limits;
-use activation::Activation;
 use options::ShellOptions;
 use plugin::with_plugin;
 
@@ -119,7 +119,7 @@ fn serve(shell: Shell, info: &Value, options: &ShellOptions) -> Result<bool> {
     let forwarding = plan.forwarding.take();
     let programs = describe::programs(shell, info, options, std::mem::take(&mut plan.apps));
     let started = programs.and_then(|programs| {
-        must_succeed = programs.is_known_to_use_pmix;
+        must_succeed = programs.activation.is_on();
         let (spec, shm_dir) = describe::node(shell, info, options, plan, programs)?;
         plugin::start(shell, spec, shm_dir, forwarding)
     });

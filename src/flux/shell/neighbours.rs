@@ -6,9 +6,10 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::activation::{self, Activation};
+use super::activation;
 use super::options::ShellOptions;
 use crate::flux::api::{Broker, Shell};
+use crate::model::Activation;
 use crate::model::{Layout, Variables};
 use crate::process::environment::{self, Changes};
 
@@ -37,16 +38,16 @@ pub fn changes_for_all(shell: Shell, options: &ShellOptions) -> Result<Changes> 
 pub fn variables(
     switches: &Value,
     users: &Variables,
-    is_known_to_use_pmix: bool,
+    activation: Activation,
 ) -> Vec<(&'static str, String)> {
     match activation::keeps_pmi1(switches) {
-        true => beside_pmi1(users, is_known_to_use_pmix),
-        false if is_known_to_use_pmix => for_brokers(),
+        true => beside_pmi1(users, activation),
+        false if activation.is_on() => for_brokers(),
         false => Vec::new(),
     }
 }
 
-fn beside_pmi1(users: &Variables, is_known_to_use_pmix: bool) -> Vec<(&'static str, String)> {
+fn beside_pmi1(users: &Variables, activation: Activation) -> Vec<(&'static str, String)> {
     let mut variables = Vec::new();
     // An MPICH without PMIx aborts when it is offered both. This name would override its two older ones.
     if !["MPICH_PMI_VERSION", "MPIR_PARAM_PMI_VERSION"].iter().any(|&name| users.contains_key(name))
@@ -55,7 +56,7 @@ fn beside_pmi1(users: &Variables, is_known_to_use_pmix: bool) -> Vec<(&'static s
     }
     // Open MPI 4 gives its own PMIx the priority 100 on seeing PMIX_NAMESPACE. With a higher one for
     // Flux's PMI, it starts as it does without us. Open MPI 5 has no such parameter.
-    if !is_known_to_use_pmix {
+    if !activation.is_on() {
         variables.push(("OMPI_MCA_pmix_flux_priority", "101".into()));
     }
     variables

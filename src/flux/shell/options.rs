@@ -10,10 +10,11 @@ use flux_pmix_libpmix::locate;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::activation::{self, Activation, BY_DEFAULT, Tasks};
+use super::activation::{self, BY_DEFAULT, Tasks};
 use super::guest;
 use crate::flux::api::{ANY_BROKER, Shell};
 use crate::flux::jobs::jobspec;
+use crate::model::Activation;
 use crate::model::options::boolean;
 use crate::model::{App, JobId, Options, Variables};
 

@@ -25,7 +25,8 @@ use crate::flux::mailbox::{self, Mail, Work};
 use crate::flux::output;
 use crate::machine::binding::cpu_set;
 use crate::model::{
-    Ending, Failure, IdSet, Input, JobId, Level, NodeIndex, NodeSpec, Origin, Proc, Rank, Time,
+    Activation, Ending, Failure, IdSet, Input, JobId, Level, NodeIndex, NodeSpec, Origin, Proc,
+    Rank, Time,
 };
 use crate::node::{Host, Node};
 use crate::process::environment::Changes;
@@ -146,7 +147,7 @@ pub fn start(
         shm_watch: None,
         shm_dir,
     };
-    let followed = if job.is_known_to_use_pmix || job.options.stacks {
+    let followed = if job.activation.is_on() || job.options.stacks {
         plugin.follow_time_limit()
     } else {
         Ok(())
@@ -169,7 +170,7 @@ fn on_signal<const SIGNAL: i32>() {
 
 pub fn stop() {
     if let Some(mut plugin) = PLUGIN.with(|slot| slot.try_borrow_mut().ok()?.take()) {
-        if plugin.host.is_engaged {
+        if plugin.node.activation().is_on() {
             outlast_signals();
         }
         (plugin.port_watcher, plugin.shm_watch) = (None, None);
@@ -221,7 +222,7 @@ pub fn change_environment(task: &Task, changes: &Changes) -> Result<()> {
 impl Plugin {
     fn attempt(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) {
         if let Err(error) = flux_pmix_libpmix::catch_panic(|| step(self)).flatten() {
-            self.host.fail(Failure::new(format!("PMIx failed: {error:#}")));
+            self.node.end_job(Failure::new(format!("PMIx failed: {error:#}")), &mut self.host);
             self.host.release();
         }
     }
@@ -254,7 +255,7 @@ impl Plugin {
         let left = expiration
             .and_then(|time| Duration::try_from_secs_f64(time - resource_set::now()).ok());
         // A job that does not use PMIx is to print nothing of ours.
-        if self.host.is_engaged || self.node.job().options.stacks {
+        if self.node.activation().is_on() || self.node.job().options.stacks {
             self.handle(Input::TimeLeft(left));
         }
         expiration.map_or(Ok(()), |time| self.host.children.set_expiration(time))
@@ -323,7 +324,7 @@ impl Plugin {
     }
 
     fn on_engaged(&mut self) {
-        if !self.node.job().is_known_to_use_pmix {
+        if self.node.activation() == Activation::Connected {
             mailbox::or_fail(self.follow_time_limit());
         }
         self.await_release_or_exception();
@@ -348,7 +349,7 @@ impl Plugin {
 
     /// A shell whose broker has died exits at once, and would leave its tasks running.
     pub fn kill_abandoned_tasks(&mut self) -> Result<()> {
-        if self.tasks_running > 0 && self.host.is_engaged {
+        if self.tasks_running > 0 && self.node.activation().is_on() {
             self.host.shell.signal_tasks(libc::SIGKILL);
         }
         Ok(())

@@ -14,8 +14,8 @@ use super::deadlines::Deadlines;
 use super::effect::Effect;
 use super::wire::{Envelope, Header, Message};
 use crate::model::{
-    Answer, BrokerRank, Child, Command, Ending, Endpoint, Event, Failure, IdSet, JobId, JobMap,
-    JobSpec, Level, Namespace, Overlay, Proc, Rank, Refusal, Runner, Ticket, Time,
+    Activation, Answer, BrokerRank, Child, Command, Ending, Endpoint, Event, Failure, IdSet, JobId,
+    JobMap, JobSpec, Level, Namespace, Overlay, Proc, Rank, Refusal, Runner, Ticket, Time,
 };
 
 /// A job as it describes itself to others.
@@ -107,8 +107,8 @@ pub struct Context {
     /// The major version of this node's libpmix, and its path. They are 0 and `None` until it is loaded.
     pub series: u8,
     pub library: Option<PathBuf>,
-    /// Whether this node knows that the job uses PMIx; see `job::health::standby`.
-    pub is_engaged: bool,
+    /// Only `job::health::standby` changes it.
+    pub activation: Activation,
     /// Whether nodes may be missing from the tree, so that announcements go to each directly.
     pub tree_broken: bool,
     /// The ranks that a fault-tolerant job goes on without.
@@ -136,7 +136,7 @@ impl Context {
             tree_broken: spec.map.fault_tolerant,
             me: Endpoint::at(spec.address(), spec.map.name.index),
             job: spec.map.clone(),
-            is_engaged: spec.is_known_to_use_pmix,
+            activation: spec.activation,
             spec,
             overlay,
             allocation_leader,

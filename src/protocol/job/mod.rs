@@ -91,7 +91,7 @@ impl JobPart {
     }
 
     pub fn runs_exit_timer(&self) -> bool {
-        self.cx.is_engaged && !self.health.has_unserved_ranks()
+        self.cx.activation.is_on() && !self.health.has_unserved_ranks()
     }
 
     pub fn has_child(&self, name: Namespace) -> bool {
@@ -197,6 +197,7 @@ impl JobPart {
                 (cx.series, cx.library) = (series, Some(path));
                 health.on_serving(cx);
             }
+            Input::CannotServe(_, failure) => health.on_cannot_serve(cx, failure),
             Input::Launched(_) => {
                 health.presence.on_launched();
                 self.lifecycle.on_launched(cx)
@@ -367,7 +368,7 @@ impl JobPart {
                 }
                 self.remote.forget_soon(cx, name);
             }
-            Change::AllEnded if !cx.is_engaged => {}
+            Change::AllEnded if !cx.activation.is_on() => {}
             Change::AllEnded => self.lifecycle.on_all_ended(cx, &self.health, &self.remote),
             Change::Failed(failure) => self.lifecycle.end_job(cx, failure),
         }

@@ -99,7 +99,7 @@ impl Leader {
         self.on_exits(cx, &progress.exits);
         self.child_failure = self.child_failure.take().or(progress.child_failure);
         if became_empty(&mut self.with_ranks, &progress.without_ranks) {
-            if cx.is_engaged {
+            if cx.activation.is_on() {
                 self.on_all_ranks_ended(cx);
             }
             cx.over = true;
@@ -266,7 +266,7 @@ impl Leader {
         progress: Progress,
     ) {
         self.wait_table.on_node_lost(cx, gather, broker);
-        if !std::mem::replace(&mut cx.tree_broken, true) && cx.is_engaged {
+        if !std::mem::replace(&mut cx.tree_broken, true) && cx.activation.is_on() {
             standby::engage_all(cx, &self.wait_table.lost);
         }
         cx.notify(Notice::NodeLeft(broker));
@@ -290,7 +290,7 @@ impl Leader {
             match timer {
                 // Until then, the exit timer is the host's.
                 Timer::Review | Timer::UnfinalizedGrace | Timer::ExitTimeout(_)
-                    if !cx.is_engaged => {}
+                    if !cx.activation.is_on() => {}
                 Timer::Review if self.wait_table.is_gathering() || self.unended.is_empty() => {}
                 Timer::Review if self.wait_table.is_current() => self.review(cx),
                 Timer::Review => self.wait_table.gather(cx, gather),
@@ -344,7 +344,7 @@ impl Leader {
         let timeout = match rules.exit_timeout {
             Some(ExitTimeout::AfterAnyRank(time)) if is_run_by_nodes => Some(time),
             Some(ExitTimeout::AfterUnfinishedRank(time))
-                if !cx.is_engaged || !exit.has_finished() && !cx.job.fault_tolerant =>
+                if !cx.activation.is_on() || !exit.has_finished() && !cx.job.fault_tolerant =>
             {
                 Some(time)
             }

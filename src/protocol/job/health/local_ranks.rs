@@ -323,7 +323,7 @@ impl LocalRanks {
                 progress.exits.record(exit.clone(), &IdSet::one(rank));
             }
         }
-        if let Some(first) = first.filter(|_| cx.is_engaged) {
+        if let Some(first) = first.filter(|_| cx.activation.is_on()) {
             cx.tell_leader(HealthMessage::RanksFailed { exits: failed, first });
         }
         if self.running.is_empty() {

@@ -70,12 +70,18 @@ impl Health {
         }
     }
 
+    /// The rank that has connected shows that the job uses PMIx, so it may be ended.
+    pub fn on_cannot_serve(&mut self, cx: &mut Context, failure: Failure) {
+        self.uplink.standby.engage(cx);
+        cx.emit(Effect::Fail(failure));
+    }
+
     /// The host is about to end this node's ranks, so the leader hears of that before their deaths.
     pub fn on_terminating_signal(cx: &mut Context, signal: i32) {
         let ending = Ending::Signal(signal as u8);
         let cause = Failure { status: ending.status(), note: format!("the job {ending}") };
         note_termination(cx, cause.clone());
-        if cx.is_engaged {
+        if cx.activation.is_on() {
             cx.tell_leader(HealthMessage::Terminating { cause });
         }
     }

@@ -28,7 +28,11 @@ impl Presence {
 
     /// A child on the allocation's cores has only nodes that its parent has found.
     pub fn probe_neighbours_once(&mut self, cx: &mut Context) {
-        if self.is_launched && cx.is_engaged && cx.spec.runner == Runner::Host && !self.has_probed {
+        if self.is_launched
+            && cx.activation.is_on()
+            && cx.spec.runner == Runner::Host
+            && !self.has_probed
+        {
             self.has_probed = true;
             let Neighbours { parent, children } = cx.neighbours(&cx.job.nodes);
             parent

@@ -10,7 +10,7 @@
 use std::time::Duration;
 
 use super::messages::{HealthMessage, Progress};
-use crate::model::{BrokerRank, IdSet, Time};
+use crate::model::{Activation, BrokerRank, IdSet, Time};
 use crate::protocol::engine::{Context, Effect};
 
 /// How long the leader gets to answer `Woke`, before the node finds out whether it is still there.
@@ -33,7 +33,7 @@ impl Standby {
     }
 
     pub fn on_serving(&mut self, cx: &mut Context) {
-        if cx.is_leader() && !cx.is_engaged {
+        if cx.is_leader() && !cx.activation.is_on() {
             cx.tell_leader(HealthMessage::Woke {});
         } else if self.engage(cx) {
             self.probe_at = Some(cx.after(LEADER_PATIENCE));
@@ -49,9 +49,9 @@ impl Standby {
 
     /// Returns whether that is news.
     pub fn engage(&self, cx: &mut Context) -> bool {
-        let is_news = !cx.is_engaged && !self.has_left;
+        let is_news = !cx.activation.is_on() && !self.has_left;
         if is_news {
-            cx.is_engaged = true;
+            cx.activation = Activation::Connected;
             cx.emit(Effect::Engage);
         }
         is_news

@@ -45,7 +45,11 @@ impl Uplink {
 
     pub fn report(&mut self, cx: &mut Context, progress: Progress) {
         self.own.merge(&progress);
-        if cx.is_engaged { self.queue(cx, &progress) } else { self.standby.report(cx, progress) }
+        if cx.activation.is_on() {
+            self.queue(cx, &progress)
+        } else {
+            self.standby.report(cx, progress)
+        }
     }
 
     pub fn on_progress(&mut self, cx: &Context, from: Endpoint, progress: &Progress, last: bool) {
