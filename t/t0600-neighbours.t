@@ -83,6 +83,16 @@ test_expect_success 'a job started inside another gets its own directory for sha
         flux-pmix run printenv OMPI_MCA_btl_sm_backing_directory" &&
     test "$(sort -u out | wc -l)" = 2
 '
+# The copy calls writeV instead, which it gets from a stand-in for one of the libraries that it needs.
+test_expect_success 'a libpmix that does not import writev is served, with a warning' '
+    mkdir -p odd && threads=$(readelf -d "${libraries[0]}" | grep -o "libevent_pthreads[^]]*") &&
+    LC_ALL=C sed "s/\x00writev\x00/\x00writeV\x00/; s/libevent_pthreads/libevent_pthreadS/" "${libraries[0]}" >odd/libpmix.so.2 &&
+    echo "long writev (int, void *, int); long writeV (int a, void *b, int c) { return writev (a, b, c); }" |
+        gcc -shared -fPIC -x c - -Wl,--no-as-needed "-l:$threads" -o "odd/${threads/pthreads/pthreadS}" &&
+    LD_LIBRARY_PATH=$PWD/odd run -N2 -n4 -o "pmix.library=$PWD/odd/libpmix.so.2" \
+        env -u LD_LIBRARY_PATH "$client" exchange 1000 &&
+    printed done && grep "cannot follow what ranks ask of libpmix.*does not import .writev" err
+'
 
 if under_flux; then
     test_expect_success 'the shell catches the same signals as one without the plugin, but for the two of glibc' '

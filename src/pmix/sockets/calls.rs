@@ -1,6 +1,6 @@
 //! What libpmix calls in place of libc's and libevent's functions on sockets.
 
-use std::ffi::{c_int, c_short, c_void};
+use std::ffi::{CStr, c_int, c_short, c_void};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, RawFd};
 use std::sync::{Mutex, PoisonError};
@@ -21,36 +21,46 @@ use crate::pmix::inbox::{Upcall, post};
 use crate::pmix::library::Library;
 use crate::pmix::values::view;
 
-pub fn redirect_libevent(library: &Library) -> Result<()> {
+/// The socket that ranks were told of, until libpmix has it.
+static LISTENER: Mutex<Option<TcpListener>> = Mutex::new(None);
+
+/// The calls by which libpmix takes a new client.
+pub fn redirect_for_gate(library: &Library, listener: TcpListener) -> Result<()> {
+    *LISTENER.lock().unwrap_or_else(PoisonError::into_inner) = Some(listener);
+    let replacements = [
+        (c"bind", bind as _),
+        (c"accept", accept as _),
+        (c"recv", recv as _),
+        (c"send", send as _),
+    ];
+    redirect_libc(library, &replacements)
+}
+
+/// The calls by which libpmix serves a client. What has been redirected before an error stays, and is of
+/// use without the rest: to see requests is enough to keep libpmix's timers safe.
+pub fn redirect_for_observer(library: &Library) -> Result<()> {
+    redirect_libc(library, &[(c"read", read as _), (c"close", close as _)])?;
+    redirect_libevent(library)?;
+    redirect_libc(library, &[(c"writev", writev as _)])
+}
+
+fn redirect_libc(library: &Library, replacements: &[(&'static CStr, *const c_void)]) -> Result<()> {
+    let redirects = replacements.iter().map(|&(name, replacement)| {
+        // SAFETY: dlsym takes any name.
+        let original = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+        Redirect { name, original, replacement }
+    });
+    // SAFETY: the library stays loaded and has no thread yet. The signatures are libc's.
+    unsafe { got::redirect(library.api.PMIx_server_setup_fork as _, &Vec::from_iter(redirects)) }
+}
+
+fn redirect_libevent(library: &Library) -> Result<()> {
     let Libevent { event_assign: assign, event_del: delete, .. } = *Libevent::of(library)?;
     let redirects = [
         Redirect { name: c"event_assign", original: assign as _, replacement: event_assign as _ },
         Redirect { name: c"event_del", original: delete as _, replacement: event_del as _ },
     ];
     // SAFETY: the library stays loaded and has no thread yet. The signatures are libevent's.
-    unsafe { got::redirect(library.api.PMIx_server_setup_fork as _, &redirects) }
-}
-
-/// The socket that ranks were told of, until libpmix has it.
-static LISTENER: Mutex<Option<TcpListener>> = Mutex::new(None);
-
-pub fn redirect_libc(library: &Library, listener: TcpListener) -> Result<()> {
-    *LISTENER.lock().unwrap_or_else(PoisonError::into_inner) = Some(listener);
-    let replacements = [
-        (c"bind", bind as *const c_void),
-        (c"accept", accept as _),
-        (c"recv", recv as _),
-        (c"send", send as _),
-        (c"read", read as _),
-        (c"writev", writev as _),
-        (c"close", close as _),
-    ];
-    let redirects = replacements.map(|(name, replacement)| {
-        // SAFETY: dlsym takes any name.
-        let original = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
-        Redirect { name, original, replacement }
-    });
-    // SAFETY: the library stays loaded and has no thread yet. The signatures are libc's.
     unsafe { got::redirect(library.api.PMIx_server_setup_fork as _, &redirects) }
 }
 

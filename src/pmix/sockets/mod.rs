@@ -1,14 +1,15 @@
-//! The hook on libpmix's own sockets. It does what libpmix offers its host no way to do:
+//! The hook on libpmix's own sockets. It does what libpmix offers its host no way to do, in two parts.
 //!
-//! - `admit` closes another user's connection before libpmix reads from it, and keeps a silent one
-//!   from blocking libpmix. It also refuses a rank's `second_process`;
-//! - `observe` sees what each rank waits for, which libpmix tells only once all local members have
-//!   arrived, and keeps a rank's departure from libpmix while that would spoil a collective;
-//! - `trace` tells who has asked a query, and keeps libpmix from timing out a collective twice;
-//! - `calls` are the functions that libpmix is made to call for all that, and `got` makes it.
+//! The *gate* is required. `admit` closes another user's connection before libpmix reads from it, keeps a
+//! silent one from blocking libpmix, and refuses a rank's `second_process`.
 //!
-//! The upcalls check what has been observed. At the first mismatch the hook says so and stops
-//! observing, and `unobserved` takes over the one duty that cannot be dropped.
+//! The *observer* is optional. `observe` sees what each rank waits for, which libpmix tells only once all
+//! local members have arrived, and keeps a rank's departure from libpmix while that would spoil a
+//! collective. `trace` tells who has asked a query, and keeps libpmix from timing out a collective twice.
+//! The upcalls check what has been observed. At the first mismatch, or if libpmix does not call what the
+//! observer needs, the hook says so, and `unobserved` takes over the one duty that cannot be dropped.
+//!
+//! `calls` are the functions that libpmix is made to call for both, and `got` makes it.
 
 mod admit;
 mod calls;
@@ -42,10 +43,10 @@ pub use unobserved::some_rank_is_lost;
 pub fn install(library: &Library, listener: &TcpListener, fault_tolerant: bool) -> Result<()> {
     admit::open()?;
     unobserved::note_port(listener.local_addr()?.port());
-    calls::redirect_libc(library, listener.try_clone()?).context(
+    calls::redirect_for_gate(library, listener.try_clone()?).context(
         "refusing to serve, as other users' connections could not be kept out of this libpmix",
     )?;
-    let observing = calls::redirect_libevent(library)
+    let observing = calls::redirect_for_observer(library)
         .inspect_err(|error| hook::warn_of_not_observing(&format!("{error:#}")));
     hook::start(Observer::new(observing.is_ok(), fault_tolerant));
     Ok(())
