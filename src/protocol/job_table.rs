@@ -11,6 +11,7 @@ use bytes::Bytes;
 use lru::LruCache;
 
 use super::allocation::AllocationPart;
+use super::early_messages::EarlyMessages;
 use super::engine::wire::{self, Envelope};
 use super::engine::{Change, Context, Effect, EventId, JobState, Notice};
 use super::job::{Delivery, JobPart};
@@ -32,7 +33,7 @@ pub struct Protocol {
     /// The jobs whose local ranks have been started, now or earlier.
     launched: IdSet,
     /// The messages that have come before that.
-    early: BTreeMap<Index, Vec<Envelope>>,
+    early: EarlyMessages,
     late_children: Option<LateChildren>,
     unanswered: BTreeMap<Ticket, Unanswered>,
     events_raised: u64,
@@ -60,7 +61,7 @@ impl Protocol {
             jobs: BTreeMap::new(),
             allocation: AllocationPart::new(cx, node),
             launched: IdSet::default(),
-            early: BTreeMap::new(),
+            early: EarlyMessages::default(),
             late_children: None,
             unanswered: BTreeMap::new(),
             events_raised: 0,
@@ -258,7 +259,7 @@ impl Protocol {
             let index = if envelope.header.to == 0 { self.first_job() } else { envelope.header.to };
             match self.launched.contains(index.into()) {
                 true => self.give(index, Delivery::Message(envelope)),
-                false => self.early.entry(index).or_default().push(envelope),
+                false => self.keep_early_message(index, envelope),
             }
             Ok(())
         });
@@ -269,11 +270,25 @@ impl Protocol {
     }
 
     /// A job reads no message before its local ranks have been started.
+    fn keep_early_message(&mut self, index: Index, envelope: Envelope) {
+        if let Some(dropped) = self.early.keep(envelope, index, |job| self.jobs.contains_key(&job))
+        {
+            let text = format!(
+                "dropped the many messages for spawned job {dropped}, which has not started here"
+            );
+            self.effects.push_back(Effect::Log(Level::Warning, text));
+        }
+    }
+
     fn release_early_messages(&mut self, index: Index) {
         self.launched.insert(index.into());
-        for envelope in self.early.remove(&index).unwrap_or_default() {
-            self.give(index, Delivery::Message(envelope));
-        }
+        let Some(envelopes) = self.early.take(index) else {
+            let host = self.allocation.cx.spec.host();
+            let note =
+                format!("it started so late on {host} that its first messages had been dropped");
+            return self.give(index, Delivery::Failure(Failure::new(note)));
+        };
+        envelopes.into_iter().for_each(|envelope| self.give(index, Delivery::Message(envelope)));
     }
 
     fn admit(&mut self, ticket: Ticket, client: Client, request: Request) {

@@ -11,6 +11,7 @@
 #![forbid(unsafe_code)]
 
 mod allocation;
+mod early_messages;
 mod engine;
 #[cfg(test)]
 mod golden_bytes;
