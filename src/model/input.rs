@@ -89,25 +89,3 @@ pub enum Input {
     /// A tool or the user ends `pmix.hold`.
     ReleaseHeld,
 }
-
-impl Input {
-    /// The job whose ranks this is about, unless it is about several or the node as a whole.
-    pub fn job(&self) -> Option<Namespace> {
-        match *self {
-            Self::Forked(proc, _)
-            | Self::Connected(proc)
-            | Self::Arguments(proc, _)
-            | Self::SecondProcess(proc)
-            | Self::Finalized(proc)
-            | Self::Dropped(proc, _)
-            | Self::Exited(proc, _)
-            | Self::Committed(proc, _) => Some(proc.job),
-            Self::Launched(job)
-            | Self::Waiting(job)
-            | Self::Waits(job, _)
-            | Self::CannotServe(job, _)
-            | Self::Broken(job, _) => Some(job),
-            _ => None,
-        }
-    }
-}

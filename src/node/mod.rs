@@ -240,14 +240,12 @@ impl Node {
     }
 
     fn note_process(&mut self, input: &Input, host: &mut impl Host) {
-        match *input {
-            Input::Forked(proc, pid) => self.on_forked(proc, pid, host),
-            Input::Exited(proc, ending) => {
-                self.departed.extend((ending.status() > 0).then_some(proc));
-                self.service.server.iter().for_each(|server| server.rank_exited(proc));
-                self.jobs.rank_exited(proc);
-            }
-            _ => {}
+        if let Input::Forked(proc, pid) = *input {
+            self.on_forked(proc, pid, host);
+        } else if let Input::Exited(proc, ending) = *input {
+            self.departed.extend((ending.status() > 0).then_some(proc));
+            self.service.server.iter().for_each(|server| server.rank_exited(proc));
+            self.jobs.rank_exited(proc);
         }
     }
 
@@ -273,15 +271,13 @@ impl Node {
     fn on_upcall(&mut self, upcall: Upcall, host: &mut impl Host) {
         match upcall {
             Upcall::Input(input) => {
-                match input {
-                    Input::Connected(proc) => {
-                        self.protocol.handle(host.now(), Input::Watch);
-                        if let Some(digest) = self.digest_of_arguments(proc) {
-                            self.protocol.handle(host.now(), Input::Arguments(proc, digest));
-                        }
+                if let Input::Connected(proc) = input {
+                    self.protocol.handle(host.now(), Input::Watch);
+                    if let Some(digest) = self.digest_of_arguments(proc) {
+                        self.protocol.handle(host.now(), Input::Arguments(proc, digest));
                     }
-                    Input::Dropped(proc, _) => self.departed.push(proc),
-                    _ => {}
+                } else if let Input::Dropped(proc, _) = input {
+                    self.departed.push(proc);
                 }
                 self.protocol.handle(host.now(), input)
             }
@@ -336,12 +332,33 @@ impl Node {
                 self.protocol.handle(host.now(), Input::Signed(child, map, signature))
             }
             Effect::AddJob(job, signature) => self.start_job(job, &signature, host),
-            Effect::RemoveJob(_)
-            | Effect::Register(..)
-            | Effect::Retire(_)
-            | Effect::ReadCommitted { .. }
-            | Effect::ReadWaits(_)
-            | Effect::Notify(_) => self.ask_server(effect, host)?,
+            Effect::ReadCommitted { proc, ended: true } if self.service.server.is_none() => {
+                let nothing = Committed { data: None, last: true };
+                self.protocol.handle(host.now(), Input::Committed(proc, nothing))
+            }
+            Effect::Register(..) | Effect::ReadCommitted { .. } | Effect::Notify(_)
+                if self.service.server.is_none() =>
+            {
+                self.service.defer(effect)
+            }
+            Effect::ReadCommitted { proc, ended } => {
+                self.service.with_server(|server| server.read_committed(proc, ended))?
+            }
+            Effect::Register(name, map) => self
+                .service
+                .with_server(|server| server.register_remote_job(name, map.as_deref()))?,
+            Effect::Notify(event) => self.service.with_server(|server| server.notify(event))?,
+            Effect::ReadWaits(job) => {
+                let waits = self.service.server.as_ref().map(|server| server.waits(job));
+                self.protocol.handle(host.now(), Input::Waits(job, waits.unwrap_or_default()))
+            }
+            Effect::RemoveJob(name) => {
+                self.pending.retain(|_, (_, source)| *source != Some(name));
+                self.service.with_server(|server| self.jobs.remove(server, name))?
+            }
+            // A job with ranks here is retired as it is removed.
+            Effect::Retire(name) if self.jobs.spec(name).is_some() => {}
+            Effect::Retire(name) => self.service.with_server(|server| server.retire(name))?,
             Effect::Signal { pids, signal } => {
                 pids.into_iter().for_each(|pid| processes::signal(pid, signal))
             }
@@ -370,40 +387,6 @@ impl Node {
             }
             Effect::Fail(failure) => self.end_job(failure, host),
             Effect::Release => host.release(),
-        }
-        Ok(())
-    }
-
-    fn ask_server(&mut self, effect: Effect, host: &mut impl Host) -> Result<()> {
-        let Some(server) = &mut self.service.server else {
-            match effect {
-                Effect::ReadCommitted { proc, ended: true } => {
-                    let nothing = Committed { data: None, last: true };
-                    self.protocol.handle(host.now(), Input::Committed(proc, nothing))
-                }
-                Effect::ReadWaits(job) => {
-                    self.protocol.handle(host.now(), Input::Waits(job, Vec::new()))
-                }
-                Effect::Register(..) | Effect::ReadCommitted { .. } | Effect::Notify(_) => {
-                    self.service.defer(effect)
-                }
-                _ => {}
-            }
-            return Ok(());
-        };
-        match effect {
-            Effect::RemoveJob(name) => {
-                self.pending.retain(|_, (_, source)| *source != Some(name));
-                self.jobs.remove(server, name)?
-            }
-            Effect::Register(name, map) => server.register_remote_job(name, map.as_deref())?,
-            Effect::Retire(name) if self.jobs.spec(name).is_none() => server.retire(name)?,
-            Effect::ReadCommitted { proc, ended } => server.read_committed(proc, ended)?,
-            Effect::ReadWaits(job) => {
-                self.protocol.handle(host.now(), Input::Waits(job, server.waits(job)))
-            }
-            Effect::Notify(notification) => server.notify(notification)?,
-            _ => {}
         }
         Ok(())
     }

@@ -74,6 +74,11 @@ impl Service {
         Ok(Input::Serving(library.version.0 as u8, path.clone()))
     }
 
+    /// Does nothing before the server has started.
+    pub fn with_server(&mut self, call: impl FnOnce(&mut Server) -> Result<()>) -> Result<()> {
+        self.server.as_mut().map_or(Ok(()), call)
+    }
+
     pub fn defer(&mut self, effect: Effect) {
         let is_event = |effect: &Effect| matches!(effect, Effect::Notify(_));
         if self.deferred.iter().filter(|effect| is_event(effect)).count() > MAX_DEFERRED_EVENTS

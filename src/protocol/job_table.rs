@@ -162,19 +162,36 @@ impl Protocol {
         self.give_each(self.jobs_where(|_| true), input);
     }
 
+    fn give_to_job(&mut self, name: Namespace, input: Input) {
+        if self.job(name).is_some() {
+            self.give(name.index, Delivery::Input(input));
+        }
+    }
+
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn distribute(&mut self, input: Input) {
-        if let Some(name) = input.job() {
-            let is_launch = matches!(input, Input::Launched(_));
-            if self.job(name).is_some() {
-                self.give(name.index, Delivery::Input(input));
-                if is_launch {
+        match input {
+            Input::Forked(proc, _)
+            | Input::Connected(proc)
+            | Input::Arguments(proc, _)
+            | Input::SecondProcess(proc)
+            | Input::Finalized(proc)
+            | Input::Dropped(proc, _)
+            | Input::Exited(proc, _)
+            | Input::Committed(proc, _) => self.give_to_job(proc.job, input),
+            Input::Waiting(job)
+            | Input::Waits(job, _)
+            | Input::CannotServe(job, _)
+            | Input::Broken(job, _) => self.give_to_job(job, input),
+            Input::Launched(name) => {
+                if self.job(name).is_some() {
+                    self.give(name.index, Delivery::Input(input));
                     self.late_children.iter_mut().for_each(|late| late.add(name));
                     self.release_early_messages(name.index);
                 }
             }
-            return;
-        }
-        match input {
+            // `handle` looks at the deadlines after every input.
+            Input::Tick => {}
             Input::Received(bytes) => self.receive(&bytes),
             Input::Serving(series, path) => {
                 self.give_all(|| Input::Serving(series, path.clone()));
@@ -188,12 +205,13 @@ impl Protocol {
                 self.is_new_event(id);
                 self.give(event.source.job.index, Delivery::Raised { id, event, beyond_job });
             }
-            // A collective with ranks elsewhere has had an upcall, and has been counted then.
             Input::Completed(what) if self.is_wholly_local(&what) => {
                 let jobs = self.jobs_where(|job| job.has_local_survivors_in(&what));
                 self.share_states(&jobs, what.members.jobs());
                 self.give_each(jobs, || Input::Completed(what.clone()));
             }
+            // A collective with ranks elsewhere has had an upcall, and has been counted then.
+            Input::Completed(_) => {}
             Input::Child(name, event) => {
                 if let Some(&parent) = self.jobs_where(|job| job.has_child(name)).first() {
                     self.give(parent, Delivery::Input(Input::Child(name, event)));
@@ -215,7 +233,13 @@ impl Protocol {
                 }
                 self.give_all(|| Input::Signal { signal, terminates })
             }
-            input => self.allocation.on_input(input),
+            Input::Notified(_)
+            | Input::Signed(..)
+            | Input::JobsListed(_)
+            | Input::Examined(..)
+            | Input::TimeLeft(_)
+            | Input::Watch
+            | Input::ReleaseHeld => self.allocation.on_input(input),
         }
     }
 

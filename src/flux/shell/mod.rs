@@ -21,7 +21,7 @@ mod universe;
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_int};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -173,7 +173,7 @@ fn on_topic(shell: Shell, topic: &CStr, arguments: &Arguments) -> Result<()> {
             plugin::stop();
         }
         b"mustache.render.pmix-braces" => arguments.answer(&json!({ "result": "{{" }))?,
-        _ => {}
+        _ => bail!("the shell has called {topic:?}, which we have not registered"),
     }
     Ok(())
 }

@@ -51,6 +51,7 @@ impl AllocationPart {
         }
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub fn on_input(&mut self, input: Input) {
         let cx = &mut self.cx;
         match input {
@@ -80,10 +81,32 @@ impl AllocationPart {
                 self.inspection.begin(cx, command, Recipient::Client(ticket, client), silent)
             }
             // The job table gives the rest to the jobs.
-            _ => {}
+            Input::Tick
+            | Input::Received(_)
+            | Input::Request(..)
+            | Input::Serving(..)
+            | Input::Launched(_)
+            | Input::CannotServe(..)
+            | Input::Forked(..)
+            | Input::Connected(_)
+            | Input::Arguments(..)
+            | Input::SecondProcess(_)
+            | Input::Finalized(_)
+            | Input::Dropped(..)
+            | Input::Exited(..)
+            | Input::Committed(..)
+            | Input::Waiting(_)
+            | Input::Waits(..)
+            | Input::Broken(..)
+            | Input::Completed(_)
+            | Input::Raised { .. }
+            | Input::Child(..)
+            | Input::Probed(..)
+            | Input::Signal { .. } => {}
         }
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub fn on_notice(&mut self, notice: Notice) {
         let cx = &mut self.cx;
         match notice {
@@ -95,7 +118,13 @@ impl AllocationPart {
                 self.inspection.time_limits.cancel();
             }
             // The job table sees to the rest.
-            _ => {}
+            Notice::OwnState
+            | Notice::Event(..)
+            | Notice::NodeLeft(_)
+            | Notice::Left
+            | Notice::Start(..)
+            | Notice::Execute(..)
+            | Notice::End(_) => {}
         }
     }
 

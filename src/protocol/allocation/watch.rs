@@ -118,7 +118,7 @@ impl Watch {
                 self.has_told_of_wait = true;
                 cx.emit(Effect::Print(owner, report::as_alert(job)));
             }
-            _ => {}
+            (None, _) | (_, None | Some(VerdictName::None | VerdictName::Unknown)) => {}
         }
         self.rest(cx);
     }

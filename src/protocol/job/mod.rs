@@ -188,6 +188,7 @@ impl JobPart {
         }
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn on_input(&mut self, input: Input) {
         let (cx, health) = (&mut self.cx, &mut self.health);
         match input {
@@ -244,8 +245,16 @@ impl JobPart {
                     health.ranks.signal(cx, |_| true, signal);
                 }
             }
-            // The job table keeps the rest for itself and the allocation.
-            _ => {}
+            // The job table keeps these for itself and the allocation.
+            Input::Received(_)
+            | Input::Raised { .. }
+            | Input::Notified(_)
+            | Input::Signed(..)
+            | Input::JobsListed(_)
+            | Input::Examined(..)
+            | Input::TimeLeft(_)
+            | Input::Watch
+            | Input::ReleaseHeld => {}
         }
     }
 
