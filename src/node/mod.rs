@@ -125,7 +125,7 @@ impl Node {
         let client = ClientProcess::find(connection.inode, self.jobs.pids());
         self.service.unserved = Some(connection);
         self.start_server(client.as_ref(), host)?;
-        self.register_own_job(client.as_ref())
+        self.serve_own_job(client.as_ref())
     }
 
     fn start_server(&mut self, client: Option<&ClientProcess>, host: &mut impl Host) -> Result<()> {
@@ -137,13 +137,21 @@ impl Node {
         Ok(())
     }
 
-    /// Its local ranks have all been started.
-    fn register_own_job(&mut self, client: Option<&ClientProcess>) -> Result<()> {
-        let Some(server) = &mut self.service.server else { return Ok(()) };
-        let job = &self.spec.job;
-        self.jobs.register(job.map.name, server, library::omits_remote_keys(job, client))?;
-        self.service.unserved.take().into_iter().for_each(|first| server.take_over(first));
-        server.admit_ranks();
+    /// For the host's job once its local ranks have been started, and for a child before that. Connections
+    /// then wait for `Server::admit_ranks`.
+    fn register(&mut self, job: &JobSpec, client: Option<&ClientProcess>) -> Result<()> {
+        self.service.with_server(|server| {
+            self.jobs.register(job.map.name, server, library::omits_remote_keys(job, client))
+        })
+    }
+
+    /// The local ranks of the host's job have all been started, so they may be served if there is a server.
+    fn serve_own_job(&mut self, client: Option<&ClientProcess>) -> Result<()> {
+        self.register(&self.spec.job.clone(), client)?;
+        if let Some(server) = &self.service.server {
+            self.service.unserved.take().into_iter().for_each(|first| server.take_over(first));
+            server.admit_ranks();
+        }
         Ok(())
     }
 
@@ -262,7 +270,7 @@ impl Node {
         }
         if proc.job == self.job().map.name
             && self.job().local_ranks().last() == Some(rank)
-            && let Err(error) = self.register_own_job(None)
+            && let Err(error) = self.serve_own_job(None)
         {
             self.fail(&format!("{error:#}"), host);
         }
@@ -408,7 +416,7 @@ impl Node {
         // No rank waits for a forged child, so the refusal would otherwise go unreported.
         let verified = signature::verify(&job, signature, host)
             .inspect_err(|error| host.log(Level::Error, &format!("{error:#}")));
-        let started = verified.and_then(|()| self.register_child(job, host)).and_then(|()| {
+        let started = verified.and_then(|()| self.serve_child(job, host)).and_then(|()| {
             procs.iter().try_for_each(|&proc| {
                 let pid = host.start_rank(self.launch_with_contact(proc)?)?;
                 inputs.push(Input::Forked(proc, pid));
@@ -427,17 +435,16 @@ impl Node {
         self.service.server.iter().for_each(pmix::Server::admit_ranks);
     }
 
-    fn register_child(&mut self, job: Arc<JobSpec>, host: &mut impl Host) -> Result<()> {
+    fn serve_child(&mut self, job: Arc<JobSpec>, host: &mut impl Host) -> Result<()> {
         if self.service.server.is_none() {
             if let Some(path) = job.origin.as_ref().and_then(|origin| origin.library.clone()) {
                 self.service.use_library_of_parent(path, &self.spec)?;
             }
             self.start_server(None, host)?;
-            self.register_own_job(None)?;
+            self.serve_own_job(None)?;
         }
-        let Some(server) = &mut self.service.server else { return Ok(()) };
         self.jobs.add(job.clone());
-        self.jobs.register(job.map.name, server, library::omits_remote_keys(&job, None))
+        self.register(&job, None)
     }
 }
 

@@ -11,11 +11,10 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::invocation::Invocation;
 use super::place::Hardware;
 use crate::flux::api::broker::{ANY_BROKER, Broker, errno_of, parse_job_id};
-use crate::flux::formats::bypass::Ownership;
+use crate::flux::formats::bypass::{BusyCoreSearch, Ownership};
 use crate::flux::formats::resource_request::Pool;
 use crate::flux::formats::resource_set::expiration;
 use crate::flux::formats::resource_set::{ResourceSet, core_sets};
-use crate::flux::formats::service::running_jobs_request;
 use crate::machine::Machine;
 use crate::model::{JobId, Variables};
 
@@ -80,14 +79,11 @@ impl Instance {
             core_sets(&nodes.to_json(0.0)).map(|sets| cores = sets)
         })?;
         let ownership = Ownership { cores, enclosing_job };
-        let listing = self.broker.ask("job-list.list", ANY_BROKER, &running_jobs_request(&[]))?;
-        let lookups = ownership.lookups(&listing).into_iter();
-        let lookups =
-            lookups.map(|request| self.broker.call("job-manager.getattr", ANY_BROKER, &request));
-        for lookup in lookups.collect::<Result<Vec<_>>>()? {
-            // A job may have ended since it was listed.
-            pool.mark_busy(&core_sets(&lookup.get().unwrap_or_default()["R"])?);
+        let mut search = BusyCoreSearch::start(self.broker, &ownership)?;
+        while let Some(answer) = search.next_awaited() {
+            search.read(&answer)?;
         }
+        pool.mark_busy(&search.busy);
         let expiration = expiration(&json!({ "R": status["all"] })).unwrap_or(0.0);
         Ok(Resources { pool, ownership: Some(ownership), expiration, queue })
     }

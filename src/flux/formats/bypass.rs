@@ -3,11 +3,13 @@
 //! The scheduler knows nothing of them. So each has just the cores that its ranks take in its R, and
 //! the next one reads the R of all jobs that run.
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::resource_set::CoreSets;
-use crate::flux::api::Broker;
+use super::resource_set::{CoreSets, core_sets};
+use super::service::running_jobs_request;
+use crate::flux::api::broker::{ANY_BROKER, Broker, Future};
 use crate::model::JobId;
 
 /// Held from reading which cores are busy until the job that takes others is listed.
@@ -23,14 +25,43 @@ pub struct Ownership {
     pub enclosing_job: Option<JobId>,
 }
 
-impl Ownership {
-    /// For each job of a `job-list.list` that may use our cores, a `job-manager.getattr` for its R.
-    pub fn lookups(&self, listing: &Value) -> Vec<Value> {
+/// Finds the cores that running jobs take. The command waits for each answer, and a shell may not, so
+/// the caller does the waiting: it gives each future of [`Self::next_awaited`] to [`Self::read`].
+pub struct BusyCoreSearch {
+    broker: Broker,
+    enclosing_job: Option<JobId>,
+    /// First the listing of the jobs, and then a lookup of each one's R.
+    awaited: Vec<Future>,
+    has_listing: bool,
+    pub busy: CoreSets,
+}
+
+impl BusyCoreSearch {
+    pub fn start(broker: Broker, ownership: &Ownership) -> Result<Self> {
+        let awaited = vec![broker.call("job-list.list", ANY_BROKER, &running_jobs_request(&[]))?];
+        let (enclosing_job, busy) = (ownership.enclosing_job, CoreSets::new());
+        Ok(Self { broker, enclosing_job, awaited, has_listing: false, busy })
+    }
+
+    /// `None` when the search is over.
+    pub fn next_awaited(&mut self) -> Option<Future> {
+        self.awaited.pop()
+    }
+
+    pub fn read(&mut self, answer: &Future) -> Result<()> {
+        if std::mem::replace(&mut self.has_listing, true) {
+            // A job may have ended since it was listed.
+            self.busy.extend(core_sets(&answer.get().unwrap_or_default()["R"])?);
+            return Ok(());
+        }
+        let listing = answer.get()?;
         let ids =
             listing["jobs"].as_array().into_iter().flatten().filter_map(|job| job["id"].as_u64());
-        ids.filter(|&id| Some(id) != self.enclosing_job)
-            .map(|id| json!({ "id": id, "attrs": ["R"] }))
-            .collect()
+        for id in ids.filter(|&id| Some(id) != self.enclosing_job) {
+            let request = json!({ "id": id, "attrs": ["R"] });
+            self.awaited.push(self.broker.call("job-manager.getattr", ANY_BROKER, &request)?);
+        }
+        Ok(())
     }
 }
 

@@ -14,11 +14,10 @@ use super::eventlog;
 use super::jobspec::{self, Draft};
 use crate::flux::api::broker::{ANY_BROKER, Broker, DEFAULT_URGENCY, Future, job_name};
 use crate::flux::api::log::LogLevel;
-use crate::flux::formats::bypass::{self, Ownership};
+use crate::flux::formats::bypass::{self, BusyCoreSearch, Ownership};
 use crate::flux::formats::events;
 use crate::flux::formats::events::failure;
-use crate::flux::formats::resource_set::{CoreSets, core_sets};
-use crate::flux::formats::service::running_jobs_request;
+use crate::flux::formats::resource_set::CoreSets;
 use crate::flux::mailbox::{self, Mail};
 use crate::flux::output::log;
 use crate::model::{
@@ -102,32 +101,27 @@ impl Children {
             mailbox::post(Mail::After(node_lock::PAUSE, Box::new(again)));
             return Ok(());
         }
-        let listing = self.broker.call("job-list.list", ANY_BROKER, &running_jobs_request(&[]))?;
-        self.then(name, listing, move |children, listing| {
-            let look_up =
-                |request| children.broker.call("job-manager.getattr", ANY_BROKER, &request);
-            let lookups = ownership
-                .lookups(&listing.get()?)
-                .into_iter()
-                .map(look_up)
-                .collect::<Result<_>>()?;
-            children.add_busy(name, submission, lookups, CoreSets::new(), lock)
-        })
+        self.find_busy_cores(
+            name,
+            submission,
+            BusyCoreSearch::start(self.broker, &ownership)?,
+            lock,
+        )
     }
 
-    fn add_busy(
+    fn find_busy_cores(
         &self,
         name: Namespace,
         submission: Submission,
-        mut lookups: Vec<Future>,
-        mut busy: CoreSets,
+        mut search: BusyCoreSearch,
         lock: Option<NodeLock>,
     ) -> Result<()> {
-        let Some(lookup) = lookups.pop() else { return self.place(name, submission, busy, lock) };
-        self.then(name, lookup, move |children, answer| {
-            // A job may have ended since it was listed.
-            busy.extend(core_sets(&answer.get().unwrap_or_default()["R"])?);
-            children.add_busy(name, submission, lookups, busy, lock)
+        let Some(awaited) = search.next_awaited() else {
+            return self.place(name, submission, search.busy, lock);
+        };
+        self.then(name, awaited, move |children, answer| {
+            search.read(answer)?;
+            children.find_busy_cores(name, submission, search, lock)
         })
     }
 
