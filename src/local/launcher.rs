@@ -24,8 +24,8 @@ use crate::model::{
     Address, App, BrokerRank, ChildEvent, Ending, Failure, IdSet, JobId, JobMap, Layout, Namespace,
     NodeIndex, Options, Rank, Rules, hostlist,
 };
+use crate::process::job_dir::JobDir;
 use crate::process::output_writer::{Label, OutputOptions, OutputWriter, is_closed_pipe};
-use crate::process::scratch::ScratchDir;
 
 /// How long ranks get between the signal that ends a job and SIGKILL.
 const KILL_DELAY: Duration = Duration::from_secs(2);
@@ -134,8 +134,8 @@ pub fn launch(launch: Launch) -> Result<u8> {
     let handled = [&signals::ENDING[..], &forwarded_signals].concat();
     let mask = signals::forward(&handled, sender.clone(), Event::Signal)?;
     process::adopt_orphans()?;
-    let tmpdir = ScratchDir::new(&std::path::absolute(env::temp_dir())?)?;
-    let shm_dir = ScratchDir::in_memory(tmpdir.path())?;
+    let tmpdir = JobDir::inside(&std::path::absolute(env::temp_dir())?)?;
+    let shm_dir = JobDir::in_memory(Some(tmpdir.path()))?;
 
     // Jobs that it spawns add their index.
     let id = JobId::from(std::process::id()) * 100_000;
@@ -176,7 +176,7 @@ pub fn launch(launch: Launch) -> Result<u8> {
     };
     launcher.start(&plan);
     launcher.run(&events);
-    process::kill_descendants(&[tmpdir.janitor(), shm_dir.janitor()]);
+    process::kill_descendants();
     Ok(launcher.failed.remove(&id).map_or(0, |failure| failure.status))
 }
 

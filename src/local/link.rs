@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::BufReader;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::mpsc::Sender;
@@ -9,6 +10,7 @@ use std::thread;
 
 use anyhow::Result;
 use bytes::Bytes;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -87,4 +89,10 @@ pub fn listen<T: DeserializeOwned, E: Send + 'static>(
         events.send(event(None)).ok()
     })?;
     Ok(())
+}
+
+/// Whether the process at the other end is gone.
+pub fn is_closed(link: &UnixStream) -> bool {
+    // A hang-up is reported without being asked for.
+    poll(&mut [PollFd::new(link.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
 }

@@ -62,8 +62,13 @@ pub fn serve(descriptor: RawFd) -> Result<()> {
     if let Err(error) = run(&plan, &options, &dirs, &mut host, (sender, events)) {
         host.fail(Failure::new(format!("cannot start PMIx: {error:#}")));
     }
-    // The launcher removes these too, but it may have been killed while ranks still wrote there.
     dirs.iter().for_each(|dir| _ = fs::remove_dir_all(dir));
+    if link::is_closed(&host.link) {
+        // The launcher has been killed. Its directories are empty when the last node comes here.
+        for dir in [&plan.shm_dir, &plan.tmpdir] {
+            let _ = fs::remove_dir(dir);
+        }
+    }
     Ok(())
 }
 
@@ -91,7 +96,7 @@ fn run(
             host.fail(Failure { status, note: format!("{error:#}") });
         }
     }
-    process::kill_descendants(&[]);
+    process::kill_descendants();
     node.stop(host);
     let remaining = events.iter().take_while(|event| !matches!(event, Event::Launcher(None)));
     let drained = remaining.filter(|event| matches!(event, Event::Drained));

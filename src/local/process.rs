@@ -23,12 +23,11 @@ pub fn adopt_orphans() -> Result<()> {
     prctl::set_child_subreaper(true).context("cannot become a subreaper")
 }
 
-/// Kills and reaps every descendant but the `spared` children.
-pub fn kill_descendants(spared: &[u32]) {
+/// Kills and reaps every descendant.
+pub fn kill_descendants() {
     loop {
         let tree = ProcessTree::read();
         let mut children: Vec<_> = tree.children_of(getpid().as_raw()).map(Pid::from_raw).collect();
-        children.retain(|pid| !spared.contains(&(pid.as_raw() as u32)));
         // A child that we may not signal would keep us waiting for ever.
         children.retain(|&pid| kill(pid, Signal::SIGKILL).is_ok());
         if children.is_empty() {

@@ -23,8 +23,8 @@ use crate::model::{
 };
 use crate::pmix::{self, Completion, Port, Upcall, Waker};
 use crate::process::client::{self, ClientProcess};
+use crate::process::job_dir;
 use crate::process::sampling::{crash, processes};
-use crate::process::scratch;
 use crate::protocol::{Effect, Protocol};
 pub use examine::{Sampler, add_findings};
 pub use host::{Host, RankLaunch};
@@ -66,7 +66,7 @@ impl Node {
         };
         node.jobs.add(job.clone());
         if job.activation.is_on() {
-            scratch::check_space(&job.tmpdir)?;
+            job_dir::check_space(&job.tmpdir)?;
             // A process that never connects writes the trace of its crash there too.
             fs::create_dir_all(job.namespace_dir())?;
             node.carry_out(Effect::Engage, host)?;

@@ -12,7 +12,7 @@ use super::library;
 use crate::model::{Input, Level, NodeSpec};
 use crate::pmix::{Connection, Library, Port, Server, with_trusted_environment};
 use crate::process::client::ClientProcess;
-use crate::process::{environment, scratch};
+use crate::process::{environment, job_dir};
 use crate::protocol::Effect;
 
 /// libpmix keeps as many events for ranks that have yet to ask for them.
@@ -67,7 +67,7 @@ impl Service {
         if let Some(hazard) = environment::hazard(&spec.job).filter(|_| spec.job.is_leader()) {
             host.log(Level::Warning, &hazard);
         }
-        scratch::check_space(&spec.job.tmpdir)?;
+        job_dir::check_space(&spec.job.tmpdir)?;
         self.server =
             Some(with_trusted_environment(spec, || Server::start(library, spec, &self.port))?);
         self.library = Some(library);

@@ -26,7 +26,7 @@ use crate::model::{
     NodeIndex, NodeSpec, Options, Overlay, Runner, UserCommands, Variables, hostlist,
 };
 use crate::process::cpus::own_cpus;
-use crate::process::shm_dir::ShmDir;
+use crate::process::job_dir::JobDir;
 
 /// Flux's own rc files point Open MPI at the job's directory with this, which is not the user's choice.
 const FLUXS_SETTING: &str = "OMPI_MCA_btl_vader_backing_directory";
@@ -75,7 +75,7 @@ pub fn node(
     given: &ShellOptions,
     plan: Plan,
     programs: Programs,
-) -> Result<(NodeSpec, ShmDir)> {
+) -> Result<(NodeSpec, JobDir)> {
     let info = ShellInfo::deserialize(info).context("the shell's job info is malformed")?;
     let Programs { layout, mut variables, apps, links_open_mpi, activation } = programs;
     let resources =
@@ -117,7 +117,7 @@ pub fn node(
     } else {
         Some(job_tmpdir.clone())
     };
-    let shm_dir = ShmDir::new(tmpdir.as_deref())?;
+    let shm_dir = JobDir::in_memory(tmpdir.as_deref())?;
     let tmpdir = tmpdir.unwrap_or_else(|| shm_dir.path().to_owned());
     variables
         .retain(|name, value| name != FLUXS_SETTING || job_tmpdir.as_os_str() != value.as_str());

@@ -30,8 +30,8 @@ use crate::model::{
 };
 use crate::node::{Host, Node};
 use crate::process::environment::Changes;
+use crate::process::job_dir::{DeletionWatch, JobDir};
 use crate::process::redirection::{Redirection, Taken};
-use crate::process::shm_dir::{DeletionWatch, ShmDir};
 
 /// How long a shell without tasks waits for the leader's word before it also watches for a fatal
 /// exception, after which that word may never come. Most jobs thus spare Flux a watch per shell.
@@ -65,7 +65,7 @@ pub struct Plugin {
     redirection: Option<Redirection>,
     /// Once the job uses PMIx. The reactor lets go of the descriptor before it is closed.
     shm_watch: Option<(Watcher, DeletionWatch)>,
-    shm_dir: ShmDir,
+    shm_dir: JobDir,
 }
 
 /// Runs `body` if the plugin is running, and then reads the mailbox. An error or a panic fails the
@@ -94,7 +94,7 @@ pub fn runs_exit_timer() -> bool {
 pub fn start(
     shell: Shell,
     spec: NodeSpec,
-    shm_dir: ShmDir,
+    shm_dir: JobDir,
     forwarding: Option<Forwarding>,
 ) -> Result<()> {
     let (job, mut host) = (spec.job.clone(), FluxHost::new(shell, &spec)?);

@@ -1,12 +1,14 @@
-//! The job's private directory in memory, which later jobs remove if its shell is killed.
+//! A private directory of a job, which is removed when it is dropped, or else by a later job.
 //!
-//! No process of the job can see to that, as flux-imp kills a job's whole cgroup. So a shell holds a
-//! lock on its directory, and each new shell removes those of its user that nobody has locked.
+//! No process of the job can remove it after a SIGKILL, as flux-imp kills a job's whole cgroup. So the owner
+//! of a directory in /dev/shm holds a lock on it, and each new job removes those of its user that nobody
+//! has locked.
 //!
-//! systemd's `RemoveIPC` deletes the directory when its owner logs out of the node, so a shell watches
+//! systemd's `RemoveIPC` deletes such a directory when its user logs out of the node, so a shell watches
 //! for that and makes it again.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -16,29 +18,33 @@ use anyhow::{Context, Result, bail};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use nix::unistd::geteuid;
 
-use crate::process::scratch::check_space;
+use super::limits::without_file_size_limit;
 
 /// Another shell may sweep a new directory away in the instant before it is locked.
 const ATTEMPTS: usize = 100;
 
-pub struct ShmDir {
+pub struct JobDir {
     path: PathBuf,
     lock: Option<File>,
 }
 
-impl ShmDir {
+impl JobDir {
     /// In /dev/shm, or else in the job's `tmpdir` on a machine that does not let us use that.
-    pub fn new(tmpdir: Option<&Path>) -> Result<Self> {
-        Self::after_sweeping(Path::new("/dev/shm")).or_else(|error| {
-            // Nobody sweeps here, and the file system may have no locks.
-            Ok(Self { path: create_in(tmpdir.ok_or(error)?)?, lock: None })
-        })
+    pub fn in_memory(tmpdir: Option<&Path>) -> Result<Self> {
+        Self::after_sweeping(Path::new("/dev/shm"))
+            .or_else(|error| Self::inside(tmpdir.ok_or(error)?))
+    }
+
+    /// No later job removes this one, as `parent` may be shared with other machines, or have no locks.
+    pub fn inside(parent: &Path) -> Result<Self> {
+        let dir = Self { path: create_in(parent, "flux-pmix-")?, lock: None };
+        check_space(&dir.path).map(|()| dir)
     }
 
     fn after_sweeping(parent: &Path) -> Result<Self> {
         sweep(parent);
         for _ in 0..ATTEMPTS {
-            let mut dir = Self { path: create_in(parent)?, lock: None };
+            let mut dir = Self { path: create_in(parent, &swept_prefix())?, lock: None };
             dir.lock = lock(&dir.path)?;
             if dir.lock.is_some() {
                 return check_space(&dir.path).map(|()| dir);
@@ -77,14 +83,14 @@ impl ShmDir {
     }
 }
 
-/// Becomes readable when something has been deleted beside a [`ShmDir`], or that itself.
+/// Becomes readable when something has been deleted beside a [`JobDir`], or that itself.
 pub struct DeletionWatch {
     inotify: Inotify,
     watch: WatchDescriptor,
 }
 
 impl DeletionWatch {
-    /// Takes the events that have come. Their names do not matter, as [`ShmDir::restore`] is cheap.
+    /// Takes the events that have come. Their names do not matter, as [`JobDir::restore`] is cheap.
     pub fn clear(&self) {
         let _ = self.inotify.read_events();
     }
@@ -103,21 +109,27 @@ impl Drop for DeletionWatch {
     }
 }
 
-impl Drop for ShmDir {
+impl Drop for JobDir {
     fn drop(&mut self) {
         // If this fails, a later job tries.
         let _ = fs::remove_dir_all(&self.path);
     }
 }
 
-/// The directories of `flux-pmix run` have no lock, and never match this.
-fn prefix() -> String {
+/// A full file system may still take a new directory, and libraries fail obscurely in it.
+pub fn check_space(dir: &Path) -> Result<()> {
+    let written = without_file_size_limit(|| tempfile::tempfile_in(dir)?.write_all(b"x"));
+    written.with_context(|| format!("cannot write to the temporary directory {}", dir.display()))
+}
+
+/// Directories that have no lock never match this.
+fn swept_prefix() -> String {
     format!("flux-pmix-{}-", geteuid())
 }
 
-fn create_in(parent: &Path) -> Result<PathBuf> {
+fn create_in(parent: &Path, prefix: &str) -> Result<PathBuf> {
     let dir = tempfile::Builder::new()
-        .prefix(&prefix())
+        .prefix(prefix)
         .permissions(Permissions::from_mode(0o700))
         .tempdir_in(parent)
         .with_context(|| format!("cannot create a directory in {}", parent.display()))?;
@@ -141,7 +153,7 @@ fn lock(path: &Path) -> Result<Option<File>> {
 
 /// What cannot be removed is no reason to fail this job.
 fn sweep(parent: &Path) {
-    let prefix = prefix();
+    let prefix = swept_prefix();
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         if entry.file_name().as_bytes().starts_with(prefix.as_bytes())
             && let Ok(Some(_lock)) = lock(&entry.path())
@@ -158,21 +170,21 @@ mod tests {
     #[test]
     fn a_sweep_takes_dead_directories_and_nothing_else() {
         let parent = tempfile::tempdir().unwrap();
-        let live = ShmDir::after_sweeping(parent.path()).unwrap();
-        let dead = create_in(parent.path()).unwrap();
-        let launchers = parent.path().join("flux-pmix-a1B2c3");
-        fs::create_dir(&launchers).unwrap();
-        let link = parent.path().join(prefix() + "link");
-        std::os::unix::fs::symlink(&launchers, &link).unwrap();
-        for dir in [live.path(), &dead, &launchers] {
+        let live = JobDir::after_sweeping(parent.path()).unwrap();
+        let dead = create_in(parent.path(), &swept_prefix()).unwrap();
+        let unlocked = parent.path().join("flux-pmix-a1B2c3");
+        fs::create_dir(&unlocked).unwrap();
+        let link = parent.path().join(swept_prefix() + "link");
+        std::os::unix::fs::symlink(&unlocked, &link).unwrap();
+        for dir in [live.path(), &dead, &unlocked] {
             fs::write(dir.join("segment"), "").unwrap();
         }
-        let strangers = create_in(parent.path()).unwrap();
+        let strangers = create_in(parent.path(), &swept_prefix()).unwrap();
         let is_root = std::os::unix::fs::chown(&strangers, Some(54321), None).is_ok();
 
-        drop(ShmDir::after_sweeping(parent.path()).unwrap());
+        drop(JobDir::after_sweeping(parent.path()).unwrap());
         assert!(!dead.exists());
-        assert!([live.path(), &launchers, &link].iter().all(|dir| dir.join("segment").exists()));
+        assert!([live.path(), &unlocked, &link].iter().all(|dir| dir.join("segment").exists()));
         assert_eq!(strangers.exists(), is_root);
     }
 
@@ -181,7 +193,7 @@ mod tests {
         let parent = tempfile::tempdir().unwrap();
         let run_jobs = || {
             for _ in 0..200 {
-                let dir = ShmDir::after_sweeping(parent.path()).unwrap();
+                let dir = JobDir::after_sweeping(parent.path()).unwrap();
                 std::thread::yield_now();
                 fs::write(dir.path().join("segment"), "").unwrap();
             }
