@@ -18,14 +18,15 @@ use nix::unistd::gethostname;
 
 use super::link::{self, NodeLaunch, ToLauncher, ToNode, id_of};
 use super::output::{Outcome, SharedWriter};
-use super::signals::{self, Reaction};
+use super::signals;
+use super::supervisor::Supervisor;
 use super::{process, settings};
 use crate::model::{
     Address, App, BrokerRank, ChildEvent, Ending, Failure, IdSet, JobId, JobMap, Layout, Namespace,
     NodeIndex, Options, Rank, Rules, hostlist,
 };
 use crate::process::job_dir::JobDir;
-use crate::process::output_writer::{Label, OutputOptions, OutputWriter, is_closed_pipe};
+use crate::process::output_writer::{Label, OutputOptions, OutputWriter};
 
 /// How long ranks get between the signal that ends a job and SIGKILL.
 const KILL_DELAY: Duration = Duration::from_secs(2);
@@ -87,8 +88,7 @@ struct Launcher {
     writer: SharedWriter,
     /// The nodes whose output has yet to be written.
     undrained: usize,
-    /// Whether the exit status is to be mpirun's, where that of `flux run` is another.
-    is_mpiexec: bool,
+    supervisor: Supervisor,
 }
 
 struct Running {
@@ -115,7 +115,8 @@ pub fn launch(launch: Launch) -> Result<u8> {
     let fault_tolerant = Options::parse(&options["pmix"])?.fault_tolerant;
 
     let (sender, events) = mpsc::channel();
-    let is_mpiexec = launch.of_mpiexec.is_some();
+    let supervisor =
+        if launch.of_mpiexec.is_some() { Supervisor::LikeMpirun } else { Supervisor::LikeFluxRun };
     let OfMpiexec { mut apps, rules, stdin, output, bindings, topology, forwarded_signals } =
         launch.of_mpiexec.map(|given| *given).unwrap_or_else(|| {
             let output = OutputOptions {
@@ -172,7 +173,7 @@ pub fn launch(launch: Launch) -> Result<u8> {
         failed,
         writer,
         undrained: 0,
-        is_mpiexec,
+        supervisor,
     };
     launcher.start(&plan);
     launcher.run(&events);
@@ -236,14 +237,16 @@ impl Launcher {
                 Ok(Event::Node(from, Some(frame))) => self.handle(from, frame),
                 Ok(Event::Node(from, None)) => self.node_ended(from),
                 Ok(Event::Output(outcome)) => self.on_output(outcome),
-                Ok(Event::Signal(signal)) if self.pass_on(signal) => {}
-                Ok(Event::Signal(signal))
-                    if self.jobs.get(&own).is_some_and(|job| job.failure.is_none()) =>
-                {
-                    interrupted = true;
-                    self.fail(own, self.interruption(signal), signal);
-                }
-                Ok(Event::Signal(_)) => self.jobs.values().for_each(Running::hang_up),
+                Ok(Event::Signal(signal)) => match self.on_signal(signal) {
+                    Some(failure)
+                        if self.jobs.get(&own).is_some_and(|job| job.failure.is_none()) =>
+                    {
+                        interrupted = true;
+                        self.fail(own, failure, signal);
+                    }
+                    Some(_) => self.jobs.values().for_each(Running::hang_up),
+                    None => {}
+                },
                 Err(_) => {
                     for job in self.jobs.values_mut().filter(|job| job.kill_at == next_kill) {
                         job.kill_at = None;
@@ -256,48 +259,32 @@ impl Launcher {
         while self.undrained > 0 {
             match events.recv_timeout(if interrupted { KILL_DELAY } else { Duration::MAX }) {
                 Ok(Event::Output(outcome)) => self.on_output(outcome),
-                Ok(Event::Signal(signal)) if !self.pass_on(signal) => {
-                    self.failed.insert(own, self.interruption(signal));
-                    return;
+                Ok(Event::Signal(signal)) => {
+                    if let Some(failure) = self.on_signal(signal) {
+                        self.failed.insert(own, failure);
+                        return;
+                    }
                 }
-                Ok(_) => {}
+                Ok(Event::Node(..)) => {}
                 Err(_) => return,
             }
         }
     }
 
-    fn interruption(&self, signal: Signal) -> Failure {
-        let status =
-            if self.is_mpiexec { signals::status_of_mpirun(signal) } else { 128 + signal as u8 };
-        Failure { status, note: format!("ending the job on {signal}") }
+    fn on_signal(&self, signal: Signal) -> Option<Failure> {
+        let signal_ranks = |signal| self.jobs.values().for_each(|job| job.signal(signal, false));
+        self.supervisor.on_signal(signal, signal_ranks)
     }
 
     fn on_output(&mut self, outcome: Outcome) {
         let Outcome::Failed(error) = outcome else { return self.undrained -= 1 };
-        let (own, mut failure) = (self.plan.map.id, Failure::new(format!("{error:#}")));
-        if is_closed_pipe(&error) && !self.is_mpiexec {
-            failure.status = 128 + Signal::SIGPIPE as u8;
-        }
+        let (own, failure) = (self.plan.map.id, self.supervisor.on_failed_output(&error));
         if self.jobs.contains_key(&own) {
             self.fail(own, failure, Signal::SIGTERM);
         } else {
             process::say(&failure.note);
             self.failed.entry(own).or_insert(failure);
         }
-    }
-
-    /// Returns whether the signal is one that does not end the job.
-    fn pass_on(&self, signal: Signal) -> bool {
-        let forward = |signal| self.jobs.values().for_each(|job| job.signal(signal, false));
-        match signals::reaction_to(signal) {
-            Reaction::End => return false,
-            Reaction::Forward => forward(signal),
-            Reaction::Suspend => {
-                forward(Signal::SIGSTOP);
-                signals::suspend_self();
-            }
-        }
-        true
     }
 
     fn handle(&mut self, from: Address, frame: ToLauncher) {

@@ -12,6 +12,7 @@ mod process;
 mod ranks;
 mod settings;
 pub mod signals;
+pub mod supervisor;
 mod topology;
 
 pub use launcher::{Launch, OfMpiexec, launch};

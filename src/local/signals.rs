@@ -8,7 +8,7 @@ use std::thread;
 
 use Signal::*;
 use anyhow::Result;
-use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise, signal};
+use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, signal};
 
 pub const ENDING: [Signal; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 
@@ -17,31 +17,6 @@ pub const FORWARDED: [Signal; 14] = [
     SIGTRAP, SIGTSTP, SIGABRT, SIGCONT, SIGSYS, SIGXCPU, SIGXFSZ, SIGALRM, SIGVTALRM, SIGPROF,
     SIGPWR, SIGURG, SIGUSR1, SIGUSR2,
 ];
-
-/// With which mpirun exits when one of [`ENDING`] has ended its job. It does not catch SIGQUIT.
-pub fn status_of_mpirun(signal: Signal) -> u8 {
-    if signal == SIGQUIT { 128 + signal as u8 } else { 1 }
-}
-
-pub enum Reaction {
-    End,
-    Forward,
-    /// Stop the ranks, and then [`suspend_self`].
-    Suspend,
-}
-
-pub fn reaction_to(signal: Signal) -> Reaction {
-    match signal {
-        SIGTSTP => Reaction::Suspend,
-        _ if ENDING.contains(&signal) => Reaction::End,
-        _ => Reaction::Forward,
-    }
-}
-
-pub fn suspend_self() {
-    // A process may always signal itself.
-    let _ = raise(SIGSTOP);
-}
 
 /// Gives a process a group of its own, and the signal `mask` that [`forward`] has replaced.
 pub fn detach(command: &mut Command, mask: SigSet) {

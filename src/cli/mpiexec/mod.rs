@@ -2,6 +2,7 @@
 
 mod display;
 pub mod flags;
+mod flux_job;
 mod hosts;
 mod instance;
 mod invocation;
@@ -10,7 +11,6 @@ mod parameters;
 mod parse;
 mod place;
 mod streams;
-mod supervisor;
 mod this_machine;
 mod under_flux;
 

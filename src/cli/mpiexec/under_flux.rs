@@ -9,11 +9,11 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::getuid;
 use serde_json::{Value, json};
 
+use super::flux_job::Unsubmitted;
 use super::instance::{Instance, Resources};
 use super::invocation::Invocation;
 use super::job::Job;
 use super::place::{self, Placed};
-use super::supervisor::Supervisor;
 use super::{hosts, streams};
 use crate::cli::install::Installation;
 use crate::flux::api::broker::{ANY_BROKER, DEFAULT_URGENCY};
@@ -118,10 +118,11 @@ pub fn run(instance: &Instance, invocation: &mut Invocation, environment: Variab
     resources.queue.into_iter().for_each(|queue| system["queue"] = queue.into());
     let jobspec = request.into_jobspec(&WITHOUT_PLUGIN.map(str::to_owned), system);
 
-    let supervisor = Supervisor::new(invocation, choosing.is_some())?;
-    let streams = streams::serve(&forwarding, writer, job.preloads, supervisor.on_failed_output())?;
+    let unsubmitted = Unsubmitted::new(invocation, choosing.is_some())?;
+    let streams =
+        streams::serve(&forwarding, writer, job.preloads, unsubmitted.on_failed_output())?;
     let id = broker.submit(&jobspec, DEFAULT_URGENCY)?.job_id().context("Flux refused the job")?;
-    let job = supervisor.watch(id)?;
+    let job = unsubmitted.watch(id)?;
     if choosing.is_some() {
         broker.ask("job-list.list-id", ANY_BROKER, &bypass::listed_request(id))?;
     }

@@ -19,8 +19,9 @@ use crate::flux::api::log::LogLevel;
 use crate::flux::api::{Broker, SpareBroker};
 use crate::flux::formats::events;
 use crate::flux::formats::events::fatal_exception;
-use crate::local::signals::{self, Reaction};
-use crate::model::{Ending, JobId};
+use crate::local::signals;
+use crate::local::supervisor::Supervisor;
+use crate::model::{Ending, Failure, JobId};
 
 /// A job that has no resources by then is said to wait.
 const PROMPT_START: Duration = Duration::from_secs(1);
@@ -32,7 +33,8 @@ const ENDING_LIMIT: Duration = Duration::from_secs(10);
 const CANCELLER: &str =
     r#"read -r _ || exec flux job raise --type=cancel "$1" 'mpiexec was killed'"#;
 
-pub struct Supervisor {
+/// A job that is about to be submitted. Signals are kept for it meanwhile.
+pub struct Unsubmitted {
     shared: Arc<Shared>,
     signals: Receiver<Signal>,
     /// The signal mask that we were started with.
@@ -67,54 +69,44 @@ impl Shared {
         let _ = broker.ask("job-manager.kill", ANY_BROKER, &request);
     }
 
-    fn cancel(&self, broker: Broker, status: u8, note: &str) {
+    fn cancel(&self, broker: Broker, Failure { status, note }: Failure) {
         if self.own_status.set(status).is_ok() {
             let _ = broker
-                .raise(*self.job.wait(), "cancel", note, None)
+                .raise(*self.job.wait(), "cancel", &note, None)
                 .and_then(|answer| answer.get());
         }
     }
 
     /// The main thread may be held up by a reader of our output, so this one can end the process.
     fn on_signals(&self, broker: Broker, signals: &Receiver<Signal>) {
-        let (mut patience, mut ended_by) = (PROMPT_START, None);
+        // The status is set once a signal has ended the job.
+        let (mut patience, mut status) = (PROMPT_START, None::<u8>);
+        let signal_ranks = |signal| self.signal(broker, signal);
         loop {
-            match (
-                signals.recv_timeout(patience).map(|signal| (signal, signals::reaction_to(signal))),
-                ended_by,
-            ) {
-                (Err(_) | Ok((_, Reaction::End)), Some(signal)) => {
-                    process::exit(signals::status_of_mpirun(signal).into())
+            let received = signals.recv_timeout(patience);
+            match (received.map(|it| Supervisor::LikeMpirun.on_signal(it, signal_ranks)), status) {
+                (Ok(None), _) => {}
+                (Ok(Some(failure)), None) => {
+                    (patience, status) = (ENDING_LIMIT, Some(failure.status));
+                    self.cancel(broker, failure);
                 }
+                (Err(_) | Ok(Some(_)), Some(status)) => process::exit(status.into()),
                 (Err(RecvTimeoutError::Disconnected), None) => return,
                 (Err(RecvTimeoutError::Timeout), None) => {
                     patience = Duration::MAX;
                     if self.has_started.get().is_none() {
+                        let job = job_name(*self.job.wait());
                         say(&format!(
-                            "mpiexec: job {} is waiting for resources (see flux jobs)",
-                            job_name(*self.job.wait())
+                            "mpiexec: job {job} is waiting for resources (see flux jobs)"
                         ));
                     }
-                }
-                (Ok((signal, Reaction::End)), None) => {
-                    (patience, ended_by) = (ENDING_LIMIT, Some(signal));
-                    self.cancel(
-                        broker,
-                        signals::status_of_mpirun(signal),
-                        &format!("ending the job on {signal}"),
-                    );
-                }
-                (Ok((signal, Reaction::Forward)), _) => self.signal(broker, signal),
-                (Ok((_, Reaction::Suspend)), _) => {
-                    self.signal(broker, Signal::SIGSTOP);
-                    signals::suspend_self();
                 }
             }
         }
     }
 }
 
-impl Supervisor {
+impl Unsubmitted {
     /// Takes the signals over, so no other thread may have been started.
     pub fn new(invocation: &Invocation, starts_at_once: bool) -> Result<Self> {
         let (sender, signals) = mpsc::channel();
@@ -132,7 +124,7 @@ impl Supervisor {
 
     pub fn on_failed_output(&self) -> impl Fn(Broker, Error) + Clone + Send + use<> {
         let shared = self.shared.clone();
-        move |broker, error| shared.cancel(broker, 1, &format!("{error:#}"))
+        move |broker, error| shared.cancel(broker, Supervisor::LikeMpirun.on_failed_output(&error))
     }
 
     pub fn watch(self, job: JobId) -> Result<Watched> {
