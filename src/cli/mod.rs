@@ -4,6 +4,7 @@ mod doctor;
 mod inspect;
 mod install;
 mod mpiexec;
+mod run;
 mod running_job;
 mod unwind;
 
@@ -22,7 +23,7 @@ use crate::local;
 #[command(name = "flux-pmix", version)]
 enum Command {
     /// Run a job on this machine, without Flux
-    Run(local::Launch),
+    Run(run::Run),
     /// Run an mpirun command line, in this Flux instance or else on this machine
     Mpiexec,
     /// Show the states of a running job's ranks
@@ -89,7 +90,7 @@ fn mpirun_words() -> Option<Vec<OsString>> {
 
 fn execute(command: Command) -> Result<u8> {
     match command {
-        Command::Run(launch) => local::launch(launch),
+        Command::Run(arguments) => run::run(arguments),
         Command::Doctor { json, options, program } => {
             doctor::examine(json, &options, program.as_deref())
         }

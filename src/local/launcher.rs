@@ -1,7 +1,6 @@
-//! `flux-pmix run`: starts the node processes, passes their messages on, and ends the job.
+//! The launcher: starts the node processes, passes their messages on, and ends the job.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -11,62 +10,35 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::{Context, Result, ensure};
-use clap::{Args, value_parser};
+use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::gethostname;
 
-use super::link::{self, NodeLaunch, ToLauncher, ToNode, id_of};
+use super::link::{self, NodeLaunch, Settings, ToLauncher, ToNode, id_of};
 use super::output::{Outcome, SharedWriter};
+use super::process;
 use super::signals;
 use super::supervisor::Supervisor;
-use super::{process, settings};
 use crate::model::{
     Address, App, BrokerRank, ChildEvent, Ending, Failure, IdSet, JobId, JobMap, Layout, Namespace,
-    NodeIndex, Options, Rank, Rules, hostlist,
+    NodeIndex, Rank, hostlist,
 };
 use crate::process::job_dir::JobDir;
-use crate::process::output_writer::{Label, OutputOptions, OutputWriter};
+use crate::process::output_writer::{OutputOptions, OutputWriter};
 
 /// How long ranks get between the signal that ends a job and SIGKILL.
 const KILL_DELAY: Duration = Duration::from_secs(2);
 
-/// Each node is a process with a server of its own.
-const MAX_NODES: u32 = 1024;
-
-#[derive(Args)]
+/// A job for the local host.
 pub struct Launch {
-    /// Number of pretend nodes, each with a PMIx server of its own
-    #[arg(short = 'N', long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    /// How many nodes this machine pretends to be.
     pub nodes: u32,
-    /// Number of ranks [default: one for each node]
-    #[arg(short = 'n', long = "ntasks", value_name = "RANKS", value_parser = value_parser!(u32).range(1..))]
-    pub ranks: Option<u32>,
-    /// Set an option as for `flux run`: cpu-affinity, verbose or pmix.*
-    #[arg(short = 'o', long = "setopt", value_name = "KEY[=VALUE]")]
-    pub options: Vec<String>,
-    /// Start each line of output with its rank
-    #[arg(short = 'l', long)]
-    pub label_io: bool,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-    pub command: Vec<OsString>,
-    #[arg(skip)]
-    pub of_mpiexec: Option<Box<OfMpiexec>>,
-}
-
-/// What an mpirun command line adds. Its programs take the place of `command`.
-#[derive(Clone, Default)]
-pub struct OfMpiexec {
+    pub layout: Layout,
     pub apps: Vec<App>,
-    pub rules: Rules,
-    /// The rank that reads our input.
-    pub stdin: Option<Rank>,
+    pub settings: Settings,
     pub output: OutputOptions,
-    /// The CPUs of each rank, if they are bound.
-    pub bindings: Vec<IdSet>,
-    pub topology: Option<String>,
     pub forwarded_signals: Vec<Signal>,
+    pub supervisor: Supervisor,
 }
 
 enum Event {
@@ -106,30 +78,10 @@ struct Running {
     kill_at: Option<Instant>,
 }
 
-/// Runs a job to its end, and returns the exit status that `flux run` would.
+/// Runs a job to its end, and returns its exit status.
 pub fn launch(launch: Launch) -> Result<u8> {
-    ensure!(launch.nodes <= MAX_NODES, "one machine can pretend to be {MAX_NODES} nodes at most");
-    let layout = Layout::even(launch.nodes, launch.ranks.unwrap_or(launch.nodes))?;
-    let options = settings::parse(&launch.options)?;
-    ensure!(options["pmi"] != "off", "pmi=off needs Flux: this launcher always serves PMIx");
-    let fault_tolerant = Options::parse(&options["pmix"])?.fault_tolerant;
-
+    let Launch { nodes, layout, apps, settings, output, forwarded_signals, supervisor } = launch;
     let (sender, events) = mpsc::channel();
-    let supervisor =
-        if launch.of_mpiexec.is_some() { Supervisor::LikeMpirun } else { Supervisor::LikeFluxRun };
-    let OfMpiexec { mut apps, rules, stdin, output, bindings, topology, forwarded_signals } =
-        launch.of_mpiexec.map(|given| *given).unwrap_or_else(|| {
-            let output = OutputOptions {
-                label: launch.label_io.then_some(Label::Flux),
-                ..OutputOptions::default()
-            };
-            OfMpiexec {
-                stdin: Some(0),
-                output,
-                forwarded_signals: signals::FORWARDED.into(),
-                ..OfMpiexec::default()
-            }
-        });
     let (is_raw, writer) =
         (output.raw, SharedWriter::new(OutputWriter::new(output, layout.size())?));
     let handled = [&signals::ENDING[..], &forwarded_signals].concat();
@@ -142,25 +94,15 @@ pub fn launch(launch: Launch) -> Result<u8> {
     let id = JobId::from(std::process::id()) * 100_000;
     let name = Namespace::of_leader(Address { job: id, node: 0 });
     let machine = gethostname()?.to_string_lossy().into_owned();
-    let hosts = hostlist::distinct(vec![machine; launch.nodes as usize]);
-    let map = JobMap { id, name, layout, nodes: IdSet::below(launch.nodes), hosts, fault_tolerant };
-    let argv = launch.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
-    let cwd = env::current_dir().context("the current directory is gone")?.display().to_string();
-    if apps.is_empty() {
-        apps.push(App { ranks: map.all_ranks(), argv, cwd, ..App::default() });
-    }
+    let hosts = hostlist::distinct(vec![machine; nodes as usize]);
+    let fault_tolerant = settings.options.fault_tolerant;
     let plan = NodeLaunch {
-        apps,
-        map,
-        rules,
-        stdin,
+        map: JobMap { id, name, layout, nodes: IdSet::below(nodes), hosts, fault_tolerant },
         node: NodeIndex(0),
-        command: launch.command,
+        apps,
         origin: None,
-        options: launch.options,
+        settings,
         is_raw,
-        bindings,
-        topology,
         tmpdir: tmpdir.path().to_owned(),
         shm_dir: shm_dir.path().to_owned(),
     };
@@ -210,7 +152,7 @@ impl Launcher {
     fn start_node(&mut self, broker: BrokerRank, plan: NodeLaunch) -> Result<(Child, UnixStream)> {
         let (ours, theirs) = UnixStream::pair().context("cannot connect to a node")?;
         let mut command = Command::new(env::current_exe()?);
-        let has_input = plan.node == NodeIndex(0) && plan.stdin.is_some();
+        let has_input = plan.node == NodeIndex(0) && plan.settings.stdin.is_some();
         command.arg("node").stdin(if has_input { Stdio::piped() } else { Stdio::null() });
         process::prepare_node(&mut command, &theirs, self.mask);
         let (output, of_node) = UnixStream::pair().context("cannot connect to a node")?;
@@ -298,10 +240,7 @@ impl Launcher {
                     map,
                     apps: child.apps,
                     origin: Some(child.origin),
-                    command: Vec::new(),
-                    rules: self.plan.rules.for_child(),
-                    stdin: None,
-                    bindings: Vec::new(),
+                    settings: self.plan.settings.for_child(),
                     ..self.plan.clone()
                 });
             }
@@ -321,7 +260,7 @@ impl Launcher {
     }
 
     fn rank_ended(&mut self, id: JobId, rank: Rank, ending: Ending) {
-        let NodeLaunch { map, rules, .. } = &self.plan;
+        let NodeLaunch { map, settings: Settings { rules, .. }, .. } = &self.plan;
         // The leader names each death in a fault-tolerant job, and under mpirun they do not count.
         if rules.ends_on_any_failure && (map.fault_tolerant || !rules.is_fatal(ending)) {
             return;

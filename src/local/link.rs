@@ -15,8 +15,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Address, App, BrokerRank, Child, ChildEvent, Ending, Failure, IdSet, JobId, JobMap, Namespace,
-    NodeIndex, Origin, Rank, Rules,
+    Address, Affinity, App, BrokerRank, Child, ChildEvent, Ending, Failure, JobId, JobMap,
+    Namespace, NodeIndex, Options, Origin, Rank, Rules,
 };
 pub use crate::process::frames::{read, write};
 
@@ -51,22 +51,43 @@ pub struct NodeLaunch {
     pub map: JobMap,
     pub node: NodeIndex,
     pub apps: Vec<App>,
-    pub rules: Rules,
-    /// The rank that reads the launcher's input.
-    pub stdin: Option<Rank>,
-    /// The user's command exactly as given, which need not be UTF-8. Empty if `apps` have it.
-    pub command: Vec<OsString>,
     pub origin: Option<Origin>,
-    /// The `-o` options as given.
-    pub options: Vec<String>,
+    pub settings: Settings,
     /// Whether the start of a line of output is sent without waiting for its end.
     pub is_raw: bool,
-    /// The CPUs of each rank, if mpiexec has bound them, and the hwloc XML that it has loaded.
-    pub bindings: Vec<IdSet>,
-    pub topology: Option<String>,
     /// Each node makes its directories inside these.
     pub tmpdir: PathBuf,
     pub shm_dir: PathBuf,
+}
+
+/// What the user has chosen for a job.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Settings {
+    /// The user's command exactly as given, which need not be UTF-8. Empty if the job's apps have it.
+    pub command: Vec<OsString>,
+    pub options: Options,
+    pub rules: Rules,
+    pub affinity: Affinity,
+    /// The machine as hwloc XML, if mpiexec has loaded that already.
+    pub topology: Option<String>,
+    /// The rank that reads the launcher's input.
+    pub stdin: Option<Rank>,
+    pub verbose: bool,
+}
+
+impl Settings {
+    /// For a spawned job that has nodes of its own.
+    pub fn for_child(&self) -> Self {
+        let is_planned = matches!(self.affinity, Affinity::Planned(_));
+        Self {
+            command: Vec::new(),
+            options: self.options.for_child(),
+            rules: self.rules.for_child(),
+            affinity: if is_planned { Affinity::Inherited } else { self.affinity.clone() },
+            stdin: None,
+            ..self.clone()
+        }
+    }
 }
 
 /// The launcher's number for a job that is not spawned inside another.

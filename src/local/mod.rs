@@ -10,11 +10,11 @@ mod node_process;
 mod output;
 mod process;
 mod ranks;
-mod settings;
 pub mod signals;
 pub mod supervisor;
 mod topology;
 
-pub use launcher::{Launch, OfMpiexec, launch};
+pub use launcher::{Launch, launch};
+pub use link::Settings;
 pub use node_process::serve;
 pub use topology::topology;

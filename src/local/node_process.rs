@@ -13,17 +13,15 @@ use anyhow::{Context, Result, bail};
 use flux_pmix_libpmix::locate;
 use nix::sys::signal::Signal;
 use nix::unistd::gethostname;
-use serde_json::Value;
 
 use super::host::LocalHost;
 use super::link::{self, NodeLaunch, ToLauncher, ToNode};
 use super::ranks::Ranks;
-use super::{process, settings, signals};
+use super::{process, signals};
 use crate::machine::binding::cores_on_this_machine;
 use crate::model::options::Universe;
 use crate::model::{
-    Affinity, Allocation, Failure, Input, JobSpec, NodeSpec, Options, Overlay, Proc, Rank, Runner,
-    UserCommands,
+    Allocation, Failure, Input, JobSpec, NodeSpec, Overlay, Proc, Rank, Runner, UserCommands,
 };
 use crate::node::{Host, Node};
 use crate::process::cpus::own_cpus;
@@ -41,8 +39,6 @@ enum Event {
 pub fn serve(descriptor: RawFd) -> Result<()> {
     let mut link = process::inherited_link(descriptor)?;
     let ToNode::Start(plan) = link::read(&mut link)? else { bail!("the launcher sent no plan") };
-    let options = settings::parse(&plan.options)?;
-    let verbose = options["verbose"].as_u64().is_some_and(|level| level > 0);
     let (sender, events) = mpsc::channel();
     let signals =
         [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1];
@@ -52,14 +48,14 @@ pub fn serve(descriptor: RawFd) -> Result<()> {
         link,
         ranks: Ranks::new(mask, plan.is_raw, Arc::new(move || _ = drained.send(Event::Drained)))?,
         cores: cores_on_this_machine(&own_cpus()?),
-        verbose,
+        verbose: plan.settings.verbose,
         started: Instant::now(),
         released: false,
         listing: false,
     };
     let dirs = [&plan.tmpdir, &plan.shm_dir]
         .map(|root| root.join(format!("{}-{}", plan.map.id, plan.node.0)));
-    if let Err(error) = run(&plan, &options, &dirs, &mut host, (sender, events)) {
+    if let Err(error) = run(&plan, &dirs, &mut host, (sender, events)) {
         host.fail(Failure::new(format!("cannot start PMIx: {error:#}")));
     }
     dirs.iter().for_each(|dir| _ = fs::remove_dir_all(dir));
@@ -74,7 +70,6 @@ pub fn serve(descriptor: RawFd) -> Result<()> {
 
 fn run(
     plan: &NodeLaunch,
-    options: &Value,
     dirs: &[PathBuf; 2],
     host: &mut LocalHost,
     (sender, events): (Sender<Event>, Receiver<Event>),
@@ -82,7 +77,7 @@ fn run(
     process::adopt_orphans()?;
     link::listen(&host.link, sender.clone(), Event::Launcher)?;
 
-    let spec = describe(plan, options, host.cores, dirs)?;
+    let spec = describe(plan, host.cores, dirs)?;
     let mut node = Node::new(spec.clone(), Box::new(move || _ = sender.send(Event::Woken)), host)?;
     match spec.job.local_ranks().iter().try_for_each(|rank| start_rank(plan, &mut node, host, rank))
     {
@@ -104,36 +99,28 @@ fn run(
     Ok(())
 }
 
-fn describe(
-    plan: &NodeLaunch,
-    options: &Value,
-    cores: u32,
-    [tmpdir, shm_dir]: &[PathBuf; 2],
-) -> Result<NodeSpec> {
+fn describe(plan: &NodeLaunch, cores: u32, [tmpdir, shm_dir]: &[PathBuf; 2]) -> Result<NodeSpec> {
     for dir in [tmpdir, shm_dir] {
         let created = DirBuilder::new().mode(0o700).create(dir);
         created.with_context(|| format!("cannot create {}", dir.display()))?;
     }
     let each_node = (gethostname()?.to_string_lossy().into_owned(), cores);
     let allocation = Allocation { nodes: vec![each_node; plan.map.hosts.len()], cores_per_rank: 1 };
-    let (cpus, settings) = (own_cpus()?, Options::parse(&options["pmix"])?);
-    let universe = || match settings.universe {
+    let (cpus, settings) = (own_cpus()?, &plan.settings);
+    let universe = || match settings.options.universe {
         Universe::Allocation => Ok(plan.map.size() + allocation.idle_cores(&plan.map.layout)),
         _ => Ok(cpus.len()),
     };
     let job = JobSpec {
         apps: plan.apps.clone(),
         origin: plan.origin.clone(),
-        universe_size: settings.universe_size(plan.map.size(), universe)?,
-        options: if plan.origin.is_some() { settings.for_child() } else { settings },
-        rules: plan.rules,
+        universe_size: settings.options.universe_size(plan.map.size(), universe)?,
+        options: settings.options.clone(),
+        rules: settings.rules,
         variables: locate::own_variables(),
         tmpdir: tmpdir.clone(),
         shm_dir: shm_dir.clone(),
-        affinity: match plan.bindings.is_empty() {
-            true => Affinity::parse(options["cpu-affinity"].as_str().unwrap_or_default())?,
-            false => Affinity::Planned(plan.bindings.clone()),
-        },
+        affinity: settings.affinity.clone(),
         // A spawned job shares the machine with its parent.
         oversubscribed: plan.origin.is_some() || plan.map.size() > cpus.len(),
         host_defaults: against_singletons(plan),
@@ -146,7 +133,7 @@ fn describe(
         allocation,
         cpus,
         cores: None,
-        topology: plan.topology.clone(),
+        topology: settings.topology.clone(),
         serves_at_once: true,
         refusal: None,
         is_guest: false,
@@ -166,7 +153,11 @@ fn against_singletons(plan: &NodeLaunch) -> Vec<(&'static str, String)> {
 }
 
 fn start_rank(plan: &NodeLaunch, node: &mut Node, host: &mut LocalHost, rank: Rank) -> Result<()> {
-    let pid = host.ranks.start(node.launch_of(rank)?, &plan.command, plan.stdin == Some(rank))?;
+    let pid = host.ranks.start(
+        node.launch_of(rank)?,
+        &plan.settings.command,
+        plan.settings.stdin == Some(rank),
+    )?;
     node.handle(Input::Forked(Proc { job: plan.map.name, rank }, pid), host);
     Ok(())
 }

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::idset::IdSet;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     pub library: Option<PathBuf>,
     /// Whether SIGSEGV belongs to the ranks' language runtime.
@@ -31,7 +32,7 @@ pub struct Options {
 }
 
 /// Whether ranks get keys about each rank on other nodes.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RemoteKeys {
     /// Unless the job is large, and its MPI is known to do without.
     Auto,
@@ -40,7 +41,7 @@ pub enum RemoteKeys {
 }
 
 /// Where spawned ranks run.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SpawnMode {
     /// Inside if they fit, and else as a job.
     Auto,
@@ -50,7 +51,7 @@ pub enum SpawnMode {
     Job,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Universe {
     Size(u32),
     /// The job's ranks, and as many more as one spawn could start.

@@ -94,7 +94,7 @@ pub enum Runner {
 }
 
 /// How the host binds the ranks that it starts: the shell option `cpu-affinity`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Affinity {
     /// Each rank gets all of the node's CPUs.
     Inherited,

@@ -72,9 +72,9 @@ pub struct RuntimeOptions {
     pub fails_on_exit_code: Option<bool>,
     pub is_dry_run: Option<bool>,
     pub holds: Option<bool>,
-    /// As `pmix.stall-warning` and `pmix.on-deadlock` take them.
-    pub stall_warning: Option<String>,
-    pub on_deadlock: Option<String>,
+    /// `Duration::MAX` is never.
+    pub stall_warning: Option<Duration>,
+    pub ends_on_deadlock: Option<bool>,
     /// The command that each rank's program is given to.
     pub exec_agent: Option<Vec<String>>,
 }
@@ -119,9 +119,9 @@ impl Display {
     }
 }
 
-/// Refuses a bad value before anything is launched.
-fn pmix_value(key: &str, value: &str) -> Result<String> {
-    crate::model::Options::parse(&serde_json::json!({ key: value })).map(|_| value.to_owned())
+/// Reads a flag that takes the same values as the shell option `pmix.KEY`.
+fn as_pmix_option(key: &str, value: &str) -> Result<crate::model::Options> {
+    crate::model::Options::parse(&serde_json::json!({ key: value }))
 }
 
 impl RuntimeOptions {
@@ -132,8 +132,13 @@ impl RuntimeOptions {
             match name.trim().to_lowercase().as_str() {
                 "timeout" => self.timeout = Some(seconds(value)?),
                 "spawn-timeout" => self.spawn_timeout = Some(seconds(value)?),
-                "stall-warning" => self.stall_warning = Some(pmix_value("stall-warning", value)?),
-                "on-deadlock" => self.on_deadlock = Some(pmix_value("on-deadlock", value)?),
+                "stall-warning" => {
+                    self.stall_warning = Some(as_pmix_option("stall-warning", value)?.stall_warning)
+                }
+                "on-deadlock" => {
+                    self.ends_on_deadlock =
+                        Some(as_pmix_option("on-deadlock", value)?.ends_on_deadlock)
+                }
                 "report-state-on-timeout" => self.reports_states = Some(truth(value)?),
                 "get-stack-traces" => self.reports_stacks = Some(truth(value)?),
                 "recoverable" | "continuous" | "notifyerrors" => {
@@ -170,8 +175,8 @@ impl RuntimeOptions {
         self.fails_on_exit_code = self.fails_on_exit_code.or(defaults.fails_on_exit_code);
         self.is_dry_run = self.is_dry_run.or(defaults.is_dry_run);
         self.holds = self.holds.or(defaults.holds);
-        self.stall_warning = self.stall_warning.take().or(defaults.stall_warning);
-        self.on_deadlock = self.on_deadlock.take().or(defaults.on_deadlock);
+        self.stall_warning = self.stall_warning.or(defaults.stall_warning);
+        self.ends_on_deadlock = self.ends_on_deadlock.or(defaults.ends_on_deadlock);
         self.exec_agent = self.exec_agent.take().or(defaults.exec_agent);
     }
 }

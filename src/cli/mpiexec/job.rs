@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::display;
 use super::invocation::{Invocation, ProgramLine};
 use super::place::Placed;
+use super::pmix_choices::PmixChoices;
 use crate::model::{App, IdSet, Rules, TimeLimit, Variables};
 use crate::process::preload::Preload;
 use crate::process::spawned::search_directory_too;
@@ -17,8 +18,7 @@ pub struct Job {
     /// They have no mappings, as their ranks have their places.
     pub apps: Vec<App>,
     pub rules: Rules,
-    /// For the shell option `pmix`.
-    pub pmix_options: Vec<(&'static str, String)>,
+    pub pmix: PmixChoices,
     pub preloads: Vec<Preload>,
 }
 
@@ -51,7 +51,7 @@ impl Job {
         Ok(Some(Self {
             apps,
             rules: rules(invocation),
-            pmix_options: pmix_options(invocation, placed),
+            pmix: PmixChoices::new(invocation, placed),
             preloads,
         }))
     }
@@ -74,25 +74,6 @@ fn rules(Invocation { runtime, display, programs, .. }: &Invocation) -> Rules {
         reports_bindings: display.bindings,
         ..Rules::default()
     }
-}
-
-fn pmix_options(
-    Invocation { runtime, programs, .. }: &Invocation,
-    placed: &Placed,
-) -> Vec<(&'static str, String)> {
-    let universe = placed.candidates.iter().map(|node| node.slots).fold(0, u32::saturating_add);
-    let when = |is_on: bool, value: &str| is_on.then(|| value.to_owned());
-    let options = [
-        ("universe-size", Some(universe.max(1).to_string())),
-        ("fault-tolerant", when(runtime.fault_tolerant == Some(true), "1")),
-        ("hold", when(runtime.holds == Some(true), "1")),
-        ("spawn-timeout", runtime.spawn_timeout.map(|time| time.as_secs_f64().to_string())),
-        ("stall-warning", runtime.stall_warning.clone()),
-        ("on-deadlock", runtime.on_deadlock.clone()),
-        // Open MPI finds the members of a process set by a key of every rank.
-        ("remote-keys", when(programs.iter().any(|line| line.pset.is_some()), "all")),
-    ];
-    options.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
 }
 
 fn app_of(line: &ProgramLine, environment: &Variables) -> Result<App> {

@@ -10,6 +10,7 @@ mod job;
 mod parameters;
 mod parse;
 mod place;
+mod pmix_choices;
 mod streams;
 mod this_machine;
 mod under_flux;

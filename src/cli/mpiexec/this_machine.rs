@@ -12,8 +12,9 @@ use super::job::Job;
 use super::place::{self, Hardware};
 use crate::flux::formats::resource_request::{Pool, PoolNode};
 use crate::flux::formats::resource_set::NodeResources;
-use crate::local::{self, OfMpiexec};
-use crate::model::{IdSet, Object, Variables};
+use crate::local::supervisor::Supervisor;
+use crate::local::{self, Launch, Settings};
+use crate::model::{Affinity, IdSet, Layout, Object, Variables};
 use crate::process::cpus::own_cpus;
 use crate::process::node_lock::NodeLock;
 
@@ -52,24 +53,26 @@ pub fn run(invocation: &mut Invocation, environment: &Variables) -> Result<u8> {
         // SAFETY: as above.
         unsafe { env::remove_var(name) };
     }
-    local::launch(local::Launch {
+    let bindings = placed.cpus_on(node);
+    local::launch(Launch {
         nodes: 1,
-        ranks: Some(placed.placement.layout.size()),
-        options: job
-            .pmix_options
-            .iter()
-            .map(|(key, value)| format!("pmix.{key}={value}"))
-            .collect(),
-        label_io: false,
-        command: Vec::new(),
-        of_mpiexec: Some(Box::new(OfMpiexec {
-            apps: job.apps,
+        layout: Layout::even(1, placed.placement.layout.size())?,
+        apps: job.apps,
+        settings: Settings {
+            command: Vec::new(),
+            options: job.pmix.to_options(),
             rules: job.rules,
-            stdin: invocation.stdin,
-            output: invocation.output.clone(),
-            bindings: placed.cpus_on(node),
+            affinity: if bindings.is_empty() {
+                Affinity::Inherited
+            } else {
+                Affinity::Planned(bindings)
+            },
             topology: Some(xml),
-            forwarded_signals: invocation.forwarded_signals(),
-        })),
+            stdin: invocation.stdin,
+            verbose: false,
+        },
+        output: invocation.output.clone(),
+        forwarded_signals: invocation.forwarded_signals(),
+        supervisor: Supervisor::LikeMpirun,
     })
 }

@@ -203,7 +203,7 @@ fn shell_options(job: &Job) -> Result<Value> {
     };
     Ok(json!({
         "mpi": "openmpi@5",
-        "pmix": job.pmix_options.iter().cloned().collect::<Value>(),
+        "pmix": job.pmix.to_shell_option(),
         "exit-timeout": "none",
         "rlimit": LIMITS.into_iter().map(soft_limit).collect::<Result<Value>>()?,
         // Where it is installed, it would bind the ranks anew, and choose GPUs for them.
