@@ -119,7 +119,7 @@ for library in "${libraries[@]}"; do
     test_expect_success "a second MPI process of a rank fails at once with the cause, and the rank goes on, with $library" '
         make -s -B -f "$top/t/src/Makefile" -o mpi client LIBPMIX="$library" &&
         gcc -xc -shared /dev/null -o libmpi-stand-in.so &&
-        run -N2 -n2 "$mpi" helper "LD_PRELOAD=$PWD/libmpi-stand-in.so ./client barrier" && printed "not helped" done &&
+        run -N2 -n2 "$mpi" helper "LD_PRELOAD=./libmpi-stand-in.so ./client barrier" && printed "not helped" done &&
         said "a second process has called MPI_Init as rank 0 on $host, and fails" && said "PMIx_Init"
     '
 done
