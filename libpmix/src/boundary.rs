@@ -1,11 +1,18 @@
 //! What every process that calls libpmix, or is called from C, has to see to.
 
 use std::env;
-use std::ffi::{OsString, c_char};
+use std::ffi::{CStr, OsString, c_char};
 use std::panic::{self, AssertUnwindSafe};
 
 use anyhow::Result;
 use nix::sys::signal::{SigSet, SigmaskHow};
+
+/// # Safety
+/// `text` is null or a C string.
+pub unsafe fn owned_text(text: *const c_char) -> Option<String> {
+    // SAFETY: the caller's promise.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+}
 
 /// Whether a variable points at another launcher's server or describes a process of its job.
 pub fn is_outer_contact(name: &str) -> bool {

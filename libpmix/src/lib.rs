@@ -7,6 +7,8 @@ mod links;
 pub mod locate;
 pub mod sys;
 
-pub use boundary::{catch_panic, fixed, is_outer_contact, with_variables, without_signals};
+pub use boundary::{
+    catch_panic, fixed, is_outer_contact, owned_text, with_variables, without_signals,
+};
 pub use library::{Handle, Loaded, Version, parse_version, serves_groups, version_text};
 pub use links::preload_needs_of;

@@ -18,12 +18,12 @@ use super::host::LocalHost;
 use super::link::{self, NodeLaunch, ToLauncher, ToNode};
 use super::ranks::Ranks;
 use super::{process, signals};
-use crate::machine::binding::cores_on_this_machine;
 use crate::model::options::Universe;
 use crate::model::{
     Allocation, Failure, Input, JobSpec, NodeSpec, Overlay, Proc, Rank, Runner, UserCommands,
 };
 use crate::node::{Host, Node};
+use crate::process::cpus::cores_on_this_machine;
 use crate::process::cpus::own_cpus;
 
 enum Event {

@@ -13,8 +13,8 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, dup2_stdout, getpid, getppid};
 
-use crate::machine::binding::cpu_set;
 use crate::model::{Ending, IdSet};
+use crate::process::cpus::cpu_set;
 use crate::process::sampling::processes::ProcessTree;
 use crate::process::{limits, terminal};
 

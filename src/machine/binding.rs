@@ -2,29 +2,10 @@
 //!
 //! Under Flux they are read from each task. Without it, the launcher binds as Flux would.
 
-use std::collections::BTreeSet;
-use std::fs;
-
 use anyhow::{Context, Result};
-use nix::sched::CpuSet;
 
 use super::topology::{Machine, parse_cpuset};
 use crate::model::{Affinity, IdSet, Object};
-
-/// `cpus` as the kernel takes them.
-pub fn cpu_set(cpus: &IdSet) -> Result<CpuSet> {
-    let mut set = CpuSet::new();
-    cpus.iter()
-        .try_for_each(|cpu| set.set(cpu as usize))
-        .context("cannot bind to a CPU of so high a number")?;
-    Ok(set)
-}
-
-/// How many cores `cpus` touch, for a caller that has no hwloc topology at hand.
-pub fn cores_on_this_machine(cpus: &IdSet) -> u32 {
-    let file = |cpu| format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
-    cpus.iter().map(|cpu| fs::read_to_string(file(cpu)).ok()).collect::<BTreeSet<_>>().len() as u32
-}
 
 impl Affinity {
     /// Reads the shell option `cpu-affinity`.

@@ -1,7 +1,7 @@
 //! One node's hardware, and which of its CPUs each rank runs on.
 #![forbid(unsafe_code)]
 
-pub mod binding;
+mod binding;
 mod core_map;
 mod cores;
 mod topology;

@@ -9,7 +9,7 @@ use nix::unistd::{SysconfVar, sysconf};
 use super::library::Library;
 use super::quirks::Quirk;
 use super::topology::Topology;
-use super::values::infos::Infos;
+use super::values::infos::{Infos, to_pmix_proc};
 use crate::machine::{LocalPlacement, Machine};
 use crate::model::{IdSet, JobMap, JobSpec, NodeIndex, Object, Proc, Rank};
 use crate::process::environment;
@@ -147,7 +147,7 @@ fn add_apps(infos: &mut Infos, job: &JobSpec) {
 
 fn add_this_node(infos: &mut Infos, job: &JobSpec, placement: &LocalPlacement) {
     let ranks = job.local_ranks();
-    let procs = ranks.iter().map(|rank| Proc { job: job.map.name, rank }.into());
+    let procs = ranks.iter().map(|rank| to_pmix_proc(Proc { job: job.map.name, rank }));
     infos.nested(PMIX_NODE_INFO_ARRAY, |infos| {
         add_node(infos, job, job.node);
         infos.procs(PMIX_LOCAL_PROCS, procs.collect());

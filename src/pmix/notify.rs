@@ -9,7 +9,7 @@ use flux_pmix_libpmix::sys::*;
 use super::completion::{ignore, on_progress_thread};
 use super::library::Library;
 use super::upcalls::RELAYED;
-use super::values::infos::Infos;
+use super::values::infos::{Infos, to_pmix_proc};
 use super::values::view::Unpacked;
 use crate::model::{Ending, Failure, Namespace, Notification, Proc};
 
@@ -18,7 +18,7 @@ pub fn give(library: &'static Library, notification: Notification) -> Result<()>
         Notification::Raised(event) => {
             let mut infos = Infos::default();
             infos.append(Unpacked::new(library, &event.attributes)?);
-            notify(library, event.code, event.source, event.range, infos)
+            notify(library, event.code, to_pmix_proc(event.source), event.range, infos)
         }
         Notification::Death { to, dead, ending } => death(library, dead, ending, to),
         Notification::JobDeath { to, dead, size } => job_death(library, dead, size, to),
@@ -39,7 +39,7 @@ fn death(library: &Library, dead: Proc, ending: Option<Ending>, to: Namespace) -
             infos.flag(PMIX_EVENT_NON_DEFAULT, true);
         }
         let range = address(&mut infos, to);
-        notify(library, code, dead, range, infos)
+        notify(library, code, to_pmix_proc(dead), range, infos)
     };
     match ending {
         Some(Ending::Signal(_)) => announce(PMIX_ERR_PROC_ABORTED_BY_SIG, true),
@@ -58,7 +58,7 @@ fn job_death(library: &Library, job: Namespace, size: Option<u32>, to: Namespace
         infos.proc(PMIX_EVENT_AFFECTED_PROC, Proc { job, rank });
     }
     let range = address(&mut infos, to);
-    notify(library, PMIX_ERR_PROC_TERM_WO_SYNC, all, range, infos)
+    notify(library, PMIX_ERR_PROC_TERM_WO_SYNC, to_pmix_proc(all), range, infos)
 }
 
 /// As under mpirun, every rank that has a handler for it gets it.
@@ -73,33 +73,33 @@ fn job_end(library: &Library, child: Namespace, failure: Option<Failure>) -> Res
     if let Some(failure) = failure {
         infos.string(PMIX_EVENT_TEXT_MESSAGE, &failure.note);
     }
-    notify(library, PMIX_EVENT_JOB_END, child, PMIX_RANGE_LOCAL as u8, infos)
+    notify(library, PMIX_EVENT_JOB_END, to_pmix_proc(child), PMIX_RANGE_LOCAL as u8, infos)
 }
 
 /// It comes from no rank, as libpmix skips the source.
 fn debugger_release(library: &Library, held: Vec<Proc>) -> Result<()> {
     let mut infos = Infos::default();
     infos.flag(PMIX_EVENT_NON_DEFAULT, true);
-    infos.procs(PMIX_EVENT_CUSTOM_RANGE, held.into_iter().map(Into::into).collect());
+    infos.procs(PMIX_EVENT_CUSTOM_RANGE, held.into_iter().map(to_pmix_proc).collect());
     let source = pmix_proc_t { nspace: fixed(b"flux-pmix"), rank: 0 };
     notify(library, PMIX_DEBUGGER_RELEASE, source, PMIX_RANGE_CUSTOM as u8, infos)
 }
 
 /// Returns the range. The target goes in an array, as Open MPI takes any lone process for dead.
 fn address(infos: &mut Infos, job: Namespace) -> pmix_data_range_t {
-    infos.procs(PMIX_EVENT_CUSTOM_RANGE, vec![Proc { job, rank: RANK_WILDCARD }.into()]);
+    infos.procs(PMIX_EVENT_CUSTOM_RANGE, vec![to_pmix_proc(Proc { job, rank: RANK_WILDCARD })]);
     PMIX_RANGE_CUSTOM as u8
 }
 
 fn notify(
     library: &Library,
     code: i32,
-    source: impl Into<pmix_proc_t>,
+    source: pmix_proc_t,
     range: u8,
     mut infos: Infos,
 ) -> Result<()> {
     infos.flag(RELAYED, true);
-    let source = Box::new(source.into());
+    let source = Box::new(source);
     let (notify, none) = (library.api.PMIx_Notify_event, ptr::null_mut());
     // SAFETY: libpmix copies the source and the attributes, from 6.1 only on its own thread.
     // They live until that has had its turn.

@@ -20,7 +20,7 @@ use super::library::Library;
 use super::port::{Connection, Port};
 use super::topology::Topology;
 use super::upcalls::{forget_gets_from, has_gets_from};
-use super::values::infos::Infos;
+use super::values::infos::{Infos, to_pmix_proc};
 use super::values::view;
 use super::{components, inbox, keys, notify, quirks, sockets, upcalls};
 use crate::machine::{LocalPlacement, Machine};
@@ -133,7 +133,7 @@ impl Server {
         }
         self.register_namespace(name, ranks.len(), keys)?;
         let (uid, gid, none) = (geteuid().as_raw(), getegid().as_raw(), ptr::null_mut());
-        for proc in ranks.iter().map(|rank| Proc { job: name, rank }.into()) {
+        for proc in ranks.iter().map(|rank| to_pmix_proc(Proc { job: name, rank })) {
             let register = self.library.api.PMIx_server_register_client;
             // SAFETY: without a callback the call blocks, so the process outlives its use.
             let status = unsafe { register(&proc, uid, gid, none, None, none) };
@@ -207,7 +207,7 @@ impl Server {
         let mut value = pmix_value_t { type_: PMIX_PID as u16, data };
         let store = self.library.api.PMIx_Store_internal;
         // SAFETY: the call blocks until libpmix has copied the process, the key and the value.
-        let status = unsafe { store(&proc.into(), PMIX_PROC_PID.as_ptr(), &mut value) };
+        let status = unsafe { store(&to_pmix_proc(proc), PMIX_PROC_PID.as_ptr(), &mut value) };
         self.library.check("PMIx_Store_internal", status)
     }
 
@@ -275,7 +275,7 @@ impl Server {
         let tag = ptr::without_provenance_mut(usize::try_from(tag)?);
         // SAFETY: libpmix copies the process, and only hands the tag back.
         let status = unsafe {
-            (self.library.api.PMIx_server_dmodex_request)(&proc.into(), Some(on_read), tag)
+            (self.library.api.PMIx_server_dmodex_request)(&to_pmix_proc(proc), Some(on_read), tag)
         };
         if ended {
             // This comes second, so it counts only if the rank never committed.

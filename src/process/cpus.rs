@@ -1,9 +1,28 @@
 //! The CPUs that a process may run on.
 
+use std::collections::BTreeSet;
+use std::fs;
+
 use anyhow::{Context, Result};
 use nix::errno::Errno;
+use nix::sched::CpuSet;
 
 use crate::model::IdSet;
+
+/// `cpus` as the kernel takes them.
+pub fn cpu_set(cpus: &IdSet) -> Result<CpuSet> {
+    let mut set = CpuSet::new();
+    cpus.iter()
+        .try_for_each(|cpu| set.set(cpu as usize))
+        .context("cannot bind to a CPU of so high a number")?;
+    Ok(set)
+}
+
+/// How many cores `cpus` touch, for a caller that has no hwloc topology at hand.
+pub fn cores_on_this_machine(cpus: &IdSet) -> u32 {
+    let file = |cpu| format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+    cpus.iter().map(|cpu| fs::read_to_string(file(cpu)).ok()).collect::<BTreeSet<_>>().len() as u32
+}
 
 /// The CPUs that this process may run on, and its children will.
 pub fn own_cpus() -> Result<IdSet> {

@@ -10,8 +10,6 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
-use super::limits::without_file_size_limit;
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Preload {
     /// On the launcher's node.
@@ -58,7 +56,7 @@ impl Preload {
 
     /// Where nodes share a file system, the file is there already, or another node may be faster.
     pub fn install(&self, mut content: impl Read) -> Result<()> {
-        let install = || {
+        let mut install = || {
             if !self.target.exists() {
                 let dir = self.target.parent().context("it has no directory")?;
                 fs::create_dir_all(dir)?;
@@ -80,8 +78,7 @@ impl Preload {
             );
             Ok(())
         };
-        without_file_size_limit(install)
-            .with_context(|| format!("cannot preload {}", self.target.display()))
+        install().with_context(|| format!("cannot preload {}", self.target.display()))
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, anyhow};
 use flux_pmix_libpmix::{Handle, functions};
 
-use crate::flux::api::owned_text;
+use flux_pmix_libpmix::owned_text;
 
 /// Any of libdw's opaque types.
 pub type Opaque = *mut c_void;

@@ -15,8 +15,8 @@ use flux_pmix_libpmix::catch_panic;
 
 use super::libdw::{FileCallbacks, LOADED, Libdw, Opaque, ThreadCallbacks};
 use super::memory::Memory;
-use crate::flux::api::owned_text;
 use crate::process::sampling::Snapshot;
+use flux_pmix_libpmix::owned_text;
 
 /// Endless recursion is one way to hang.
 pub const MAX_DEPTH: usize = 256;

@@ -7,8 +7,8 @@ use cpp_demangle::Symbol;
 
 use super::libdw::{Attribute, Die, Libdw};
 use super::process::Module;
-use crate::flux::api::owned_text;
 use crate::model::Frame;
+use flux_pmix_libpmix::owned_text;
 
 const DW_TAG_INLINED_SUBROUTINE: c_int = 0x1d;
 const DW_TAG_SUBPROGRAM: c_int = 0x2e;

@@ -8,10 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::call::{c_text, checked, owned_text};
+use super::call::{c_text, checked};
 use super::library::{self, flux};
 use super::log::catch_panic;
 use super::sys::*;
+use flux_pmix_libpmix::owned_text;
 
 type JobId = flux_jobid_t;
 

@@ -47,13 +47,6 @@ pub fn c_text(text: &str) -> CString {
 }
 
 /// # Safety
-/// `text` is null or a C string.
-pub unsafe fn owned_text(text: *const c_char) -> Option<String> {
-    // SAFETY: the caller's promise.
-    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
-}
-
-/// # Safety
 /// `get` must store null or a C string from malloc, which is then freed here.
 pub unsafe fn take_json(
     call: &'static str,

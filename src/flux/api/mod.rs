@@ -12,7 +12,6 @@ mod sys;
 pub mod task;
 
 pub use broker::{ANY_BROKER, Broker, KeptRequest, Request, SpareBroker};
-pub use call::owned_text;
 pub use reactor::{Timer, Watcher};
 pub use shell::{Arguments, Load, Shell};
 pub use sys::flux_plugin_t as Plugin;

@@ -6,7 +6,8 @@ use std::ptr;
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use flux_pmix_libpmix::{Handle, functions};
 
-use super::call::{c_text, owned_text};
+use super::call::c_text;
+use flux_pmix_libpmix::owned_text;
 
 functions!(Api {
     fn flux_security_create(c_int) -> *mut c_void;

@@ -9,11 +9,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
 use super::broker::{Broker, Request};
-use super::call::{NAME, c_text, checked, owned_text, take_json};
+use super::call::{NAME, c_text, checked, take_json};
 use super::library;
 use super::log::catch_panic;
 use super::sys::*;
 use super::task::Task;
+use flux_pmix_libpmix::owned_text;
 
 /// The shell that loaded us. It outlives our callbacks, and the pointer keeps this on its thread.
 #[derive(Clone, Copy)]

@@ -17,6 +17,7 @@ use crate::flux::api::broker::Future;
 use crate::flux::api::{Broker, SpareBroker};
 use crate::flux::formats::forwarding::{Forwarding, Request};
 use crate::model::{Rank, Stream};
+use crate::process::limits::without_file_size_limit;
 use crate::process::output::{self, Frame};
 use crate::process::preload::Preload;
 use crate::process::redirection::{Ends, OutputEnds, Redirection, Taken, spawn_copier};
@@ -198,7 +199,9 @@ fn copy_input(broker: Broker, forwarding: &Forwarding, mut stdin: File) -> Resul
 pub fn install_files(broker: Broker, forwarding: &Forwarding, files: &[Preload]) -> Result<()> {
     let remote =
         |index| RemoteFile { broker, forwarding, index, offset: 0, piece: io::Cursor::default() };
-    files.iter().enumerate().try_for_each(|(index, file)| file.install(remote(index)))
+    without_file_size_limit(|| {
+        files.iter().enumerate().try_for_each(|(index, file)| file.install(remote(index)))
+    })
 }
 
 struct RemoteFile<'a> {

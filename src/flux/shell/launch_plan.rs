@@ -10,7 +10,7 @@ use super::forwarder;
 use crate::flux::api::Shell;
 use crate::flux::formats::bypass;
 use crate::flux::formats::plan::{self, NodeBindings, Plan};
-use crate::machine::binding::cpu_set;
+use crate::process::cpus::cpu_set;
 
 /// Reads the job's plan, which is empty for a job that is not of our making. Of its bindings, only
 /// this node's are left.

@@ -23,12 +23,12 @@ use crate::flux::formats::{plan, service};
 use crate::flux::jobs::eventlog;
 use crate::flux::mailbox::{self, Mail, Work};
 use crate::flux::output;
-use crate::machine::binding::cpu_set;
 use crate::model::{
     Activation, Ending, Failure, IdSet, Input, JobId, Level, NodeIndex, NodeSpec, Origin, Proc,
     Rank, Time,
 };
 use crate::node::{Host, Node};
+use crate::process::cpus::cpu_set;
 use crate::process::environment::Changes;
 use crate::process::job_dir::{DeletionWatch, JobDir};
 use crate::process::redirection::{Redirection, Taken};

@@ -7,9 +7,9 @@ use super::forwarder::{self, Forwarder};
 use crate::flux::api::Shell;
 use crate::flux::api::subprocess::{Event, Subprocess};
 use crate::flux::mailbox::{self, Mail};
-use crate::machine::binding::cpu_set;
 use crate::model::{Ending, IdSet, Input, Proc, Stream, Variables};
 use crate::node::RankLaunch;
+use crate::process::cpus::cpu_set;
 use crate::process::limits;
 use crate::process::redirection::{Redirection, Taken};
 

@@ -11,6 +11,7 @@ use crate::model::{Input, Level, Proc};
 use crate::pmix::completion::ignore;
 use crate::pmix::inbox::{self, report};
 use crate::pmix::library::Library;
+use crate::pmix::values::infos::to_pmix_proc;
 
 /// What a job goes without when the hook does not observe.
 const LOST_WITH_OBSERVING: &str = "a wait is reported or ended only once all of a node's ranks are \
@@ -98,7 +99,11 @@ fn deregister(proc: Proc) {
     if let Some(library) = Library::loaded() {
         // SAFETY: libpmix copies the process, and with a callback the call does not block.
         unsafe {
-            (library.api.PMIx_server_deregister_client)(&proc.into(), Some(ignore), ptr::null_mut())
+            (library.api.PMIx_server_deregister_client)(
+                &to_pmix_proc(proc),
+                Some(ignore),
+                ptr::null_mut(),
+            )
         };
     }
 }

@@ -13,6 +13,7 @@ use crate::pmix::completion::{Completion, status_of};
 use crate::pmix::guard::catch_panic;
 use crate::pmix::inbox::log;
 use crate::pmix::library::Library;
+use crate::pmix::values::infos::to_pmix_proc;
 use crate::pmix::values::view::{self, Unpacked, View};
 
 const DIRECTIVES: [&CStr; 6] =
@@ -122,7 +123,7 @@ fn unpack(answer: &Answer) -> anyhow::Result<Vec<(pmix_proc_t, Unpacked)>> {
     };
     names
         .iter()
-        .map(|name| Ok((name.publisher.into(), Unpacked::new(library, &name.packed)?)))
+        .map(|name| Ok((to_pmix_proc(name.publisher), Unpacked::new(library, &name.packed)?)))
         .collect()
 }
 

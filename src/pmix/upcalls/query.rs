@@ -15,7 +15,7 @@ use crate::model::{
 use crate::pmix::completion::Completion;
 use crate::pmix::guard::catch_panic;
 use crate::pmix::sockets;
-use crate::pmix::values::infos::Infos;
+use crate::pmix::values::infos::{Infos, to_pmix_proc};
 use crate::pmix::values::view::{self, View};
 
 /// The headers of 4.2 lack these two.
@@ -109,12 +109,12 @@ impl Key {
                 let (Some(ranks), Some(&job)) = (psets.get(name), namespaces.first()) else {
                     return;
                 };
-                let members = ranks.iter().map(|rank| Proc { job, rank }.into());
+                let members = ranks.iter().map(|rank| to_pmix_proc(Proc { job, rank }));
                 infos.procs(PMIX_QUERY_PSET_MEMBERSHIP, members.collect())
             }
             Self::Nodes => infos.string(RESOLVE_NODES, nodes.join(",")),
             Self::PeersOn(_) => {
-                infos.procs(RESOLVE_PEERS, peers.iter().map(|&peer| peer.into()).collect())
+                infos.procs(RESOLVE_PEERS, peers.iter().map(|&peer| to_pmix_proc(peer)).collect())
             }
         };
     }
@@ -173,7 +173,7 @@ unsafe fn read(queries: &[pmix_query_t]) -> Result<(Request, Vec<Key>), Refusal>
 
 fn add_proc_table<'a>(infos: &'a mut Infos, key: &CStr, table: &[ProcInfo]) -> &'a mut Infos {
     let rows = table.iter().map(|row| pmix_proc_info_t {
-        proc_: row.proc.into(),
+        proc_: to_pmix_proc(row.proc),
         hostname: infos.keep_string(row.host.as_bytes()),
         executable_name: infos.keep_string(row.program.as_bytes()),
         pid: row.pid,

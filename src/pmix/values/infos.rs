@@ -60,7 +60,7 @@ impl Infos {
     }
 
     pub fn proc(&mut self, key: &CStr, proc: Proc) -> &mut Self {
-        let proc_ = self.keep(vec![proc.into()]);
+        let proc_ = self.keep(vec![to_pmix_proc(proc)]);
         self.push(key, PMIX_PROC, Data { proc_ })
     }
 
@@ -121,8 +121,6 @@ impl Infos {
     }
 }
 
-impl From<Proc> for pmix_proc_t {
-    fn from(proc: Proc) -> Self {
-        Self { nspace: fixed(proc.job.to_string().as_bytes()), rank: proc.rank }
-    }
+pub fn to_pmix_proc(proc: Proc) -> pmix_proc_t {
+    pmix_proc_t { nspace: fixed(proc.job.to_string().as_bytes()), rank: proc.rank }
 }
