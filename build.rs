@@ -1,35 +1,8 @@
-//! Generates the bindings to Flux for both plugins. Whatever loads them supplies the symbols.
-//! What the command calls too is also made a table, `FluxCore`, to be filled at run time.
+//! Links the shell's plugin and the PMI client's.
 
-use std::env;
-use std::error::Error;
-use std::path::{Path, PathBuf};
-
-fn main() -> Result<(), Box<dyn Error>> {
-    let package = env::var("CARGO_MANIFEST_DIR")?;
-    let mut headers = Path::new(&package).ancestors().map(|dir| dir.join("include/flux_abi.h"));
-    let header = headers.find(|header| header.exists()).ok_or("include/flux_abi.h is missing")?;
-    let out = PathBuf::from(env::var("OUT_DIR")?);
-    let builder = bindgen::builder()
-        .header(header.to_string_lossy())
-        .generate_comments(false)
-        .layout_tests(false);
-    builder
-        .clone()
-        .allowlist_file(".*/flux_abi.h")
-        .generate()?
-        .write_to_file(out.join("flux.rs"))?;
-    builder
-        .allowlist_function("flux_(open|get_rank|recv|(attr|respond|rpc|msg|future|job).*)")
-        .allowlist_recursively(false)
-        .dynamic_library_name("FluxCore")
-        .dynamic_link_require_all(true)
-        .wrap_unsafe_ops(true)
-        .generate()?
-        .write_to_file(out.join("flux_core.rs"))?;
-
-    println!("cargo::rerun-if-changed={}", header.display());
+fn main() {
+    // cargo would otherwise run this again, and link anew, whenever any file of the package changes.
+    println!("cargo::rerun-if-env-changed=TARGET");
     // Flux unloads plugins, but libpmix's threads and our exit handler may still run our code.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
-    Ok(())
 }

@@ -82,12 +82,10 @@ fn read(dir: &Path, module: &Module, sources: &mut BTreeMap<Module, Source>) {
         let inner = [&module[..], &[name.to_owned()]].concat();
         if path.is_dir() {
             read(&path, &inner, sources);
-        } else if path.extension().is_some_and(|extension| extension == "rs")
-            && !["tests", "main"].contains(&name)
-        {
+        } else if path.extension().is_some_and(|extension| extension == "rs") && name != "tests" {
             let mut source = Source::default();
             source.visit_file(&syn::parse_file(&fs::read_to_string(&path).unwrap()).unwrap());
-            let is_folders = ["mod", "lib"].contains(&name);
+            let is_folders = ["mod", "lib", "main"].contains(&name);
             sources.insert(if is_folders { module.clone() } else { inner }, source);
         }
     }
@@ -97,6 +95,13 @@ fn sources_in(dir: &str) -> BTreeMap<Module, Source> {
     let mut sources = BTreeMap::new();
     read(&Path::new(env!("CARGO_MANIFEST_DIR")).join(dir), &Vec::new(), &mut sources);
     sources
+}
+
+/// The sources of the plugin, and of each other crate.
+fn source_dirs() -> Vec<String> {
+    let crates = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("crates")).unwrap();
+    let dirs = crates.map(|entry| format!("crates/{}/src", entry.unwrap().file_name().display()));
+    dirs.chain(["src".to_owned()]).collect()
 }
 
 /// Each file, with the other files that it names.
@@ -137,7 +142,7 @@ fn circles(mut imports: BTreeSet<(Module, Module)>) -> BTreeSet<(Module, Module)
 
 #[test]
 fn no_folder_has_an_import_circle() {
-    for dir in ["src", "libpmix/src"] {
+    for dir in &source_dirs() {
         // Within the smallest folder that holds both ends, a subfolder counts as a whole.
         let between_siblings = imports(dir).into_iter().map(|(mut from, mut to)| {
             let shared = from.iter().zip(&to).take_while(|(a, b)| a == b).count();
@@ -150,33 +155,25 @@ fn no_folder_has_an_import_circle() {
 }
 
 #[test]
-fn each_layer_imports_only_what_lies_below_it() {
-    let allowed: [(&str, &[&str]); 11] = [
-        ("model", &[]),
-        ("machine", &["model"]),
-        ("placement", &["model", "machine"]),
-        ("process", &["model", "machine", "placement"]),
-        ("protocol", &["model", "placement"]),
-        ("protocol/engine", &["model"]),
-        ("pmix", &["model", "machine", "placement", "process"]),
-        ("node", &["model", "machine", "process", "protocol", "pmix"]),
-        ("flux/api", &[]),
-        ("flux/formats", &["model", "placement", "process", "flux/api"]),
-        ("cli", &["model", "machine", "placement", "process", "local", "flux/api", "flux/formats"]),
+fn the_binding_to_flux_and_the_protocols_engine_know_nothing_of_what_stands_on_them() {
+    let rules = [
+        ("crates/flux/src", "api", "formats"),
+        ("crates/core/src", "protocol/engine", "placement"),
+        ("crates/core/src", "protocol", "machine"),
     ];
-    let imports = imports("src");
-    assert!(imports.len() > 300);
-    for (from, to) in imports.iter().map(|(from, to)| (from.join("/"), to.join("/"))) {
-        for (layer, below) in allowed.iter().filter(|(layer, _)| from.starts_with(layer)) {
-            let is_allowed = below.iter().chain([layer]).any(|allowed| to.starts_with(allowed));
-            assert!(is_allowed, "{from} imports {to}");
+    for (dir, layer, forbidden) in rules {
+        let imports = imports(dir).into_iter().map(|(from, to)| (from.join("/"), to.join("/")));
+        let of_layer: Vec<_> = imports.filter(|(from, _)| from.starts_with(layer)).collect();
+        assert!(!of_layer.is_empty(), "{dir} has no {layer}");
+        for (from, to) in of_layer {
+            assert!(!to.starts_with(forbidden), "{from} imports {to}");
         }
     }
 }
 
 #[test]
 fn every_callback_from_c_is_inside_the_panic_guard() {
-    for dir in ["src", "libpmix/src", "upmi/src"] {
+    for dir in &source_dirs() {
         for (module, source) in sources_in(dir) {
             assert_eq!(source.unguarded_callbacks, [""; 0], "in {dir}/{}", module.join("/"));
         }

@@ -7,8 +7,10 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use flux_pmix::model::*;
-use flux_pmix::protocol::{Effect, Protocol};
+use flux_pmix_core::input::*;
+use flux_pmix_core::job::*;
+use flux_pmix_core::notation::*;
+use flux_pmix_core::protocol::{Effect, Protocol};
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = env::args().skip(1).collect();

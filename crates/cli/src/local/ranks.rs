@@ -1,0 +1,107 @@
+//! The processes of a pretend node: its job's ranks, and those spawned inside that.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use flux_pmix_core::job::{Proc, Runner, Stream};
+use flux_pmix_flux::transfer::output::{self, Frame};
+use flux_pmix_inspect::frames;
+use flux_pmix_server::node::RankLaunch;
+use flux_pmix_server::rank::redirection::spawn_copier;
+use flux_pmix_server::rank::terminal::Terminal;
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::unistd::Pid;
+
+use super::process;
+
+/// Called on another thread when one stream has all been written.
+type OnDrained = Arc<dyn Fn() + Send + Sync>;
+
+pub struct Ranks {
+    pub running: HashMap<Pid, (Proc, Runner)>,
+    /// The streams that may still hold output that the launcher wants.
+    pub undrained: usize,
+    /// To the launcher. A write waits while that does.
+    output: Arc<Mutex<UnixStream>>,
+    is_raw: bool,
+    on_drained: OnDrained,
+    /// The signal mask that the node was started with.
+    mask: SigSet,
+}
+
+/// If the launcher is gone, the node's link is about to say so.
+fn send(output: &Mutex<UnixStream>, frame: &Frame) {
+    let _ = frames::write(&output.lock().unwrap_or_else(PoisonError::into_inner), frame);
+}
+
+impl Ranks {
+    pub fn new(mask: SigSet, is_raw: bool, on_drained: OnDrained) -> Result<Self> {
+        let output = Arc::new(Mutex::new(process::inherited_output()?));
+        Ok(Self { running: HashMap::new(), undrained: 0, output, is_raw, on_drained, mask })
+    }
+
+    pub fn write(&self, frame: &Frame) {
+        send(&self.output, frame);
+    }
+
+    /// Returns the process id. The user's own `words`, which need not be UTF-8, go before the job's.
+    pub fn start(
+        &mut self,
+        launch: RankLaunch,
+        words: &[OsString],
+        reads_input: bool,
+    ) -> Result<i32> {
+        let RankLaunch { job, rank, environment: changes, cpus } = launch;
+        let owner = job.output_owner(rank).rank;
+        let (_, app) = job.app_of(rank).context("a rank has no program")?;
+        let of_app: Vec<OsString> = app.argv.iter().map(Into::into).collect();
+        let (program, arguments) =
+            words.split_first().or(of_app.split_first()).context("no program was given")?;
+        let mut command = Command::new(program);
+        if words.is_empty() {
+            command.current_dir(&app.cwd);
+        }
+        let stdin = if reads_input { Stdio::inherit() } else { Stdio::null() };
+        // With no terminal to be had, the rank's output is only buffered more.
+        let (stdout, writer): (OwnedFd, OwnedFd) = match job.is_line_buffered().then(Terminal::open)
+        {
+            Some(Ok(Terminal { reader, writer })) => (reader, writer),
+            _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
+        };
+        command.args(arguments).stdin(stdin).stdout(writer).stderr(Stdio::piped());
+        changes.unset.iter().for_each(|name| _ = command.env_remove(name));
+        command.envs(changes.set);
+        process::prepare_rank(&mut command, cpus, self.mask)?;
+
+        let failure = || format!("rank {rank} on {} cannot run {}", job.host(), program.display());
+        let mut child = command.spawn().with_context(failure)?;
+        let pid = Pid::from_raw(child.id() as i32);
+        self.running.insert(pid, (Proc { job: job.map.name, rank }, job.runner));
+        let stderr = child.stderr.take().map(|pipe| (pipe.into(), Stream::Stderr));
+        for (pipe, stream) in [(stdout, Stream::Stdout)].into_iter().chain(stderr) {
+            let (on_drained, to, is_raw) =
+                (self.on_drained.clone(), self.output.clone(), self.is_raw);
+            spawn_copier(move || {
+                output::pump(File::from(pipe), is_raw, |bytes| {
+                    send(&to, &Frame { rank: owner, stream, bytes })
+                });
+                on_drained();
+            })?;
+            self.undrained += 1;
+        }
+        Ok(pid.as_raw())
+    }
+
+    /// For the ranks of the host's job. The node signals those of its children.
+    pub fn signal(&self, number: i32) {
+        let own = self.running.iter().filter(|(_, (_, runner))| *runner == Runner::Host);
+        own.for_each(|(&group, _)| _ = killpg(group, Signal::try_from(number).ok()));
+    }
+}

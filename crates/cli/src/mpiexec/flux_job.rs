@@ -1,0 +1,226 @@
+//! Follows mpiexec's Flux job to its end: passes signals on, prints what the shells say, and finds the
+//! exit status.
+
+use std::io::{self, Write};
+use std::process::{self, Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flux_pmix_core::job::{Ending, Failure, JobId};
+use flux_pmix_flux::api::broker::{ANY_BROKER, job_name};
+use flux_pmix_flux::api::log::LogLevel;
+use flux_pmix_flux::api::{Broker, SpareBroker};
+use flux_pmix_flux::formats::events;
+use flux_pmix_flux::formats::events::fatal_exception;
+use nix::sys::signal::{SigSet, Signal};
+use serde_json::{Value, json};
+
+use super::invocation::Invocation;
+use crate::launch::signals;
+use crate::launch::supervisor::Supervisor;
+
+/// A job that has no resources by then is said to wait.
+const PROMPT_START: Duration = Duration::from_secs(1);
+
+/// How long mpiexec stays for a job that a signal has ended. Flux kills the ranks after half of it.
+const ENDING_LIMIT: Duration = Duration::from_secs(10);
+
+/// Waits for a line from us. End of input instead means that we were killed.
+const CANCELLER: &str =
+    r#"read -r _ || exec flux job raise --type=cancel "$1" 'mpiexec was killed'"#;
+
+/// A job that is about to be submitted. Signals are kept for it meanwhile.
+pub struct Unsubmitted {
+    shared: Arc<Shared>,
+    signals: Receiver<Signal>,
+    /// The signal mask that we were started with.
+    mask: SigSet,
+    /// As under mpirun, ranks that fail and do not end the job do not count.
+    forgives_ranks: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    job: OnceLock<JobId>,
+    /// The exit status, if mpiexec itself has ended the job.
+    own_status: OnceLock<u8>,
+    has_started: OnceLock<()>,
+}
+
+pub struct Watched {
+    shared: Arc<Shared>,
+    forgives_ranks: bool,
+    canceller: Child,
+}
+
+/// In one piece, and without a panic if nobody reads it.
+fn say(line: &str) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+impl Shared {
+    /// Flux refuses this and the next only for a job that is not running, or is over.
+    fn signal(&self, broker: Broker, signal: Signal) {
+        let request = json!({ "id": self.job.wait(), "signum": signal as i32 });
+        let _ = broker.ask("job-manager.kill", ANY_BROKER, &request);
+    }
+
+    fn cancel(&self, broker: Broker, Failure { status, note }: Failure) {
+        if self.own_status.set(status).is_ok() {
+            let _ = broker
+                .raise(*self.job.wait(), "cancel", &note, None)
+                .and_then(|answer| answer.get());
+        }
+    }
+
+    /// The main thread may be held up by a reader of our output, so this one can end the process.
+    fn on_signals(&self, broker: Broker, signals: &Receiver<Signal>) {
+        // The status is set once a signal has ended the job.
+        let (mut patience, mut status) = (PROMPT_START, None::<u8>);
+        let signal_ranks = |signal| self.signal(broker, signal);
+        loop {
+            let received = signals.recv_timeout(patience);
+            match (received.map(|it| Supervisor::LikeMpirun.on_signal(it, signal_ranks)), status) {
+                (Ok(None), _) => {}
+                (Ok(Some(failure)), None) => {
+                    (patience, status) = (ENDING_LIMIT, Some(failure.status));
+                    self.cancel(broker, failure);
+                }
+                (Err(_) | Ok(Some(_)), Some(status)) => process::exit(status.into()),
+                (Err(RecvTimeoutError::Disconnected), None) => return,
+                (Err(RecvTimeoutError::Timeout), None) => {
+                    patience = Duration::MAX;
+                    if self.has_started.get().is_none() {
+                        let job = job_name(*self.job.wait());
+                        say(&format!(
+                            "mpiexec: job {job} is waiting for resources (see flux jobs)"
+                        ));
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Unsubmitted {
+    /// Takes the signals over, so no other thread may have been started.
+    pub fn new(invocation: &Invocation, starts_at_once: bool) -> Result<Self> {
+        let (sender, signals) = mpsc::channel();
+        let handled = [&signals::ENDING[..], &invocation.forwarded_signals()].concat();
+        let mask = signals::forward(&handled, sender, |signal| signal)?;
+        let runtime = &invocation.runtime;
+        let forgives_ranks =
+            runtime.fault_tolerant == Some(true) || runtime.fails_on_exit_code == Some(false);
+        let shared = Shared {
+            has_started: if starts_at_once { ().into() } else { OnceLock::new() },
+            ..Shared::default()
+        };
+        Ok(Self { shared: shared.into(), signals, mask, forgives_ranks })
+    }
+
+    pub fn on_failed_output(&self) -> impl Fn(Broker, Error) + Clone + Send + use<> {
+        let shared = self.shared.clone();
+        move |broker, error| shared.cancel(broker, Supervisor::LikeMpirun.on_failed_output(&error))
+    }
+
+    pub fn watch(self, job: JobId) -> Result<Watched> {
+        let Self { shared, signals, mask, forgives_ranks } = self;
+        shared.job.get_or_init(|| job);
+        let mut command = Command::new("sh");
+        // The terminal's signals are ours to act on.
+        signals::detach(&mut command, mask);
+        command.args(["-c", CANCELLER, "sh", &job.to_string()]);
+        let canceller = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .context("cannot run sh")?;
+        let (spare, for_signals) = (SpareBroker::open(None)?, shared.clone());
+        thread::Builder::new()
+            .spawn(move || for_signals.on_signals(spare.into_broker(), &signals))?;
+        Ok(Watched { shared, forgives_ranks, canceller })
+    }
+}
+
+impl Watched {
+    /// Returns the job's exit status, and why it was ended if it was.
+    pub fn wait(&self, broker: Broker) -> Result<(u8, Option<String>)> {
+        let job = *self.shared.job.wait();
+        let mut watch = broker.watch_eventlog(job, events::MAIN)?;
+        let (mut exception, mut log, mut of_ranks) = (None, None, 1);
+        let status_in = |value: &Value| {
+            value.as_i64().map(|status| Ending::from_wait_status(status as i32).status())
+        };
+        while let Some(event) = watch.next_event()? {
+            let context = &event["context"];
+            match event["name"].as_str().unwrap_or_default() {
+                "alloc" => _ = self.shared.has_started.set(()),
+                "start" => log = Some(print_log(job)?),
+                "exception" => match fatal_exception(&event) {
+                    Some(failure) => {
+                        _ = exception
+                            .get_or_insert((status_in(&context["wait_status"]), failure.note))
+                    }
+                    None => {
+                        say(&format!("flux-pmix: {}", context["note"].as_str().unwrap_or_default()))
+                    }
+                },
+                "finish" => {
+                    of_ranks = status_in(&context["status"]).unwrap_or(1);
+                    break;
+                }
+                _ => {}
+            }
+        }
+        log.map(JoinHandle::join);
+        Ok(match exception {
+            Some((status, note)) => (status.unwrap_or(of_ranks.max(1)), Some(note)),
+            None => (if self.forgives_ranks { 0 } else { of_ranks }, None),
+        })
+    }
+
+    /// After the ranks' last output.
+    pub fn finish(mut self, (status, cause): (u8, Option<String>)) -> Result<u8> {
+        cause.iter().for_each(|cause| say(&format!("flux-pmix: {cause}")));
+        // A canceller that has been killed needs no word.
+        let _ = self.canceller.stdin.take().map(|mut input| input.write_all(b"\n"));
+        self.canceller.wait()?;
+        Ok(self.shared.own_status.get().copied().unwrap_or(status))
+    }
+}
+
+/// The shells' own messages go through the KVS (RFC 24), as does the output of a job without our plugin.
+fn print_log(job: JobId) -> Result<JoinHandle<Result<()>>> {
+    let spare = SpareBroker::open(None)?;
+    Ok(thread::Builder::new().spawn(move || {
+        let broker = spare.into_broker();
+        let mut exec = broker.watch_eventlog(job, events::EXEC)?;
+        while exec.next_event()?.is_some_and(|event| !events::is_shell_init(&event)) {}
+        let mut watch = broker.watch_eventlog(job, events::OUTPUT)?;
+        while let Some(entry) = watch.next_event()? {
+            let context = &entry["context"];
+            let text = |key: &str| context[key].as_str().unwrap_or_default();
+            // Fatal messages come again as the job's exception.
+            let levels = LogLevel::Error as u64..=LogLevel::Notice as u64;
+            match (context["level"].as_u64(), text("component")) {
+                (None, _) if text("encoding") == "base64" => {
+                    io::stderr().write_all(&BASE64_STANDARD.decode(text("data"))?)?
+                }
+                (None, _) => io::stderr().write_all(text("data").as_bytes())?,
+                (Some(level), _) if !levels.contains(&level) => {}
+                (_, "pmix") => say(&format!("flux-pmix: {}", text("message"))),
+                (_, component) => say(&format!(
+                    "flux-shell[{}]: {component}: {}",
+                    context["rank"],
+                    text("message")
+                )),
+            }
+        }
+        Ok(())
+    })?)
+}

@@ -1,0 +1,82 @@
+//! `flux-pmix mpiexec`: runs an mpirun command line, as a Flux job or on this machine.
+
+mod display;
+pub mod flags;
+mod flux_job;
+mod hosts;
+mod instance;
+mod invocation;
+mod job;
+mod parameters;
+mod parse;
+mod place;
+mod pmix_choices;
+mod streams;
+mod this_machine;
+mod under_flux;
+
+use std::ffi::OsString;
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow};
+use flux_pmix_core::job::Variables;
+use flux_pmix_flux::formats::resource_set::ResourceSet;
+use flux_pmix_libpmix::{locate, parse_version};
+
+use instance::Instance;
+use parse::Parsed;
+
+pub fn run(words: Vec<OsString>) -> Result<u8> {
+    let text = |word: OsString| {
+        word.into_string()
+            .map_err(|word| anyhow!("{word:?} is not UTF-8, which a job's command must be"))
+    };
+    let mut environment = locate::own_variables();
+    let words = words.into_iter().map(text).collect::<Result<_>>()?;
+    let mut invocation = match parse::parse(words, &environment)? {
+        Parsed::Run(invocation) => invocation,
+        Parsed::Help => return print_help(),
+        Parsed::Version => return print_version(&environment),
+    };
+    parameters::apply(&mut invocation, &environment)?;
+    environment.extend(invocation.variables.clone());
+    if !environment.contains_key("FLUX_URI") {
+        return this_machine::run(&mut invocation, &environment);
+    }
+    let instance = Instance::open(&environment)?;
+    match &instance.enclosing_job {
+        // A guest can start nothing on the other nodes of its job.
+        Some((_, resources)) if !instance.is_owner && !invocation.waits_for_scheduler => {
+            let run = this_machine::run(&mut invocation, &environment);
+            match ResourceSet::read(resources)?.nodes.len() {
+                1 => run,
+                _ => run.context("in a guest's plain job, mpiexec has this node alone; to use all, start it with flux batch"),
+            }
+        }
+        _ => under_flux::run(&instance, &mut invocation, environment),
+    }
+}
+
+/// Build scripts choose their flags by the first line, and ours are those of Open MPI 5.
+fn print_version(environment: &Variables) -> Result<u8> {
+    let asked = locate::open_mpi(environment)
+        .and_then(|info| Command::new(info).arg("--version").output().ok());
+    let version = asked.and_then(|output| {
+        parse_version(&String::from_utf8_lossy(&output.stdout).replace(" v", " "))
+    });
+    let (major, minor, patch) = version.filter(|&(major, ..)| major >= 5).unwrap_or((5, 0, 0));
+    println!("mpirun (Open MPI) {major}.{minor}.{patch}\n");
+    println!(
+        "This is the mpiexec of flux-pmix {}, which takes that mpirun's flags.",
+        env!("CARGO_PKG_VERSION")
+    );
+    Ok(0)
+}
+
+fn print_help() -> Result<u8> {
+    let usage = "mpiexec [FLAG]... PROGRAM [ARG]... [: [FLAG]... PROGRAM [ARG]...]...";
+    let notes = "A flag may have one dash or two. See flux-pmix-mpiexec(1).";
+    flags::described(clap::Command::new("mpiexec").override_usage(usage).after_help(notes))
+        .print_help()?;
+    Ok(0)
+}

@@ -1,0 +1,191 @@
+//! What a user or a tool has all nodes of a job do, and what they find. Findings merge by kind, so
+//! their size depends on how many different things the ranks do, and not on how many ranks there are.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::frame::Frame;
+use super::hang::{Activity, Sign};
+use crate::job::{JobId, Namespace, Proc, Rank};
+use crate::notation::IdSet;
+
+/// How long a node may take to sample its ranks.
+pub const SAMPLING_LIMIT: Duration = Duration::from_secs(25);
+
+/// How many process ids a group keeps, unless ranks were asked for by number.
+const SAMPLE_PIDS: usize = 3;
+
+/// For how many of its ranks a group keeps whom exactly each needs.
+const SAMPLE_PEERS: usize = 4;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Command {
+    /// Only shows which nodes answer.
+    RollCall,
+    /// With `ranks`, those alone, and all of their process ids.
+    Ps {
+        ranks: Option<IdSet>,
+    },
+    Stacks(StackOptions),
+    /// Ends `pmix.hold`.
+    Release,
+    /// Of the server on a host, or else of the one that is asked.
+    ServerUri {
+        host: Option<String>,
+    },
+    /// Reads the ranks' message counters, and stops nothing. Those count as quiet that have stood still
+    /// for so long.
+    Signs {
+        quiet_for: Duration,
+    },
+    /// Samples ranks twice, so far apart, to find what they do. With `quiet_for`, only the quiet ones.
+    Why {
+        gap: Duration,
+        quiet_for: Option<Duration>,
+    },
+}
+
+impl Command {
+    /// What `flux pmix why` asks.
+    pub const WHY: Self = Self::Why { gap: Duration::from_secs(2), quiet_for: None };
+
+    /// Whether a node may take up to [`SAMPLING_LIMIT`] over it.
+    pub fn reads_ranks(&self) -> bool {
+        matches!(self, Self::Stacks(_) | Self::Signs { .. } | Self::Why { .. })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StackOptions {
+    pub ranks: Option<IdSet>,
+    pub all_threads: bool,
+    /// Whether to keep MPI's own insides, and what comes before `main`.
+    pub full_depth: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum RankState {
+    NotConnected,
+    Held,
+    StartUp,
+    /// `key` tells apart the collectives that have one `call`.
+    Waiting {
+        call: String,
+        key: u128,
+        is_start_up: bool,
+        is_get: bool,
+    },
+    Running,
+    Finalized,
+    /// How, in words.
+    Ended(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Finding {
+    State(RankState),
+    /// The outermost call first.
+    Stack(Vec<Frame>),
+    /// There is no stack, for this reason.
+    Unsampled(String),
+    /// The ranks were held, and have been released.
+    Released,
+    Sign(Sign),
+    Activity(Activity),
+}
+
+/// The ranks of one job that share a [`Finding`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RankGroup {
+    pub ranks: IdSet,
+    pub brokers: IdSet,
+    pub pids: BTreeMap<Rank, i32>,
+    /// For a wait: the living ranks of this job that it needs, and the other jobs.
+    pub needs: IdSet,
+    pub needs_jobs: BTreeSet<Namespace>,
+    pub longest_wait: Duration,
+    /// What its lowest ranks need, each by itself.
+    pub peers: BTreeMap<Rank, IdSet>,
+}
+
+impl RankGroup {
+    fn merge(&mut self, other: Self) {
+        self.ranks.insert_all(&other.ranks);
+        self.brokers.insert_all(&other.brokers);
+        self.pids.extend(other.pids);
+        self.needs.insert_all(&other.needs);
+        self.needs_jobs.extend(other.needs_jobs);
+        self.peers.extend(other.peers);
+        while self.peers.len() > SAMPLE_PEERS {
+            self.peers.pop_last();
+        }
+        self.longest_wait = self.longest_wait.max(other.longest_wait);
+    }
+}
+
+/// A rank as its own node knows it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LocalRank {
+    pub proc: Proc,
+    /// Of its job.
+    pub size: u32,
+    /// `None` unless its process runs.
+    pub pid: Option<i32>,
+    pub state: RankState,
+    /// Of this rank alone.
+    pub group: RankGroup,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Relation {
+    Own,
+    Spawned,
+    Connected,
+}
+
+/// A job that local ranks have spawned or connected to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RelatedJob {
+    pub relation: Relation,
+    /// The host's job that it runs in, its size and its hosts, once it has started.
+    pub place: Option<(JobId, u32, String)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Findings {
+    pub groups: BTreeMap<(Namespace, Finding), RankGroup>,
+    pub related: BTreeMap<Namespace, RelatedJob>,
+    pub server_uri: Option<String>,
+    pub keeps_all_pids: bool,
+}
+
+impl Findings {
+    pub fn add(&mut self, job: Namespace, finding: Finding, group: RankGroup) {
+        let ours = self.groups.entry((job, finding)).or_default();
+        ours.merge(group);
+        while !self.keeps_all_pids && ours.pids.len() > SAMPLE_PIDS {
+            ours.pids.pop_last();
+        }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.keeps_all_pids |= other.keeps_all_pids;
+        for ((job, finding), group) in other.groups {
+            self.add(job, finding, group);
+        }
+        for (name, job) in other.related {
+            self.relate(name, job);
+        }
+        self.server_uri = self.server_uri.take().or(other.server_uri);
+    }
+
+    /// A child counts as spawned, even on the nodes that have only connected to it.
+    pub fn relate(&mut self, name: Namespace, job: RelatedJob) {
+        let ours = self.related.entry(name).or_insert_with(|| job.clone());
+        ours.relation = ours.relation.min(job.relation);
+        ours.place = ours.place.take().or(job.place);
+    }
+}

@@ -1,0 +1,77 @@
+//! The jobs of `PMIx_Spawn`.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::app::App;
+use super::ending::Failure;
+use super::ids::{Address, Endpoint, Namespace, Proc, Rank};
+
+/// What a rank asks for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Spawn {
+    pub parent: Proc,
+    pub apps: Vec<App>,
+    /// The host files that have yet to be read into the programs' mappings.
+    pub host_files: Vec<HostFile>,
+    /// The hints that are not implemented.
+    pub ignored: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostFile {
+    pub program: usize,
+    pub path: String,
+    /// Whether it is an `add-hostfile`.
+    pub adds: bool,
+}
+
+/// A spawned job that has its name, and may yet run on the allocation's cores or as a job of its own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Child {
+    pub origin: Origin,
+    pub apps: Vec<App>,
+}
+
+/// What a spawned job knows of its making.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub name: Namespace,
+    pub parent: Proc,
+    /// The parent's node, which waits for the job.
+    pub spawner: Address,
+    pub output: OutputOwner,
+    /// The parent's libpmix, for a child that has servers of its own.
+    pub library: Option<PathBuf>,
+}
+
+/// The rank of the host's own job that a spawned job descends from, and whose output it shares.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OutputOwner {
+    pub node: Address,
+    pub rank: Rank,
+}
+
+/// What the host reports of a job that it was asked to spawn.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ChildEvent {
+    /// It has its resources.
+    Placed,
+    /// It is over, or never began, and its output has been passed on.
+    Ended(Option<Failure>),
+}
+
+impl Spawn {
+    /// The start of the names by which Open MPI's parent and children find each other.
+    pub fn port(&self) -> Option<String> {
+        self.apps.first()?.variables.get("OMPI_PARENT_PORT").cloned()
+    }
+}
+
+impl Origin {
+    /// The parent's job on the parent's node.
+    pub fn spawning_endpoint(&self) -> Endpoint {
+        Endpoint::at(self.spawner, self.parent.job.index)
+    }
+}

@@ -1,0 +1,6 @@
+//! Sets of numbers and lists of hosts, written as Flux writes them.
+
+pub mod hostlist;
+mod idset;
+
+pub use idset::IdSet;

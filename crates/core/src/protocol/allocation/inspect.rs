@@ -1,0 +1,272 @@
+//! Looking into the ranks: the commands `ps`, `stacks`, `why` and `release`, a tool's query of a server's URI,
+//! and what a job prints by itself at a stall, a hang or its time limit.
+//!
+//! The node that is asked sends `AskCommand` along the allocation's tree. Each node carries the command
+//! out on the ranks of all its jobs, and each branch answers with its merged `Findings`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::time_limit::TimeLimits;
+use super::watch::Watch;
+use crate::input::{Ticket, Time};
+use crate::inspection::report::{self, Report};
+use crate::inspection::{Command, Findings, SAMPLING_LIMIT, StackOptions};
+use crate::job::{Endpoint, Level, Proc, UserCommands};
+use crate::notation::IdSet;
+use crate::protocol::engine::deadlines::earliest;
+use crate::protocol::engine::wire::{Message, messages};
+use crate::protocol::engine::{
+    Ask, Context, Gather, Gatherable, Gathered, Notice, Number, Partial, Patience, Round,
+};
+use crate::requests::{Client, Refusal, Reply};
+
+/// A silent node costs one round, and one that is behind it a second.
+const PROMPT: Patience =
+    Patience { transit: Duration::from_millis(1500), work: Duration::from_millis(500) };
+
+/// A roll call comes first, so that nobody waits this long for a silent node.
+const SAMPLING: Patience = Patience { transit: Duration::from_secs(5), work: SAMPLING_LIMIT };
+
+messages! {
+    InspectMessage of Inspect {
+        1 => AskCommand { ask: Ask, command: Command },
+        2 => Findings { partial: Partial<Findings> },
+    }
+}
+
+impl Gatherable for Findings {
+    type Question = Command;
+
+    fn merge(&mut self, other: Self) {
+        Findings::merge(self, other);
+    }
+
+    fn ask(ask: Ask, command: Command) -> impl Message {
+        InspectMessage::AskCommand { ask, command }
+    }
+
+    fn partial(partial: Partial<Self>) -> impl Message {
+        InspectMessage::Findings { partial }
+    }
+}
+
+pub struct Inspection {
+    gather: Gather<Findings>,
+    pending: BTreeMap<Number, PendingCommand>,
+    /// The rounds that wait for this node's own findings.
+    examining: BTreeMap<Number, Round>,
+    last_number: Number,
+    user_commands: UserCommands,
+    /// These two are in use only at the leader.
+    pub time_limits: TimeLimits,
+    pub watch: Watch,
+}
+
+struct PendingCommand {
+    command: Command,
+    recipient: Recipient,
+    silent: IdSet,
+    is_roll_call: bool,
+}
+
+impl PendingCommand {
+    fn new(command: Command, recipient: Recipient, silent: IdSet) -> Self {
+        Self {
+            is_roll_call: command.reads_ranks() && !matches!(recipient, Recipient::Watch),
+            command,
+            recipient,
+            silent,
+        }
+    }
+}
+
+/// Who gets the outcome of a command.
+#[derive(Clone, Copy)]
+pub enum Recipient {
+    Client(Ticket, Client),
+    /// The job's output, after a stall warning.
+    Output,
+    TimeLimit,
+    Watch,
+    /// The line that tells how to debug this rank, which is held.
+    HoldNotice(Proc),
+    /// Only a silent node is mentioned.
+    Nobody,
+}
+
+impl Inspection {
+    pub fn new(cx: &Context, user_commands: UserCommands) -> Self {
+        Self {
+            gather: Gather::default(),
+            pending: BTreeMap::new(),
+            examining: BTreeMap::new(),
+            last_number: 0,
+            user_commands,
+            time_limits: TimeLimits::new(cx),
+            watch: Watch::default(),
+        }
+    }
+
+    /// The rank's MPI process may be a child of the one that we have started, so its id is looked up.
+    pub fn on_held(&mut self, cx: &mut Context, proc: Proc) {
+        let others = cx.job.nodes.without(&IdSet::one(cx.me.node));
+        let command = Command::Ps { ranks: Some(IdSet::one(proc.rank)) };
+        self.begin(cx, command, Recipient::HoldNotice(proc), others);
+    }
+
+    pub fn on_stall(&mut self, cx: &mut Context) {
+        if !cx.spec.options.stacks {
+            let advice = match &self.user_commands {
+                UserCommands { ps: Some(ps), stacks: Some(stacks), why: Some(why), .. } => {
+                    format!("`{ps}`, `{stacks}` and `{why}` show where the ranks are")
+                }
+                _ => "with -o pmix.stacks, this warning shows where the ranks are".to_owned(),
+            };
+            cx.log(Level::Warning, advice);
+        } else if !self.is_printing() {
+            self.begin(
+                cx,
+                Command::Stacks(StackOptions::default()),
+                Recipient::Output,
+                IdSet::default(),
+            );
+        }
+    }
+
+    fn is_printing(&self) -> bool {
+        self.pending.values().any(|pending| matches!(pending.recipient, Recipient::Output))
+    }
+
+    /// The nodes with the `silent` broker ranks are left out.
+    pub fn begin(&mut self, cx: &mut Context, command: Command, to: Recipient, silent: IdSet) {
+        self.ask(cx, PendingCommand::new(command, to, silent));
+        self.take_gathered(cx);
+    }
+
+    fn ask(&mut self, cx: &mut Context, pending: PendingCommand) {
+        let (command, patience) = match &pending.command {
+            _ if pending.is_roll_call => (Command::RollCall, PROMPT),
+            command if command.reads_ranks() => (command.clone(), SAMPLING),
+            command => (command.clone(), PROMPT),
+        };
+        let brokers = match &command {
+            Command::ServerUri { host: None } => IdSet::one(cx.me.node),
+            Command::ServerUri { host: Some(host) } => {
+                let node = cx.job.node_named(|known| known == host);
+                node.and_then(|node| Some(cx.job.broker_of(node)?.0)).into_iter().collect()
+            }
+            _ => cx.job.nodes.without(&pending.silent),
+        };
+        self.last_number += 1;
+        self.gather.begin(cx, self.last_number, cx.job.key(), brokers, command, patience);
+        self.pending.insert(self.last_number, pending);
+    }
+
+    pub fn on_message(&mut self, cx: &mut Context, from: Endpoint, message: InspectMessage) {
+        match message {
+            InspectMessage::AskCommand { ask, command } => {
+                self.last_number += 1;
+                self.examining.insert(self.last_number, ask.round);
+                self.gather.pass_on(cx, from, ask, command.clone());
+                cx.notify(Notice::Execute(self.last_number, command));
+            }
+            InspectMessage::Findings { partial } => self.gather.on_partial(cx, from, partial),
+        }
+        self.take_gathered(cx);
+    }
+
+    pub fn on_examined(&mut self, cx: &mut Context, number: Number, findings: Findings) {
+        if let Some(round) = self.examining.remove(&number) {
+            self.gather.on_own_answer(cx, round, findings);
+        }
+    }
+
+    pub fn on_timers(&mut self, cx: &mut Context) {
+        let at_limit = self
+            .time_limits
+            .take_due(cx.now)
+            .into_iter()
+            .map(|command| (command, Recipient::TimeLimit));
+        for (command, recipient) in
+            at_limit.chain(self.watch.take_due(cx.now).zip(Some(Recipient::Watch)))
+        {
+            self.ask(cx, PendingCommand::new(command, recipient, IdSet::default()));
+        }
+        self.gather.on_timers(cx);
+        self.take_gathered(cx);
+    }
+
+    fn take_gathered(&mut self, cx: &mut Context) {
+        while let Some(Gathered { number, answer, silent }) = self.gather.next_result() {
+            let Some(mut pending) = self.pending.remove(&number) else { continue };
+            pending.silent.insert_all(&silent);
+            if std::mem::take(&mut pending.is_roll_call) {
+                self.ask(cx, pending);
+            } else {
+                self.hand_over(cx, pending, answer);
+            }
+        }
+        if let Some(failure) = self.time_limits.settle(cx) {
+            cx.notify(Notice::End(failure));
+        }
+    }
+
+    fn hand_over(&mut self, cx: &mut Context, pending: PendingCommand, mut findings: Findings) {
+        let PendingCommand { command, recipient, silent, .. } = pending;
+        if let Command::Signs { .. } = command {
+            return self.watch.on_signs(cx, &findings, !silent.is_empty());
+        }
+        let uri = findings.server_uri.take();
+        let mut report =
+            Report::new(&cx.job, findings, &silent.intersection(&cx.job.nodes), &command);
+        match recipient {
+            Recipient::Client(ticket, Client::User) => cx.answer(ticket, Ok(Reply::Report(report))),
+            // A user gets what there is. A PMIx call has only its status to say what is missing.
+            Recipient::Client(ticket, _) => {
+                let refusal = if silent.is_empty() { Refusal::NotFound } else { Refusal::Timeout };
+                cx.answer(ticket, uri.map(Reply::ServerUri).ok_or(refusal));
+            }
+            Recipient::Output | Recipient::TimeLimit => {
+                report.jobs[0].id = Some(cx.spec.label.clone());
+                let text = match command {
+                    Command::Stacks(_) => report::as_tree(&report),
+                    _ => report::as_table(&report),
+                };
+                if let Recipient::TimeLimit = recipient {
+                    return self.time_limits.on_answer(&text);
+                }
+                for line in ["the ranks during that wait:"].into_iter().chain(text.lines()) {
+                    cx.log(Level::Warning, line.to_owned());
+                }
+            }
+            Recipient::Watch => self.watch.on_why(cx, &report),
+            Recipient::HoldNotice(Proc { rank, .. }) => {
+                let process = report.jobs[0].states.iter().flat_map(|row| &row.pids).next();
+                let pid = process.map_or("PID".into(), |process| process.pid.to_string());
+                let UserCommands { ps, release, .. } = &self.user_commands;
+                let others =
+                    ps.as_ref().map(|ps| format!(" `{ps} --ranks=RANKS` gives the others."));
+                let text = format!(
+                    "the ranks are held in MPI_Init. To debug rank {rank}, run `gdb -p {pid}` on {}.{} \
+                     `{}` lets them go.",
+                    cx.spec.host(),
+                    others.unwrap_or_default(),
+                    release.as_deref().unwrap_or("a PMIx tool")
+                );
+                cx.log(Level::Warning, text);
+            }
+            Recipient::Nobody => {
+                report.silence().into_iter().for_each(|line| cx.log(Level::Warning, line))
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        earliest([self.gather.deadline(), self.time_limits.deadline(), self.watch.deadline()])
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.pending.is_empty() && self.examining.is_empty() && self.gather.is_idle()
+    }
+}

@@ -1,0 +1,110 @@
+//! What the leader prints as a time limit comes: mpirun's `--timeout`, or the host's own.
+//!
+//! The host kills the ranks at its limit, so their stacks are sampled a little before. They are printed
+//! at the last moment, as a job that ends in time is to get no report.
+
+use std::time::Duration;
+
+use crate::input::Time;
+use crate::inspection::{Command, StackOptions};
+use crate::job::{Failure, Level, TimeLimit};
+use crate::protocol::engine::Context;
+use crate::protocol::engine::deadlines::earliest;
+
+/// How long before the host's limit the stacks are sampled, and printed, unless the limit is short.
+const SAMPLING_LEAD: Duration = Duration::from_secs(10);
+const PRINTING_LEAD: Duration = Duration::from_secs(1);
+
+/// What mpirun exits with after its `--timeout`.
+const TIMED_OUT: u8 = 241;
+
+#[derive(Default)]
+pub struct TimeLimits {
+    /// When to ask what.
+    due: Option<(Time, Vec<Command>)>,
+    unanswered: usize,
+    /// The lines that wait, and until when.
+    lines: Vec<String>,
+    print_at: Time,
+    /// At mpirun's limit, the job ends once all has been printed.
+    failure: Option<Failure>,
+}
+
+fn stacks() -> Command {
+    Command::Stacks(StackOptions::default())
+}
+
+impl TimeLimits {
+    pub fn new(cx: &Context) -> Self {
+        let Some(TimeLimit { after, prints_states, prints_stacks }) =
+            cx.spec.rules.time_limit.filter(|_| cx.is_leader())
+        else {
+            return Self::default();
+        };
+        let states = prints_states.then_some(Command::Ps { ranks: None });
+        let note = format!("the job has reached its time limit of {} s", after.as_secs_f64());
+        Self {
+            due: Some((after, states.into_iter().chain(prints_stacks.then(stacks)).collect())),
+            failure: Some(Failure { status: TIMED_OUT, note }),
+            ..Self::default()
+        }
+    }
+
+    /// The host's limit counts unless mpirun's comes first. It may be changed while the job runs.
+    pub fn on_time_left(&mut self, cx: &Context, left: Option<Duration>) {
+        let is_later =
+            |left| cx.spec.rules.time_limit.is_some_and(|limit| limit.after <= cx.after(left));
+        if !cx.is_leader() || self.unanswered > 0 && self.failure.is_some() {
+            return;
+        }
+        *self = Self { unanswered: self.unanswered, print_at: Time::MAX, ..Self::new(cx) };
+        match left.filter(|&left| !is_later(left) && cx.spec.options.tracing) {
+            Some(left) => {
+                let sample_at = cx.after(left - SAMPLING_LEAD.min(left / 3));
+                let last_moment = cx.after(left - PRINTING_LEAD.min(left / 10));
+                self.print_at = if cx.spec.options.stacks { sample_at } else { last_moment };
+                (self.due, self.failure) = (Some((sample_at, vec![stacks()])), None);
+            }
+            None if self.failure.is_some() => self.print_at = Time::ZERO,
+            None => {}
+        }
+    }
+
+    pub fn cancel(&mut self) {
+        *self = Self { print_at: Time::MAX, ..Self::default() };
+    }
+
+    pub fn take_due(&mut self, now: Time) -> Vec<Command> {
+        let commands = self
+            .due
+            .take_if(|(time, _)| *time <= now)
+            .map(|(_, commands)| commands)
+            .unwrap_or_default();
+        self.unanswered += commands.len();
+        commands
+    }
+
+    pub fn on_answer(&mut self, text: &str) {
+        self.unanswered = self.unanswered.saturating_sub(1);
+        self.lines.extend(
+            ["the ranks as the time limit comes:"]
+                .into_iter()
+                .chain(text.lines())
+                .map(str::to_owned),
+        );
+    }
+
+    /// Prints what is due. Returns the failure that is then to end the job.
+    pub fn settle(&mut self, cx: &mut Context) -> Option<Failure> {
+        if self.print_at <= cx.now {
+            self.lines.drain(..).for_each(|line| cx.log(Level::Warning, line));
+        }
+        self.failure.take_if(|_| self.due.is_none() && self.unanswered == 0)
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        let printing =
+            (!self.lines.is_empty() && self.print_at < Time::MAX).then_some(self.print_at);
+        earliest([self.due.as_ref().map(|&(time, _)| time), printing])
+    }
+}

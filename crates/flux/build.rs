@@ -1,0 +1,31 @@
+//! Generates the bindings to Flux for both plugins. Whatever loads them supplies the symbols.
+//! What the command calls too is also made a table, `FluxCore`, to be filled at run time.
+
+use std::env;
+use std::error::Error;
+use std::path::{Path, PathBuf};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let header = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../../include/flux_abi.h");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let builder = bindgen::builder()
+        .header(header.to_string_lossy())
+        .generate_comments(false)
+        .layout_tests(false);
+    builder
+        .clone()
+        .allowlist_file(".*/flux_abi.h")
+        .generate()?
+        .write_to_file(out.join("flux.rs"))?;
+    builder
+        .allowlist_function("flux_(open|get_rank|recv|(attr|respond|rpc|msg|future|job).*)")
+        .allowlist_recursively(false)
+        .dynamic_library_name("FluxCore")
+        .dynamic_link_require_all(true)
+        .wrap_unsafe_ops(true)
+        .generate()?
+        .write_to_file(out.join("flux_core.rs"))?;
+
+    println!("cargo::rerun-if-changed={}", header.display());
+    Ok(())
+}

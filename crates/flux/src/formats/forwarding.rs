@@ -1,0 +1,41 @@
+//! What the shells of a job ask of the mpiexec that has started it, through a Flux service of its own.
+
+use flux_pmix_core::job::Rank;
+use serde::{Deserialize, Serialize};
+
+use crate::transfer::output::Frame;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Forwarding {
+    /// The service, and the broker that mpiexec is connected to.
+    pub service: String,
+    pub broker: u32,
+    /// The rank that reads mpiexec's input.
+    pub stdin: Option<Rank>,
+    /// Whether the start of a line is sent without waiting for its end.
+    pub is_raw: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Answered once it has been written. A shell sends no more until then.
+    Output(Vec<Frame>),
+    /// Answered with the next bytes, or with none at the end.
+    Input,
+    /// Likewise, of one of the files to preload.
+    File { index: usize, offset: u64 },
+}
+
+impl Forwarding {
+    /// Input has a service of its own, as reading it may block.
+    pub fn input_service(&self) -> String {
+        format!("{}-input", self.service)
+    }
+
+    pub fn topic_of(&self, request: &Request) -> String {
+        match request {
+            Request::Input => format!("{}.ask", self.input_service()),
+            Request::Output(_) | Request::File { .. } => format!("{}.ask", self.service),
+        }
+    }
+}

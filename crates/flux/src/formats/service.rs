@@ -1,0 +1,52 @@
+//! The methods that we add to the shell's Flux service, by which shells reach each other.
+
+use std::ffi::CStr;
+
+use flux_pmix_core::inspection::Findings;
+use flux_pmix_core::job::{JobId, Layout};
+use nix::unistd::getuid;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::api::broker::job_name;
+
+/// Takes the protocol's messages.
+pub const MESSAGE: &CStr = c"pmix";
+
+/// Answers with our wire format, which shows that the plugin is running.
+pub const PING: &CStr = c"pmix-ping";
+
+/// Takes what other shells cannot write to the job's output themselves.
+pub const OUTPUT: &CStr = c"pmix-output";
+
+/// Tells a spawned Flux job whether it may start, or has meanwhile been placed inside its parent.
+pub const CLAIM: &CStr = c"pmix-claim";
+
+/// Takes a user's command. Flux admits only the job's owner and the instance's.
+pub const COMMAND: &CStr = c"pmix-command";
+
+/// Takes a command for the tasks of one shell, in a job that gets no PMIx.
+pub const TASKS: &CStr = c"pmix-tasks";
+
+/// The answer to [`TASKS`].
+#[derive(Serialize, Deserialize)]
+pub struct TaskFindings {
+    pub layout: Layout,
+    pub findings: Findings,
+}
+
+/// A method of the shells of a user's job.
+pub fn topic_of(user: u32, job: JobId, method: &CStr) -> String {
+    format!("{user}-shell-{}.{}", job_name(job), method.to_string_lossy())
+}
+
+/// The same for one of this user's jobs.
+pub fn topic(job: JobId, method: &CStr) -> String {
+    topic_of(getuid().as_raw(), job, method)
+}
+
+/// For `job-list.list`: some attributes of each of this user's running jobs.
+pub fn running_jobs_request(attributes: &[&str]) -> Value {
+    let constraint = json!({ "and": [{ "userid": [getuid().as_raw()] }, { "states": ["run"] }] });
+    json!({ "max_entries": 0, "attrs": attributes, "constraint": constraint })
+}

@@ -1,0 +1,4 @@
+//! What travels between a job's nodes and the launcher that the user has started.
+
+pub mod output;
+pub mod preload;

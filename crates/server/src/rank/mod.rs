@@ -1,0 +1,11 @@
+//! A rank's process: what it is started with, and what ties it to its node.
+
+pub mod client;
+pub mod cpus;
+pub mod environment;
+pub mod job_dir;
+pub mod lifeline;
+pub mod limits;
+pub mod redirection;
+pub mod spawned;
+pub mod terminal;

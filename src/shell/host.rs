@@ -1,0 +1,186 @@
+//! The [`Host`] that is a flux-shell.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use flux_pmix_core::input::{Ticket, Time};
+use flux_pmix_core::inspection::report::Report;
+use flux_pmix_core::job::{
+    Address, Child, Failure, JobId, JobSpec, Level, Namespace, NodeSpec, OutputOwner, Stream,
+};
+use flux_pmix_flux::api::{Broker, KeptRequest, Shell};
+use flux_pmix_flux::formats::service::{MESSAGE, topic};
+use flux_pmix_server::node::{Host, RankLaunch};
+use serde_json::json;
+
+use super::forwarder::Forwarder;
+use super::{exception, guest, installed, spawned_ranks};
+use crate::jobs::children::Children;
+use crate::jobs::discovery::{self, Discovery};
+use crate::jobs::watches::Watches;
+use crate::mailbox::{self, Mail};
+use crate::output;
+
+pub struct FluxHost {
+    pub shell: Shell,
+    pub broker: Broker,
+    pub job: JobId,
+    started: Instant,
+    address: Address,
+    is_guest: bool,
+    own_topic: String,
+    pub children: Children,
+    /// In a job of mpiexec's.
+    pub forwarder: Option<Forwarder>,
+    /// The users' commands that are under way, by their tickets.
+    pub commands: BTreeMap<Ticket, KeptRequest>,
+    forwards_signals: bool,
+    watches: Watches,
+    discovery: Discovery,
+    /// Whether we keep the shell from ending.
+    pub holding: bool,
+    failed: bool,
+}
+
+impl FluxHost {
+    pub fn new(shell: Shell, node: &NodeSpec) -> Result<Self> {
+        let (broker, job, address) = (shell.broker()?, node.job.map.id, node.job.address());
+        Ok(Self {
+            shell,
+            broker,
+            job,
+            started: Instant::now(),
+            address,
+            is_guest: node.is_guest,
+            commands: BTreeMap::new(),
+            forwards_signals: false,
+            own_topic: topic(job, MESSAGE),
+            children: Children::new(broker, job),
+            forwarder: None,
+            watches: Watches::default(),
+            discovery: Discovery::new(broker, job),
+            holding: false,
+            failed: false,
+        })
+    }
+
+    /// Has children get what `flux job kill` sends.
+    fn forward_signals(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.forwards_signals, true) {
+            return Ok(());
+        }
+        self.shell.listen(c"kill", |event| {
+            if let Some(signal) = event.json().ok().and_then(|event| event["signum"].as_i64()) {
+                mailbox::post(Mail::JobSignal(signal as i32));
+            }
+        })
+    }
+}
+
+impl Host for FluxHost {
+    fn now(&self) -> Time {
+        self.started.elapsed()
+    }
+
+    fn send(&mut self, to: Address, message: &[u8]) -> Result<()> {
+        if to.job == self.job {
+            self.broker.post(&self.own_topic, to.node, message)
+        } else {
+            self.broker.post(&topic(to.job, MESSAGE), to.node, message)
+        }
+    }
+
+    fn log(&mut self, level: Level, text: &str) {
+        output::log(level, text);
+    }
+
+    fn output(&mut self, owner: OutputOwner, stream: Stream, lines: &[u8]) {
+        if let Some(forwarder) = &self.forwarder {
+            forwarder.write(owner.rank, stream, lines);
+        } else if owner.node == self.address {
+            output::write(self.shell, owner.rank, stream, lines);
+        } else {
+            output::write_as(self.broker, owner, stream, lines);
+        }
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        if !std::mem::replace(&mut self.failed, true) {
+            exception::end_job(self.shell, self.job, failure);
+        }
+    }
+
+    fn submit(&mut self, parent: &JobSpec, child: Child) -> Result<bool> {
+        self.forward_signals()?;
+        self.children.submit(self.shell.info()?, parent.clone(), child).map(|()| false)
+    }
+
+    fn withdraw(&mut self, child: Namespace) -> Result<()> {
+        self.children.withdraw(child)
+    }
+
+    fn sign(&self, payload: &[u8]) -> Result<String> {
+        if self.is_guest { guest::sign(payload) } else { Ok(String::new()) }
+    }
+
+    fn verify(&self, payload: &[u8], signature: &str) -> Result<()> {
+        if self.is_guest { guest::verify(payload, signature) } else { Ok(()) }
+    }
+
+    fn start_rank(&mut self, launch: RankLaunch) -> Result<i32> {
+        self.forward_signals()?;
+        spawned_ranks::start(self.shell, self.forwarder.as_ref(), launch)
+    }
+
+    fn cancel(&mut self, child: Namespace) -> Result<()> {
+        self.children.cancel(child)
+    }
+
+    fn watch(&mut self, job: JobId) -> Result<()> {
+        self.watches.add(self.broker, job)
+    }
+
+    fn list_jobs(&mut self) -> Result<()> {
+        self.discovery.list()
+    }
+
+    fn probe(&mut self, node: Address) -> Result<()> {
+        discovery::probe(self.broker, node)
+    }
+
+    fn command_path(&self) -> Result<PathBuf> {
+        installed::command().context("the plugin's installation has no bin/flux-pmix")
+    }
+
+    fn report(&mut self, ticket: Ticket, report: &Report) {
+        if let Some(request) = self.commands.remove(&ticket)
+            && let Err(error) = request.respond(&json!({ "report": report }))
+        {
+            output::log(Level::Error, &format!("cannot answer a command: {error:#}"));
+        }
+    }
+
+    fn engage(&mut self, job: &JobSpec) -> Result<()> {
+        self.shell.hold()?;
+        self.holding = true;
+        if job.map.fault_tolerant && job.is_leader() {
+            // Flux ends a job when it loses a critical shell, and by default all are.
+            self.broker.ask(
+                "job-exec.critical-ranks",
+                0,
+                &json!({ "id": self.job, "ranks": "0" }),
+            )?;
+        }
+        mailbox::post(Mail::Engaged);
+        Ok(())
+    }
+
+    fn release(&mut self) {
+        output::do_without_leader();
+        if std::mem::take(&mut self.holding) {
+            exception::let_go(self.shell);
+        }
+    }
+}

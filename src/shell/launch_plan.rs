@@ -1,0 +1,38 @@
+//! What a shell does first in a job of mpiexec's, so that its ranks inherit what mpirun's would.
+
+use anyhow::{Context, Result};
+use flux_pmix_flux::api::Shell;
+use flux_pmix_flux::formats::bypass;
+use flux_pmix_flux::formats::plan::{self, NodeBindings, Plan};
+use flux_pmix_server::rank::cpus::cpu_set;
+use nix::sched::sched_setaffinity;
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::Pid;
+use serde::Deserialize;
+
+use super::forwarder;
+
+/// Reads the job's plan, which is empty for a job that is not of our making. Of its bindings, only
+/// this node's are left.
+pub fn follow(shell: Shell) -> Result<Plan> {
+    let plan = Option::<Plan>::deserialize(shell.option(plan::OPTION)?).context("bad pmix-plan")?;
+    let Some(mut plan) = plan else { return Ok(Plan::default()) };
+    let broker = shell.broker()?;
+    let own = broker.rank()?;
+    plan.bindings.retain(|bindings| bindings.brokers.contains(own));
+    if let Some(NodeBindings { all, .. }) = plan.bindings.first() {
+        sched_setaffinity(Pid::from_raw(0), &cpu_set(all)?)
+            .with_context(|| format!("cannot use CPUs {all}"))?;
+    }
+    if plan.ownership.is_some() {
+        // Flux keeps the answer, so that a spawn need not wait for it.
+        bypass::lock_name(broker);
+    }
+    if let Some(mask) = plan.umask {
+        umask(Mode::from_bits_truncate(mask));
+    }
+    if let Some(forwarding) = &plan.forwarding {
+        forwarder::install_files(broker, forwarding, &plan.preloads)?;
+    }
+    Ok(plan)
+}

@@ -1,0 +1,75 @@
+//! What a job needs to be a nested Flux instance, or to use Flux's own PMI beside ours.
+
+use std::ffi::CStr;
+
+use anyhow::Result;
+use flux_pmix_core::job::{Activation, Layout, Variables};
+use flux_pmix_flux::api::{Broker, Shell};
+use flux_pmix_server::rank::environment::{self, Changes};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::activation;
+use super::options::ShellOptions;
+
+/// The keys that a broker reads when it starts.
+pub fn keys(broker: Broker, layout: &Layout) -> Vec<(&'static CStr, String)> {
+    let level = broker.attribute(c"instance-level").and_then(|level| level.parse::<u32>().ok());
+    let keys = [
+        (c"flux.instance-level", level.map(|level| (level + 1).to_string())),
+        (c"flux.taskmap", Some(json!({ "version": 1, "map": layout }).to_string())),
+        (c"flux.tbon-interface-hint", broker.attribute(c"tbon.interface-hint")),
+    ];
+    keys.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+}
+
+/// What any task gets, whether or not its job is served.
+pub fn changes_for_all(shell: Shell, options: &ShellOptions) -> Result<Changes> {
+    let mut changes = Changes { set: options.for_inner_jobs()?, unset: Vec::new() };
+    if options.activation == Activation::Off {
+        changes.unset = environment::of_outer_job(&Variables::deserialize(shell.environment()?)?);
+    }
+    Ok(changes)
+}
+
+/// The defaults that steer MPICH, Open MPI 4 and a nested broker to the PMI that they can use.
+/// `switches` has the options `mpi` and `pmi`, and `users` the job's variables.
+pub fn variables(
+    switches: &Value,
+    users: &Variables,
+    activation: Activation,
+) -> Vec<(&'static str, String)> {
+    match activation::keeps_pmi1(switches) {
+        true => beside_pmi1(users, activation),
+        false if activation.is_on() => for_brokers(),
+        false => Vec::new(),
+    }
+}
+
+fn beside_pmi1(users: &Variables, activation: Activation) -> Vec<(&'static str, String)> {
+    let mut variables = Vec::new();
+    // An MPICH without PMIx aborts when it is offered both. This name would override its two older ones.
+    if !["MPICH_PMI_VERSION", "MPIR_PARAM_PMI_VERSION"].iter().any(|&name| users.contains_key(name))
+    {
+        variables.push(("MPIR_CVAR_PMI_VERSION", "1".into()));
+    }
+    // Open MPI 4 gives its own PMIx the priority 100 on seeing PMIX_NAMESPACE. With a higher one for
+    // Flux's PMI, it starts as it does without us. Open MPI 5 has no such parameter.
+    if !activation.is_on() {
+        variables.push(("OMPI_MCA_pmix_flux_priority", "101".into()));
+    }
+    variables
+}
+
+/// A broker does not try PMIx by default, and would be an instance of one. Without our client plugin, it
+/// had better fail.
+fn for_brokers() -> Vec<(&'static str, String)> {
+    const METHODS: &str = "FLUX_PMI_CLIENT_METHODS";
+    match super::installed::client_plugin_dir() {
+        Some(dir) => vec![
+            (METHODS, "config simple pmix libpmi2 libpmi single".into()),
+            ("FLUX_PMI_CLIENT_SEARCHPATH", dir.display().to_string()),
+        ],
+        None => vec![(METHODS, "config simple pmix".into())],
+    }
+}
