@@ -17,8 +17,8 @@ runs () { run_bare mpirun "$@"; }
 start () {
     rm -f pid.* && : >out && : >err || return
     env --default-signal "$@" -n 2 sh -c 'trap "echo got USR1" USR1; trap "echo got USR2" USR2; trap "echo got ALRM" ALRM; trap "echo got XCPU" XCPU
-        echo $$ >new.$PMIX_RANK && mv new.$PMIX_RANK pid.$PMIX_RANK
-        for _ in $(seq 400); do sleep 0.1 & wait; done' >out 2>err </dev/null &
+        rounds=$(seq 400) && echo $$ >new.$PMIX_RANK && mv new.$PMIX_RANK pid.$PMIX_RANK
+        for _ in $rounds; do sleep 0.1 & wait; done' >out 2>err </dev/null &
     job=$!
     eventually test -e pid.0 -a -e pid.1
 }
