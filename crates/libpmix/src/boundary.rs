@@ -1,4 +1,4 @@
-//! What every process that calls libpmix, or is called from C, has to see to.
+//! Helpers for the boundary with C: strings, environment variables, signal masks and panics.
 
 use std::env;
 use std::ffi::{CStr, OsString, c_char};
@@ -37,7 +37,8 @@ pub fn is_outer_contact(name: &str) -> bool {
     NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
-/// Threads inherit the mask, so none that `start` creates can take a signal meant for the host.
+/// Runs `start` with all signals blocked. Threads inherit the mask, so none that `start` creates can take a
+/// signal meant for the host.
 pub fn without_signals<T>(start: impl FnOnce() -> T) -> Result<T> {
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let started = start();

@@ -84,13 +84,14 @@ impl Client {
     pub fn exchange(&self) -> Result<()> {
         // SAFETY: the client is connected.
         self.library.check("PMIx_Commit", unsafe { (self.api.PMIx_Commit)() })?;
-        // SAFETY: no processes stand for the whole job, and the one attribute is only read.
+        // SAFETY: an empty list of processes means the whole job, and the one attribute is only read.
         self.library.check("PMIx_Fence", unsafe {
             (self.api.PMIx_Fence)(ptr::null(), 0, &flag(PMIX_COLLECT_DATA), 1)
         })
     }
 
-    /// A string or a number of one rank's, or of the job's. It never waits for a key to appear.
+    /// Reads a string or a number that belongs to `rank`, or for `None` to the job. It never waits for a
+    /// key to appear.
     pub fn get(&self, rank: Option<u32>, key: &str) -> Result<String> {
         let owner = pmix_proc_t { rank: rank.unwrap_or(RANK_WILDCARD), ..self.me };
         let at_once = flag(if rank.is_some() { PMIX_IMMEDIATE } else { PMIX_OPTIONAL });
@@ -117,7 +118,7 @@ impl Client {
 
     pub fn abort(&self, message: &str) -> Result<()> {
         let message = CString::new(message)?;
-        // SAFETY: no processes stand for the whole job, and the message is only read.
+        // SAFETY: an empty list of processes means the whole job, and the message is only read.
         self.library.check("PMIx_Abort", unsafe {
             (self.api.PMIx_Abort)(1, message.as_ptr(), ptr::null_mut(), 0)
         })

@@ -1,4 +1,5 @@
-//! What the shell plugin, the PMI client plugin and the command share of libpmix.
+//! Finding, loading and calling libpmix. The shell plugin, the PMI client plugin and the command share
+//! this.
 
 mod boundary;
 pub mod client;

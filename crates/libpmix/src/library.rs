@@ -45,7 +45,7 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    /// Loads the library for good: it installs hooks in libevent that nothing can take back.
+    /// Loads the library and never unloads it: it installs hooks in libevent that nothing can take back.
     pub fn new(choice: Choice) -> Result<Self> {
         let context = format!("cannot use libpmix {} ({})", choice.path.display(), choice.reason);
         Self::open(choice).context(context)
@@ -73,7 +73,8 @@ impl Loaded {
         variables: impl IntoIterator<Item = (OsString, Option<OsString>)>,
         start: impl FnOnce() -> T,
     ) -> Result<T> {
-        let prefix = self.choice.moved_to().map(|dir| ("PMIX_PREFIX".into(), Some(dir.into())));
+        let prefix =
+            self.choice.vendored_prefix().map(|dir| ("PMIX_PREFIX".into(), Some(dir.into())));
         // SAFETY: the caller's promise.
         unsafe { with_variables(variables.into_iter().chain(prefix), || without_signals(start)) }
     }
@@ -89,7 +90,8 @@ impl Loaded {
     }
 }
 
-/// The messages about groups, which MPI Sessions need, changed twice and are not negotiated.
+/// Whether a server can serve PMIx groups, which MPI Sessions need, to a client. The messages about groups
+/// changed twice and are not negotiated, so both must be on the same side of each change.
 pub fn serves_groups(server: Version, client: Version) -> bool {
     [(4, 2, 4), (6, 0, 0)].iter().all(|&change| (server >= change) == (client >= change))
 }

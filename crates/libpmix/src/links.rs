@@ -35,8 +35,9 @@ pub(crate) struct Needed {
     pub in_system: bool,
 }
 
-/// Yields each library once, in the loader's breadth-first order, and reads no more than is asked.
-pub(crate) struct Closure {
+/// An iterator over the libraries that a file needs. It yields each once, in the loader's breadth-first
+/// order, and reads a library's file only when it gets there.
+pub(crate) struct Dependencies {
     library_path: Vec<PathBuf>,
     /// Names still to find, each with the directories to search and the RPATH that it inherits.
     queue: VecDeque<(String, Vec<PathBuf>, Vec<PathBuf>)>,
@@ -44,22 +45,22 @@ pub(crate) struct Closure {
     cache: OnceCell<Vec<u8>>,
 }
 
-impl Closure {
+impl Dependencies {
     pub fn of(file: &Path, variables: &Variables) -> Self {
-        let mut closure = Self {
+        let mut dependencies = Self {
             library_path: directories(variables, "LD_LIBRARY_PATH").collect(),
             queue: VecDeque::new(),
             seen: HashSet::new(),
             cache: OnceCell::new(),
         };
         if let Some(links) = file.canonicalize().ok().as_deref().and_then(Links::of) {
-            closure.follow(links, Vec::new());
+            dependencies.follow(links, Vec::new());
         }
-        closure
+        dependencies
     }
 
-    /// Like `find`, but passes over the libraries in between unread once the name is known. Where
-    /// a name is looked for does not depend on them.
+    /// Like `find`, but once a wanted name is in the queue, the libraries ahead of it are skipped unread.
+    /// They do not affect where that name is looked for.
     pub fn find_named(mut self, is_wanted: impl Fn(&str) -> bool) -> Option<Needed> {
         loop {
             if let Some(place) = self.queue.iter().position(|(name, ..)| is_wanted(name)) {
@@ -91,7 +92,7 @@ impl Closure {
     }
 }
 
-impl Iterator for Closure {
+impl Iterator for Dependencies {
     type Item = Needed;
 
     fn next(&mut self) -> Option<Needed> {
@@ -117,11 +118,12 @@ pub fn preload_needs_of(library: &Path, variables: &Variables) {
         // SAFETY: this runs initializers that loading `library` with the job's variables would run.
         unsafe { unix::Library::open(Some(file), flags | RTLD_LAZY | RTLD_LOCAL) }.is_ok()
     };
-    let mut missing: Vec<_> = Closure::of(library, variables)
+    let mut missing: Vec<_> = Dependencies::of(library, variables)
         .filter(|needed| !needed.in_system && !load(needed.name.as_ref(), libc::RTLD_NOLOAD))
         .filter_map(|needed| needed.path)
         .collect();
-    // Each pass loads those whose own needs are met. What is left, loading `library` will name.
+    // Each pass loads the libraries whose own needs are met. If any remain, the error from loading
+    // `library` will name what is missing.
     missing.reverse();
     for _ in 0..missing.len() {
         missing.retain(|path| !load(path.as_ref(), libc::RTLD_NODELETE));

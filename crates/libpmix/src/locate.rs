@@ -7,7 +7,7 @@ use std::fmt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::links::{self, Closure, Variables, directories};
+use crate::links::{self, Dependencies, Variables, directories};
 
 /// How many words of a command may be wrappers and their options, as in `numactl -l ./app`.
 const WRAPPER_WORDS: usize = 16;
@@ -27,14 +27,14 @@ pub enum Reason {
     OpenMpi(PathBuf),
     Configured,
     System,
-    /// A spawned job exchanges data with its parent, which takes one series on both sides.
+    /// A spawned job exchanges data with its parent, so both must use the same series of OpenPMIx.
     Parent,
 }
 
 impl Choice {
     /// Where the vendored library is installed. Left to itself, it would look for its components
     /// where it was built, which anyone may own by now.
-    pub(crate) fn moved_to(&self) -> Option<&Path> {
+    pub(crate) fn vendored_prefix(&self) -> Option<&Path> {
         if cfg!(feature = "vendored") && configured().is_some_and(|path| path == self.path) {
             self.path.ancestors().nth(2)
         } else {
@@ -59,7 +59,8 @@ pub fn choose(named: Option<&Path>, variables: &Variables) -> Choice {
     choose_for(&[], named, variables)
 }
 
-/// The choice for a job that runs `programs`, whose own links count before PATH does.
+/// The choice for a job that runs `programs`. A libpmix that they link is preferred to that of the Open MPI
+/// on PATH.
 pub fn choose_for(programs: &[PathBuf], named: Option<&Path>, variables: &Variables) -> Choice {
     let named = named.map(|path| (in_prefix(path), Reason::Option));
     let (path, reason) = named
@@ -92,15 +93,15 @@ pub fn executable(word: &str, cwd: &Path, variables: &Variables) -> Option<PathB
     directories(variables, "PATH").map(|dir| cwd.join(dir).join(word)).find(runs)
 }
 
-/// The file of the library that a program links under a name with this start.
+/// The file of the library that `program` links and whose name starts with `name`.
 pub fn linked_by(program: &Path, name: &str, variables: &Variables) -> Option<PathBuf> {
-    Closure::of(program, variables).find_named(|needed| needed.starts_with(name))?.path
+    Dependencies::of(program, variables).find_named(|needed| needed.starts_with(name))?.path
 }
 
-/// Open MPI 5 kept the name of libmpi, and dropped libopen-rte along with PMI-1. Its mpirun links
-/// libopen-pal alone.
+/// Whether a program links Open MPI 5. That version kept the name of libmpi, and dropped libopen-rte along
+/// with PMI-1. libmpi must be there too, as Open MPI 5's mpirun links libopen-pal alone.
 pub fn links_open_mpi_5(program: &Path, variables: &Variables) -> bool {
-    let needs: Vec<_> = Closure::of(program, variables).collect();
+    let needs: Vec<_> = Dependencies::of(program, variables).collect();
     let links = |prefix| needs.iter().any(|needed| needed.name.starts_with(prefix));
     links("libmpi") && links("libopen-pal.") && !links("libopen-rte.")
 }
@@ -110,7 +111,7 @@ fn configured() -> Option<PathBuf> {
     Some(in_prefix(Path::new(path)))
 }
 
-/// People name an installation's directory as readily as the library itself.
+/// The libpmix in an installation's directory, or else `path` itself, as users name either.
 fn in_prefix(path: &Path) -> PathBuf {
     let mut inside = ["", "lib", "lib64"].iter().map(|dir| path.join(dir).join(SONAME));
     inside.find(|file| file.is_file()).unwrap_or_else(|| path.to_owned())
@@ -121,8 +122,9 @@ pub fn open_mpi(variables: &Variables) -> Option<PathBuf> {
     directories(variables, "PATH").map(|dir| dir.join("ompi_info")).find(|file| file.is_file())
 }
 
-/// An interpreter links no MPI, but one that is run from off PATH, as in a conda environment that
-/// is not activated, most likely loads the one installed with it.
+/// The `ompi_info` in the directory of a program that is not on PATH. An interpreter links no MPI, but one
+/// that is run from such a directory, as in a conda environment that is not activated, most likely loads
+/// the MPI installed with it.
 fn open_mpi_beside(program: &Path, variables: &Variables) -> Option<PathBuf> {
     let home = program.parent()?;
     let file = home.join("ompi_info");
@@ -131,12 +133,13 @@ fn open_mpi_beside(program: &Path, variables: &Variables) -> Option<PathBuf> {
 
 /// The libpmix that the program loads, unless that is too old to serve.
 fn used_by(program: &Path, variables: &Variables) -> Option<PathBuf> {
-    let libpmix = Closure::of(program, variables).find_named(|needed| needed == SONAME)?;
+    let libpmix = Dependencies::of(program, variables).find_named(|needed| needed == SONAME)?;
     let path = libpmix.path.filter(|path| can_serve(path))?;
     if libpmix.in_system { Some(SONAME.into()) } else { path.canonicalize().ok() }
 }
 
-/// A library cannot be unloaded, so its age is told from a function that OpenPMIx 4.2 added.
+/// Whether a libpmix is OpenPMIx 4.2 or later. A library cannot be unloaded, so this does not load it, but
+/// looks in its file for a function that 4.2 added.
 pub fn can_serve(libpmix: &Path) -> bool {
     links::defines(libpmix, "PMIx_Value_destruct")
 }

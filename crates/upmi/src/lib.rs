@@ -76,8 +76,8 @@ impl State {
             request[name].as_str().with_context(|| format!("the request has no {name}"))
         };
         match topic {
-            // After a failure here Flux tries other methods, and may start each broker alone. So
-            // whatever else can go wrong is left to the next step.
+            // After a failure here Flux tries other methods, and may start each broker alone. So whatever
+            // else can go wrong is left to `upmi.initialize`.
             b"upmi.preinit" => {
                 ensure!(has_server(), "no PMIx launcher started this process");
                 self.library = request["path"].as_str().map(PathBuf::from);

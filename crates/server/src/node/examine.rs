@@ -14,7 +14,7 @@ use flux_pmix_libpmix::{catch_panic, without_signals};
 
 use crate::pmix::{Upcall, post};
 
-/// How this node may look into its ranks.
+/// What this node needs to sample the processes of its ranks.
 pub struct Sampler {
     /// The program that unwinds stacks.
     pub helper: Result<PathBuf>,
@@ -22,8 +22,8 @@ pub struct Sampler {
     pub may_trace: bool,
 }
 
-/// Leads to `Input::Examined`. Looking at a job must not end it, so a failure here is only logged,
-/// and the node counts as silent.
+/// Starts the thread, which posts `Input::Examined`. Inspecting a job must not end it, so a failure here is
+/// only logged, and the node counts as one that did not answer.
 pub fn start(
     number: u64,
     command: Command,

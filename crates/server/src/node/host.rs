@@ -17,20 +17,21 @@ pub struct RankLaunch<'a> {
     pub job: &'a JobSpec,
     pub rank: Rank,
     pub environment: Changes,
-    /// `None` if it is not bound.
+    /// The CPUs to bind the rank to. `None` if it is not bound.
     pub cpus: Option<&'a IdSet>,
 }
 
-/// No method may block: one that has a result gives it later, as an `Input`.
+/// The services of whatever runs a node. No method may block: one that has a result gives it later, as an
+/// `Input`.
 pub trait Host {
-    /// Counted from any moment before the node was started.
+    /// The current time, counted from any moment before the node was started.
     fn now(&self) -> Time;
     /// Messages to one address must arrive in order.
     fn send(&mut self, to: Address, message: &[u8]) -> Result<()>;
     fn log(&mut self, level: Level, text: &str);
     /// Adds whole lines to the output of a rank, which may be on another node.
     fn output(&mut self, owner: OutputOwner, stream: Stream, lines: &[u8]);
-    /// The outcome of the user's command with this ticket.
+    /// Gives the user the outcome of the command with this ticket.
     fn report(&mut self, ticket: Ticket, report: &Report);
     /// Ends the host's job.
     fn fail(&mut self, failure: Failure);
@@ -53,11 +54,11 @@ pub trait Host {
     /// Like [`Self::cancel`], but the job must not start, and its end need not be reported.
     fn withdraw(&mut self, child: Namespace) -> Result<()>;
 
-    /// Leads to `Input::JobEnded`.
+    /// Watches a job for its failure or end. Leads to `Input::JobEnded`.
     fn watch(&mut self, job: JobId) -> Result<()>;
-    /// Leads to `Input::JobsListed`.
+    /// Finds the leaders of the user's other jobs. Leads to `Input::JobsListed`.
     fn list_jobs(&mut self) -> Result<()>;
-    /// May lead to `Input::Probed`.
+    /// Asks whether a node is there, and which wire format it uses. May lead to `Input::Probed`.
     fn probe(&mut self, node: Address) -> Result<()>;
     /// The `flux-pmix` command of this installation, which unwinds stacks.
     fn command_path(&self) -> Result<PathBuf>;

@@ -10,15 +10,18 @@ use flux_pmix_libpmix::preload_needs_of;
 use crate::pmix::{Library, with_trusted_environment};
 use crate::rank::client::ClientProcess;
 
-/// How the file of libmpi begins in the one MPI that is tested without remote keys, Open MPI 5.0.
+/// The start of libmpi's file name in Open MPI 5.0. That is the only MPI that is tested without remote
+/// keys, which are the keys about each rank on other nodes.
 const LIBMPI_WITHOUT_REMOTE_KEYS: &str = "libmpi.so.40.40.";
 
-/// `client` is the first process that has connected, if the server starts only then.
+/// Chooses and loads the node's libpmix. `client` is the first process that has connected, if the server
+/// starts only then.
 pub fn load_for(node: &NodeSpec, client: Option<&ClientProcess>) -> Result<&'static Library> {
     let job = &node.job;
     let (choice, variables) = match client.and_then(|client| Some((loaded_by(client)?, client))) {
-        // All nodes must choose alike, which they would not by programs that link different series.
-        Some((choice, client)) if !is_settled(job) => (choice, client.variables()),
+        // The client's own libpmix is used only if the job does not fix the choice. All nodes must choose
+        // alike, but their first clients may be programs that link different series of OpenPMIx.
+        Some((choice, client)) if !fixes_library(job) => (choice, client.variables()),
         _ => (choose(job), job.variables.clone()),
     };
     load(node, choice, &variables)
@@ -38,19 +41,19 @@ fn loaded_by(client: &ClientProcess) -> Option<Choice> {
     (client.shares(path) && locate::can_serve(path)).then(choice)
 }
 
-fn parents(job: &JobSpec) -> Option<&PathBuf> {
+fn library_of_parent(job: &JobSpec) -> Option<&PathBuf> {
     job.origin.as_ref()?.library.as_ref()
 }
 
-fn is_settled(job: &JobSpec) -> bool {
+fn fixes_library(job: &JobSpec) -> bool {
     let links_libpmix = |app| linked_by(job, app, "libpmix.so").is_some();
-    parents(job).is_some()
+    library_of_parent(job).is_some()
         || job.options.library.is_some()
         || job.apps.len() > 1 && job.apps.iter().any(links_libpmix)
 }
 
 fn choose(job: &JobSpec) -> Choice {
-    if let Some(path) = parents(job) {
+    if let Some(path) = library_of_parent(job) {
         return Choice { path: path.into(), reason: Reason::Parent };
     }
     let programs: Vec<PathBuf> = job.apps.iter().flat_map(|app| programs_of(job, app)).collect();
@@ -66,7 +69,8 @@ fn linked_by(job: &JobSpec, app: &App, name: &str) -> Option<PathBuf> {
     programs_of(job, app).iter().find_map(link)?.canonicalize().ok()
 }
 
-/// libpmix gives all of a node's ranks the same keys, so one client speaks only for its own program.
+/// Whether ranks get no keys about each rank on other nodes. libpmix gives all of a node's ranks the same
+/// keys, so the MPI that `client` has loaded decides only in a job of one program.
 pub fn omits_remote_keys(job: &JobSpec, client: Option<&ClientProcess>) -> bool {
     let links_it = |app| {
         let libmpi = linked_by(job, app, "libmpi.so").unwrap_or_default();

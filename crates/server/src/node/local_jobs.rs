@@ -18,7 +18,7 @@ use crate::rank::{environment, limits, spawned};
 #[derive(Default)]
 pub struct LocalJobs {
     jobs: BTreeMap<Namespace, LocalJob>,
-    /// Reading the topology is left until a job has to be placed.
+    /// `None` until the topology has been read, which is put off until a job has to be placed.
     pub cores: Option<CoreMap>,
     /// Whether ranks are to die with their host.
     has_lifelines: bool,
@@ -32,7 +32,7 @@ struct LocalJob {
     pids: BTreeMap<Rank, i32>,
     observed: BTreeMap<Rank, IdSet>,
     exited: IdSet,
-    /// They last as long as the job, and then kill whatever its ranks have left running.
+    /// The lifelines are dropped with the job, which kills whatever its ranks have left running.
     lifelines: Vec<Lifeline>,
 }
 
@@ -101,12 +101,13 @@ impl LocalJobs {
         pids.iter().try_for_each(|(&rank, &pid)| server.rank_forked(Proc { job: name, rank }, pid))
     }
 
-    /// After the directory in memory that holds those of all jobs has been made again.
+    /// Makes each job's shared-memory directory again, after their common parent has been deleted and
+    /// restored.
     pub fn restore_shm_dirs(&self) -> Result<()> {
         Ok(self.jobs.values().try_for_each(|job| fs::create_dir_all(&job.spec.shm_dir))?)
     }
 
-    /// Its environment lacks the variables by which it finds the server.
+    /// What a rank is started with, except for the variables by which it finds the server.
     pub fn launch_of(&self, Proc { job, rank }: Proc) -> Result<RankLaunch<'_>> {
         let LocalJob { spec: job, placement, .. } =
             self.jobs.get(&job).context("the job has ended")?;
@@ -118,7 +119,8 @@ impl LocalJobs {
         Ok(RankLaunch { job, rank, environment, cpus })
     }
 
-    /// All of the host's plugins have bound the rank by now, and its own threads have yet to.
+    /// Records a rank that has just started. Its CPUs are read now: all of the host's plugins have bound
+    /// it, and its own threads have not yet changed their binding.
     pub fn rank_forked(&mut self, server: Option<&Server>, proc: Proc, pid: i32) -> Result<()> {
         let Some(job) = self.jobs.get_mut(&proc.job) else { return Ok(()) };
         job.pids.insert(proc.rank, pid);
@@ -132,7 +134,7 @@ impl LocalJobs {
         Ok(())
     }
 
-    /// For the ranks that run, and all later ones.
+    /// Gives a [`Lifeline`] to each rank that is running, and to each that starts later.
     pub fn attach_lifelines(&mut self) -> Result<()> {
         self.has_lifelines = true;
         for job in self.jobs.values_mut() {
@@ -155,7 +157,8 @@ impl LocalJobs {
         completed.with_context(|| format!("cannot start what rank {} spawned", spawn.parent.rank))
     }
 
-    /// The host removes whatever a rank's own children keep us from removing.
+    /// Forgets a job and removes its directories. If a rank's own children keep us from removing something,
+    /// the host removes it.
     pub fn remove(&mut self, server: &mut Server, name: Namespace) -> Result<()> {
         self.cores.iter_mut().for_each(|cores| cores.remove_job(name));
         let Some(job) = self.jobs.remove(&name).map(|job| job.spec) else { return Ok(()) };

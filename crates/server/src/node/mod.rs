@@ -44,7 +44,8 @@ pub struct Node {
     service: Service,
     protocol: Protocol,
     jobs: LocalJobs,
-    /// The upcalls that wait for an answer. A get has the job that it reads from.
+    /// The upcalls that wait for an answer. For a `PMIx_Get`, the namespace is that of the job that it
+    /// reads from.
     pending: BTreeMap<Ticket, (Completion, Option<Namespace>)>,
     last_ticket: Ticket,
     /// The ranks that have just left without finalizing, and may have crashed.
@@ -94,7 +95,7 @@ impl Node {
         &self.spec.job
     }
 
-    /// For a local rank of the host's job.
+    /// What a local rank of the host's job is started with.
     pub fn launch_of(&self, rank: Rank) -> Result<RankLaunch<'_>> {
         self.launch_with_contact(Proc { job: self.job().map.name, rank })
     }
@@ -141,8 +142,8 @@ impl Node {
         Ok(())
     }
 
-    /// For the host's job once its local ranks have been started, and for a child before that. Connections
-    /// then wait for `Server::admit_ranks`.
+    /// Registers a job with libpmix: the host's job after its local ranks have started, and a child before
+    /// its ranks do. Connections then wait for `Server::admit_ranks`.
     fn register(&mut self, job: &JobSpec, client: Option<&ClientProcess>) -> Result<()> {
         self.service.with_server(|server| {
             self.jobs.register(job.map.name, server, library::omits_remote_keys(job, client))
@@ -166,7 +167,7 @@ impl Node {
     pub fn handle(&mut self, input: Input, host: &mut impl Host) {
         self.note_process(&input, host);
         let exited = if let Input::Exited(proc, _) = input { Some(proc) } else { None };
-        // Upcalls first: a rank finalizes before it exits, and must be seen to.
+        // Upcalls come first, so that the protocol hears of a rank's finalize before it hears of its exit.
         for upcall in pmix::collect_upcalls() {
             self.on_upcall(upcall, host);
         }
@@ -187,8 +188,8 @@ impl Node {
         }
     }
 
-    /// Finding the lines blocks for a moment, so the leader hears of the rank's end first, and only a
-    /// node's first crash gets them.
+    /// Prints the trace of a crashed rank. Looking up its source lines blocks for a moment, so this runs
+    /// after the leader has been told of the rank's end, and only a node's first crash gets source lines.
     fn print_crash(&mut self, proc: Proc, host: &mut impl Host) {
         let Some(job) = self.jobs.spec(proc.job) else { return };
         let Some(trace) = crash::take_trace(job, Some(proc.rank)) else { return };
@@ -229,12 +230,13 @@ impl Node {
         }
     }
 
-    /// That of the host's job.
+    /// How far PMIx is on for the host's job.
     pub fn activation(&self) -> Activation {
         self.protocol.activation()
     }
 
-    /// Ends the host's job, unless that may never use PMIx and so is none of ours to end.
+    /// Ends the host's job if PMIx is on for it. A job that may never use PMIx runs on, and the failure is
+    /// only logged.
     pub fn end_job(&self, failure: Failure, host: &mut impl Host) {
         if self.activation().is_on() {
             host.fail(failure)

@@ -16,7 +16,8 @@ use crate::pmix::{Connection, Library, Port, Server, with_trusted_environment};
 use crate::rank::client::ClientProcess;
 use crate::rank::{environment, job_dir};
 
-/// libpmix keeps as many events for ranks that have yet to ask for them.
+/// The limit on events that are kept until the server starts. libpmix keeps the same number for ranks that
+/// have yet to ask for them.
 const MAX_DEFERRED_EVENTS: usize = 512;
 
 pub struct Service {
@@ -25,12 +26,14 @@ pub struct Service {
     pub server: Option<Server>,
     /// What the protocol has asked of the server before that started.
     pub deferred: VecDeque<Effect>,
-    /// A rank whose connection is closed runs on alone, so one that cannot be served is kept waiting.
+    /// The first connection, until the server takes it. It stays open even if the server cannot start, as a
+    /// rank whose connection is closed would run on alone.
     pub unserved: Option<Connection>,
 }
 
 impl Service {
-    /// A library that the user has named is loaded now, so that a wrong one costs no rank's start.
+    /// Opens the port. A library that the user has named is loaded now, so that a wrong one fails the job
+    /// before any rank starts.
     pub fn open(spec: &NodeSpec) -> Result<Self> {
         let named = spec.job.options.library.as_ref().filter(|_| spec.job.activation.is_on());
         Ok(Self {
@@ -51,7 +54,7 @@ impl Service {
         Ok(())
     }
 
-    /// Returns the input that tells the protocol.
+    /// Starts libpmix's server, and returns the `Input::Serving` for the protocol.
     pub fn start(
         &mut self,
         spec: &NodeSpec,
@@ -65,8 +68,10 @@ impl Service {
         let (version, Choice { path, reason }) = (version_text(library.version), &library.choice);
         let text = format!("serving with OpenPMIx {version} from {} ({reason})", path.display());
         host.log(Level::Debug, &text);
-        if let Some(hazard) = environment::hazard(&spec.job).filter(|_| spec.job.is_leader()) {
-            host.log(Level::Warning, &hazard);
+        if let Some(warning) =
+            environment::treematch_warning(&spec.job).filter(|_| spec.job.is_leader())
+        {
+            host.log(Level::Warning, &warning);
         }
         job_dir::check_space(&spec.job.tmpdir)?;
         self.server =

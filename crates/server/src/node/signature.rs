@@ -1,15 +1,18 @@
-//! What proves to a node that a rank of its own job has spawned a child, whoever has carried the message.
+//! The signature on a spawned job. It proves to a node that a rank of its own job asked for the spawn,
+//! whoever has carried the message.
 
 use anyhow::{Context, Result};
 use flux_pmix_core::job::{App, Child, Failure, JobId, JobMap, JobSpec, Namespace, Origin};
 
 use super::host::Host;
 
-/// Keeps the signature from passing for a jobspec's or a request's of Flux, which are JSON.
+/// The signed bytes start with this, so that they cannot pass for a Flux jobspec or request, which are
+/// JSON.
 const PURPOSE: &str = "flux-pmix: start a spawned job";
 
-/// It names the host's job and the child, so it starts nothing in another job, nor twice on one node.
-/// The nodes and the numbers of ranks are left out, as the spawning node learns them through brokers too.
+/// The bytes that are signed. They name the host's job and the child, so a signature starts nothing in
+/// another job, nor twice on one node. The nodes and the numbers of ranks are left out, as the spawning
+/// node learns them through brokers too.
 fn payload(job: JobId, name: Namespace, origin: &Origin, apps: &[App]) -> Result<Vec<u8>> {
     Ok(postcard::to_stdvec(&(PURPOSE, job, name, origin, apps))?)
 }

@@ -15,7 +15,8 @@ use super::values::infos::Infos;
 /// False once the server starts freeing what saved callbacks point to.
 static CALLBACKS_VALID: AtomicBool = AtomicBool::new(true);
 
-/// Dropping it answers with an error, so no rank is left waiting by an oversight.
+/// The callback of one upcall. Dropping it answers with an error, so no rank is left waiting by an
+/// oversight.
 #[must_use]
 pub struct Completion(Option<Box<dyn FnOnce(Answer) + Send>>);
 
@@ -24,7 +25,7 @@ impl Completion {
         self.give(answer);
     }
 
-    /// For an upcall that libpmix has answered, or has dropped, by itself.
+    /// Never calls back. This is for an upcall that libpmix has answered, or has dropped, by itself.
     pub(super) fn withhold(mut self) {
         self.0 = None;
     }
@@ -50,7 +51,8 @@ impl Completion {
     /// As for [`Self::status`].
     pub(super) unsafe fn modex(callback: pmix_modex_cbfunc_t, data: *mut c_void) -> Self {
         let data = Opaque(data);
-        // These callbacks change thread by themselves, and fences are worth saving a hop for.
+        // libpmix's modex callbacks move to its thread by themselves. Calling them directly saves each
+        // fence one switch of threads.
         Self(Some(Box::new(move |answer| {
             let Some(callback) = callback else { return };
             let status = status_of(&answer);
@@ -81,7 +83,8 @@ impl Completion {
         })
     }
 
-    /// Has `handle` get the answer in its place, and pass on what it makes of that.
+    /// A completion that gives its answer to `handle`, along with the original completion to answer or
+    /// withhold.
     pub(super) fn wrapped(mut self, handle: impl FnOnce(Answer, Self) + Send + 'static) -> Self {
         // A whole `Completion` in the closure would answer as it is dropped, even if withheld.
         let give = self.0.take();
@@ -133,7 +136,8 @@ pub fn status_of(answer: &Answer) -> pmix_status_t {
     }
 }
 
-/// Keeps `value` until libpmix calls the function with the pointer.
+/// Lends `value` to libpmix. Returns a release function and its argument, which libpmix calls to free the
+/// value.
 fn lend<T: Send>(value: T) -> (pmix_release_cbfunc_t, *mut c_void) {
     unsafe extern "C" fn release<T>(loan: *mut c_void) {
         catch_panic((), || {
@@ -168,7 +172,7 @@ pub fn end_callbacks() {
     on_progress_thread(|| CALLBACKS_VALID.store(false, Ordering::Release));
 }
 
-/// A callback that only keeps a call from blocking.
+/// A callback that does nothing. Passing one keeps a call to libpmix from blocking.
 pub extern "C" fn ignore(_: pmix_status_t, _: *mut c_void) {}
 
 #[cfg(test)]

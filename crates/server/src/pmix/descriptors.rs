@@ -5,7 +5,8 @@ use nix::errno::Errno;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{Resource, getrlimit};
 
-/// libpmix and libevent may exit or crash when they run out of descriptors while starting.
+/// Fails unless some descriptors are free. libpmix and libevent may exit or crash when they run out of
+/// descriptors while starting.
 pub fn check_descriptors() -> Result<()> {
     const NEEDED: usize = 16;
     let spare: nix::Result<Vec<_>> =

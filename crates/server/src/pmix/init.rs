@@ -75,8 +75,9 @@ fn with_server_settings<T>(library: &Library, start: impl FnOnce() -> T) -> Resu
     }
 }
 
-/// For loading and starting libpmix. It and hwloc take directories of plugins and files to write from
-/// variables, `HOME` among them. Another user has chosen a guest's, so there they see only Flux's own.
+/// Runs `work`, which loads or starts libpmix. libpmix and hwloc take directories of plugins and files to
+/// write from variables, `HOME` among them. Another user has chosen the environment of a guest's host, so
+/// there `work` sees only the `FLUX_*` variables.
 pub fn with_trusted_environment<T>(node: &NodeSpec, work: impl FnOnce() -> T) -> T {
     let names = env::vars_os().map(|(name, _)| name);
     let hidden = names.filter(|name| node.is_guest && !name.as_bytes().starts_with(b"FLUX_"));

@@ -15,10 +15,12 @@ use super::topology::Topology;
 use super::values::infos::{Infos, to_pmix_proc};
 use crate::rank::environment;
 
-/// The most nodes that are described to a libpmix that resolves by itself. Its time for that is quadratic.
+/// The most nodes that are described to a libpmix that answers `PMIx_Resolve_peers` without its host. The
+/// time that it needs for the descriptions is quadratic in their number.
 const MAX_DESCRIBED_NODES: u32 = 1024;
 
-/// `first_job` is the one that the host has started, after which the server is named.
+/// The keys of a job that has ranks here. `first_job` is the one that the host has started, after which the
+/// server is named.
 pub fn of_job(
     library: &Library,
     job: &JobSpec,
@@ -58,7 +60,7 @@ pub fn of_job(
     infos
 }
 
-/// For a job whose ranks another server serves. libpmix sends all of these along with each get.
+/// The keys of a job whose ranks another server serves. libpmix sends all of these along with each get.
 pub fn of_remote_job(library: &Library, map: &JobMap, own: &JobSpec) -> Infos {
     let mut infos = Infos::default();
     infos.u32(PMIX_JOB_SIZE, map.size()).u32(PMIX_NUM_NODES, map.nodes.len());
@@ -81,14 +83,14 @@ pub fn of_remote_job(library: &Library, map: &JobMap, own: &JobSpec) -> Infos {
     infos
 }
 
-/// PMIx's lists have no ranges.
+/// The ranks one by one, with commas, as PMIx's lists have no ranges.
 fn listed(ranks: &IdSet) -> String {
     ranks.iter().map(|rank| rank.to_string()).collect::<Vec<_>>().join(",")
 }
 
 fn add_job(infos: &mut Infos, job: &JobSpec) {
     let (app_sizes, first_ranks) = environment::app_lists(job);
-    // Open MPI's file I/O places its aggregators by this.
+    // Open MPI's file I/O places its aggregators according to the mapping that is reported here.
     let round_robin = job.map.node_of(1).is_some_and(|node| node != NodeIndex(0))
         && job.map.ranks_of(NodeIndex(0)).len() > 1;
     infos
@@ -208,7 +210,7 @@ fn add_local_ranks(
         });
         infos.nested(PMIX_PROC_DATA, |infos| {
             let node_rank = local_rank.saturating_add(placement.first_node_rank);
-            add_place(infos, job, rank, job.node, [local_rank, node_rank]);
+            add_rank(infos, job, rank, job.node, [local_rank, node_rank]);
             infos.string(PMIX_PROCDIR, job.rank_dir(rank).as_os_str().as_bytes());
             if is_bound(job, machine, cpus) {
                 infos.string(PMIX_CPUSET, cpus.to_string());
@@ -234,14 +236,13 @@ fn add_remote_ranks(infos: &mut Infos, job: &JobSpec) {
             continue;
         }
         for (local_rank, rank) in (0..=u16::MAX).zip(ranks.iter()) {
-            infos
-                .nested(PMIX_PROC_DATA, |infos| add_place(infos, job, rank, node, [local_rank; 2]));
+            infos.nested(PMIX_PROC_DATA, |infos| add_rank(infos, job, rank, node, [local_rank; 2]));
         }
     }
     infos.string(PMIX_NODE_MAP, job.map.hosts.join(",")).string(PMIX_PROC_MAP, lists.join(";"));
 }
 
-/// What stands in for the other nodes in a large job.
+/// The few keys that a large job gets in place of those about each other node and its ranks.
 fn add_outline(infos: &mut Infos, job: &JobSpec) {
     infos.string(PMIX_NODE_LIST, job.map.hosts.join(","));
     // See `Quirk::CrashesOnRankWithoutHost` and `Quirk::NeedsKeysOfLastRank`.
@@ -250,14 +251,13 @@ fn add_outline(infos: &mut Infos, job: &JobSpec) {
             && node != job.node
         {
             let local_rank = job.map.ranks_of(node).position(rank).unwrap_or(0) as u16;
-            infos
-                .nested(PMIX_PROC_DATA, |infos| add_place(infos, job, rank, node, [local_rank; 2]));
+            infos.nested(PMIX_PROC_DATA, |infos| add_rank(infos, job, rank, node, [local_rank; 2]));
         }
     }
 }
 
-/// libpmix wants the rank first.
-fn add_place(
+/// The keys that say where one rank runs. libpmix needs `PMIX_RANK` to be the first of them.
+fn add_rank(
     infos: &mut Infos,
     job: &JobSpec,
     rank: Rank,

@@ -28,7 +28,7 @@ pub fn give(library: &'static Library, notification: Notification) -> Result<()>
     }
 }
 
-/// With the event that mpirun has for that kind of death.
+/// Tells the job `to` that a rank has died, with the event that mpirun uses for that kind of death.
 fn death(library: &Library, dead: Proc, ending: Option<Ending>, to: Namespace) -> Result<()> {
     let announce = |code, for_default_handlers: bool| {
         let mut infos = Infos::default();
@@ -44,15 +44,16 @@ fn death(library: &Library, dead: Proc, ending: Option<Ending>, to: Namespace) -
     };
     match ending {
         Some(Ending::Signal(_)) => announce(PMIX_ERR_PROC_ABORTED_BY_SIG, true),
-        // Open MPI aborts over the first of these if it gets it, and needs the second.
+        // Open MPI aborts if its default handler gets the first of these events, and it needs the second.
         Some(Ending::Code(1..)) => announce(PMIX_ERR_EXIT_NONZERO_TERM, false)
             .and_then(|()| announce(PMIX_ERR_PROC_TERM_WO_SYNC, true)),
         Some(Ending::Code(0)) | None => announce(PMIX_ERR_PROC_TERM_WO_SYNC, true),
     }
 }
 
-/// The same for all ranks of a job, under the wildcard. Open MPI's fault tolerance knows no wildcard,
-/// and takes each process in the event for dead, so the job's `size` has them listed instead.
+/// Tells the job `to` that all ranks of `job` have died, naming them by the wildcard rank. Open MPI's fault
+/// tolerance knows no wildcard, and takes each process in the event for dead, so with a `size` the ranks
+/// are listed one by one instead.
 fn job_death(library: &Library, job: Namespace, size: Option<u32>, to: Namespace) -> Result<()> {
     let (mut infos, all) = (Infos::default(), Proc { job, rank: RANK_WILDCARD });
     for rank in size.map_or(RANK_WILDCARD..RANK_WILDCARD + 1, |size| 0..size) {
@@ -62,7 +63,8 @@ fn job_death(library: &Library, job: Namespace, size: Option<u32>, to: Namespace
     notify(library, PMIX_ERR_PROC_TERM_WO_SYNC, to_pmix_proc(all), range, infos)
 }
 
-/// As under mpirun, every rank that has a handler for it gets it.
+/// Announces the end of a spawned job. As under mpirun, every rank that has a handler for this event gets
+/// it.
 fn job_end(library: &Library, child: Namespace, failure: Option<Failure>) -> Result<()> {
     let (mut infos, child) = (Infos::default(), Proc { job: child, rank: RANK_WILDCARD });
     let status = failure.as_ref().map_or(SUCCESS, |failure| failure.status.into());
@@ -77,7 +79,8 @@ fn job_end(library: &Library, child: Namespace, failure: Option<Failure>) -> Res
     notify(library, PMIX_EVENT_JOB_END, to_pmix_proc(child), PMIX_RANGE_LOCAL as u8, infos)
 }
 
-/// It comes from no rank, as libpmix skips the source.
+/// Releases the ranks that are held for a debugger. The event's source is no rank, as libpmix does not
+/// deliver an event to its source.
 fn debugger_release(library: &Library, held: Vec<Proc>) -> Result<()> {
     let mut infos = Infos::default();
     infos.flag(PMIX_EVENT_NON_DEFAULT, true);
@@ -86,7 +89,8 @@ fn debugger_release(library: &Library, held: Vec<Proc>) -> Result<()> {
     notify(library, PMIX_DEBUGGER_RELEASE, source, PMIX_RANGE_CUSTOM as u8, infos)
 }
 
-/// Returns the range. The target goes in an array, as Open MPI takes any lone process for dead.
+/// Addresses an event to all ranks of `job`, and returns the range to send it with. The target goes in an
+/// array, as Open MPI takes any lone process among an event's attributes for dead.
 fn address(infos: &mut Infos, job: Namespace) -> pmix_data_range_t {
     infos.procs(PMIX_EVENT_CUSTOM_RANGE, vec![to_pmix_proc(Proc { job, rank: RANK_WILDCARD })]);
     PMIX_RANGE_CUSTOM as u8
@@ -102,12 +106,12 @@ fn notify(
     infos.flag(RELAYED, true);
     let source = Box::new(source);
     let (notify, none) = (library.api.PMIx_Notify_event, ptr::null_mut());
-    // SAFETY: libpmix copies the source and the attributes, from 6.1 only on its own thread.
-    // They live until that has had its turn.
+    // SAFETY: libpmix copies the source and the attributes. From 6.1 it does so later, on its own thread,
+    // so they are dropped on that thread afterwards.
     let status = unsafe {
         notify(code, &*source, range, infos.as_mut_ptr(), infos.len(), Some(ignore), none)
     };
-    // Not in the call's own callback, which never comes for an event that libpmix caches.
+    // The drop cannot be in the call's own callback, which never comes for an event that libpmix caches.
     on_progress_thread(move || drop((source, infos)));
     library.check("PMIx_Notify_event", status)
 }

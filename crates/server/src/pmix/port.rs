@@ -19,20 +19,21 @@ use super::descriptors::failure_to_accept;
 use super::{components, keys, sockets};
 use crate::rank::limits::without_file_size_limit;
 
-/// Clients ask only whether their server is older than this, and none of ours is.
+/// The version that clients are told. They ask only whether their server is older than this, and none of
+/// ours is.
 const VERSION: &str = "4.2.0";
 
 pub struct Port {
     pub(super) listener: TcpListener,
     uri: String,
-    /// By this a tool finds the port, until libpmix writes its own.
+    /// The file by which a tool finds the port, until libpmix writes its own.
     pub(super) rendezvous_file: PathBuf,
 }
 
 /// A connection of the job's owner that libpmix has yet to get.
 pub struct Connection {
     pub(super) stream: TcpStream,
-    /// That of the client's socket.
+    /// The inode of the socket at the client's end.
     pub inode: u64,
 }
 
@@ -49,7 +50,8 @@ impl Port {
         let name = format!("{}.{pid}", tool_file_prefix(&machine));
         let rendezvous_file = first_job.tmpdir.join(name);
         if first_job.activation.is_on() {
-            // A directory that takes no file is reported as such.
+            // An error is ignored here, as `job_dir::check_space` reports a directory that cannot be
+            // written to.
             let _ = without_file_size_limit(|| {
                 fs::write(&rendezvous_file, format!("{uri}\n{VERSION}\n{pid}\n"))
             });
@@ -87,7 +89,7 @@ impl Port {
         all.map(|(name, value)| (name.to_owned(), value.to_owned())).chain(uris).collect()
     }
 
-    /// For the time before the server starts. Another user's connection is closed, and gives `None`.
+    /// Accepts a connection before the server has started. Another user's is closed, and gives `None`.
     pub fn accept(&self) -> Result<Option<Connection>> {
         let stream = match self.listener.accept() {
             Err(error)
@@ -101,7 +103,7 @@ impl Port {
     }
 }
 
-/// How the names of the files begin that a tool on this machine looks for.
+/// The prefix of the file names that a tool on this machine looks for.
 pub(super) fn tool_file_prefix(machine: &str) -> String {
     format!("pmix.{}.tool", machine.split('.').next().unwrap_or(machine))
 }

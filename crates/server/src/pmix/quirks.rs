@@ -38,7 +38,7 @@ pub enum Quirk {
 
 struct Row {
     quirk: Quirk,
-    /// Of OpenPMIx. Open MPI's quirks, seen in 5.0, hold under all.
+    /// The versions of OpenPMIx that are affected. Open MPI's quirks, seen in 5.0, apply under all of them.
     versions: Range<Version>,
     upstream: &'static str,
     fault: &'static str,

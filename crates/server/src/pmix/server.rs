@@ -45,7 +45,8 @@ pub struct Server {
     first_job: Arc<JobSpec>,
     topology: Option<Topology>,
     handler: Option<usize>,
-    /// The indexes registered under each home, which stay small however many jobs are spawned.
+    /// The registered namespaces, as a set of indexes for each home. The sets stay small however many jobs
+    /// are spawned.
     namespaces: BTreeMap<Address, IdSet>,
     /// The jobs that have ended and still have their keys, the oldest first.
     recently_ended: VecDeque<Namespace>,
@@ -89,7 +90,7 @@ impl Server {
         };
         match server.register_event_handler() {
             Ok(()) => Ok(server),
-            // The first error is the one that explains.
+            // The registration's error is the cause, so an error from stopping is dropped.
             Err(error) => server.stop().or(Ok(())).and(Err(error)),
         }
     }
@@ -104,7 +105,7 @@ impl Server {
         self.library.check("PMIx_Register_event_handler", id.min(SUCCESS))
     }
 
-    /// It has no parts if libpmix's hwloc cannot be used.
+    /// The machine's topology. It is empty if libpmix's hwloc cannot be used.
     pub fn machine(&self) -> Arc<Machine> {
         self.topology.as_ref().map(|topology| topology.machine.clone()).unwrap_or_default()
     }
@@ -143,7 +144,7 @@ impl Server {
         Ok(())
     }
 
-    /// For one that came before the server had started.
+    /// Gives libpmix a connection that was accepted before the server had started.
     pub fn take_over(&self, connection: Connection) {
         sockets::hand_over(connection.stream);
     }
@@ -161,7 +162,8 @@ impl Server {
         self.retire(map.name)
     }
 
-    /// Of a job that has ended, only the name remains once some more have.
+    /// Notes that a job has ended. Once `RECENTLY_ENDED` later jobs have ended too, and no get from it is
+    /// pending, libpmix keeps only its name.
     pub fn retire(&mut self, name: Namespace) -> Result<()> {
         let indexes = self.namespaces.get(&name.home);
         if indexes.is_some_and(|indexes| indexes.contains(name.index.into()))
@@ -195,8 +197,8 @@ impl Server {
         Ok(())
     }
 
-    /// Has libpmix know that another job has no rank here. Collectives that name a job would otherwise
-    /// wait for it to register. A job that does not exist has no map.
+    /// Tells libpmix that another job has no rank here. Collectives that name a job would otherwise wait
+    /// for it to register. A job that does not exist has no map.
     pub fn register_remote_job(&mut self, name: Namespace, map: Option<&JobMap>) -> Result<()> {
         let keys = map.map(|map| keys::of_remote_job(self.library, map, &self.first_job));
         self.register_namespace(name, 0, keys.unwrap_or_default())
@@ -234,7 +236,8 @@ impl Server {
         self.library.check("PMIx_server_register_nspace", status)
     }
 
-    /// What a job's local ranks wait for. After this has found nothing, the next wait is announced.
+    /// What a job's local ranks wait for. After this has found nothing, the next wait leads to an
+    /// `Input::Waiting`.
     pub fn waits(&self, job: Namespace) -> Vec<Wait> {
         sockets::waits(job)
     }
@@ -251,7 +254,8 @@ impl Server {
 
     /// Leads to an `Input::Committed`: once the rank has committed, or at once if it has `ended`.
     pub fn read_committed(&self, proc: Proc, ended: bool) -> Result<()> {
-        // A read may never be answered, so its tag must not own memory, and has no room for a home.
+        // A read may never be answered, so its callback data must not own memory. It is a number, the tag,
+        // which has no room for the namespace's home, so that is kept here.
         static HOME: OnceLock<Address> = OnceLock::new();
         unsafe extern "C" fn on_read(
             status: i32,
@@ -279,7 +283,8 @@ impl Server {
             (self.library.api.PMIx_server_dmodex_request)(&to_pmix_proc(proc), Some(on_read), tag)
         };
         if ended {
-            // This comes second, so it counts only if the rank never committed.
+            // This is reported after libpmix's own answer, if any, so it counts only if the rank never
+            // committed.
             let nothing = Committed { data: None, last: true };
             on_progress_thread(move || inbox::report(Input::Committed(proc, nothing)));
         }

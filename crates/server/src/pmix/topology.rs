@@ -59,7 +59,8 @@ impl Topology {
         Self::exported(&hwloc, Source::Discovery)
     }
 
-    /// Loading a real node's XML into hwloc takes longer than all the rest of a start.
+    /// Uses the host's XML, if possible without loading it into hwloc. For a real node, that takes longer
+    /// than all the rest of the server's start.
     fn of_host(hwloc: &Hwloc, xml: &str) -> Result<Self> {
         let machine = Machine::parse(xml)?;
         if machine.format.as_deref() != Some(COMMON_FORMAT) || machine.objects.is_empty() {

@@ -27,7 +27,7 @@ pub fn arguments(inode: u64, rank_pid: i32) -> Option<Vec<u8>> {
 }
 
 impl ClientProcess {
-    /// The one that holds the socket with this inode. The `likely` ones are tried first.
+    /// Finds the process that holds the socket with this inode. The `likely` process ids are tried first.
     pub fn find(inode: u64, likely: impl Iterator<Item = i32>) -> Option<Self> {
         let newest_first = std::iter::once_with(|| numbers_in("/proc").into_iter().rev()).flatten();
         let pid = likely.chain(newest_first).find(|&pid| holds_socket(pid, inode))?;
@@ -40,7 +40,7 @@ impl ClientProcess {
         Some(Self { dir, files })
     }
 
-    /// The loaded file whose name starts so, by its path in the process's own view.
+    /// The loaded file whose name starts with `name`, by its path as the process sees it.
     pub fn library(&self, name: &str) -> Option<&Path> {
         let is_named = |file: &&Path| {
             file.file_name().is_some_and(|own| own.as_encoded_bytes().starts_with(name.as_bytes()))
@@ -54,7 +54,7 @@ impl ClientProcess {
             || self.library("libpmix").is_none()
     }
 
-    /// In a container, a path may lead to another file than it does here.
+    /// Whether a path leads to the same file for the process as for us. In a container it may not.
     pub fn shares(&self, file: &Path) -> bool {
         let identity = |path: &Path| fs::metadata(path).ok().map(|data| (data.dev(), data.ino()));
         let theirs = self.dir.join("root").join(file.strip_prefix("/").unwrap_or(file));
@@ -65,7 +65,7 @@ impl ClientProcess {
         fs::read_link(self.dir.join("exe")).unwrap_or_else(|_| self.dir.clone())
     }
 
-    /// Those that it was started with, after all wrappers.
+    /// The environment that the process was started with, after all wrappers.
     pub fn variables(&self) -> Variables {
         let entries = fs::read(self.dir.join("environ")).unwrap_or_default();
         let entries = String::from_utf8_lossy(&entries);

@@ -6,7 +6,8 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::terminal;
 
-/// Lists the per-job settings that were made for a rank.
+/// The variable that lists the per-job settings that we made for a rank, so that a nested job can tell them
+/// from the user's.
 const SET_BY_US: &str = "FLUX_PMIX_DEFAULTS";
 
 /// Two names for one setting: Open MPI 5 reads both, and 4 the second.
@@ -49,9 +50,9 @@ pub fn for_rank(job: &JobSpec, rank: Rank, node_rank: u32) -> Changes {
     // A nested Flux would pass what is true of one rank or node on to all of its own jobs.
     let is_broker = job.app_of(rank).is_some_and(|(_, app)| app.starts_flux());
     let mut per_job = if is_broker { Vec::new() } else { per_job_defaults(job) };
-    // Many programs take these for proof that they are to use MPI.
+    // Many programs take mpirun's `OMPI_*` variables for proof that they are to use MPI.
     let is_told = job.activation.is_on() && !is_broker;
-    let facts = if is_told { facts(job, rank, node_rank) } else { Vec::new() };
+    let facts = if is_told { mpirun_variables(job, rank, node_rank) } else { Vec::new() };
     let btl_is_users = BTL_DIRECTORY.iter().any(|name| is_users(job, name));
     per_job
         .retain(|(name, _)| !(is_users(job, name) || btl_is_users && BTL_DIRECTORY.contains(name)));
@@ -67,7 +68,8 @@ pub fn for_rank(job: &JobSpec, rank: Rank, node_rank: u32) -> Changes {
     Changes { unset, set: ours.chain(of_app).chain(last).collect() }
 }
 
-/// What a job that we do not serve has inherited from one that we do, and would mislead its tasks.
+/// The variables that a job which we do not serve has inherited from one that we do. They would mislead its
+/// tasks.
 pub fn of_outer_job(variables: &Variables) -> Vec<String> {
     let Some(defaults) = variables.get(SET_BY_US) else { return Vec::new() };
     let outer = variables.iter().filter(|&(name, value)| {
@@ -85,19 +87,21 @@ pub fn is_per_job(job: &JobSpec, name: &str, value: &str) -> bool {
     ours || is_outer_contact(name) && name != "OMPI_PARENT_PORT"
 }
 
-/// Open MPI 5 has no such components, and refuses to start when told to use them.
+/// Whether a variable selects Open MPI's old components for Flux. Open MPI 5 has none, and refuses to start
+/// when told to use them.
 fn selects_old_flux_support(name: &str, value: &str) -> bool {
     matches!((name, value), ("OMPI_MCA_pmix" | "OMPI_MCA_schizo", "flux"))
 }
 
-/// What an enclosing job has passed down is not the user's.
+/// Whether the user has set a variable. A default of ours that an enclosing job has passed down does not
+/// count.
 fn is_users(job: &JobSpec, name: &str) -> bool {
     let outer = job.variables.get(SET_BY_US).map_or("", String::as_str);
     job.variables.get(name).is_some_and(|value| !outer.contains(&format!("{name}={value};")))
 }
 
 /// What mpirun tells each rank about itself.
-fn facts(job: &JobSpec, rank: Rank, node_rank: u32) -> Vec<(&'static str, String)> {
+fn mpirun_variables(job: &JobSpec, rank: Rank, node_rank: u32) -> Vec<(&'static str, String)> {
     let local = job.local_ranks();
     let local_rank = local.position(rank).unwrap_or(0).to_string();
     let (sizes, firsts) = app_lists(job);
@@ -135,7 +139,7 @@ fn joined_within_limit(arguments: &[String]) -> String {
 
 /// Settings that give way to the user's.
 fn defaults(job: &JobSpec) -> Vec<(&'static str, String)> {
-    // PSM and PSM2 take SIGSEGV as soon as they are loaded.
+    // PSM and PSM2 would install their own SIGSEGV handlers as soon as they are loaded.
     let mut defaults = vec![("IPATH_NO_BACKTRACE", "1"), ("HFI_NO_BACKTRACE", "1")];
     if job.options.runtime_signals {
         defaults.push(("UCX_ERROR_SIGNALS", "SIGILL,SIGBUS,SIGFPE"));
@@ -150,7 +154,7 @@ fn defaults(job: &JobSpec) -> Vec<(&'static str, String)> {
         .collect()
 }
 
-/// Likewise, but right for this job alone.
+/// Settings that give way to the user's, and are right for this job alone.
 fn per_job_defaults(job: &JobSpec) -> Vec<(&'static str, String)> {
     // Open MPI names shared-memory files by a 16-bit hash of the job, so each job gets a directory.
     let shm_dir = job.shm_dir.display().to_string();
@@ -161,7 +165,8 @@ fn per_job_defaults(job: &JobSpec) -> Vec<(&'static str, String)> {
         ("OMPI_MCA_osc_rdma_backing_directory", shm_dir.clone()),
         ("OMPI_MCA_osc_ucx_backing_directory", shm_dir),
     ];
-    // A job that only stands by may as well run an mpirun of its own. Its ranks get the key from PMIx.
+    // A job that only stands by might run an mpirun of its own, so it does not get these. Its ranks get the
+    // transport key from PMIx.
     if job.activation.is_on() {
         defaults.push(("OMPI_MCA_orte_precondition_transports", transport_key(job)));
         // The node prints the file, and adds the source lines.
@@ -185,7 +190,7 @@ fn per_job_defaults(job: &JobSpec) -> Vec<(&'static str, String)> {
 }
 
 /// A warning, if the user's own variables keep a default from protecting the job.
-pub fn hazard(job: &JobSpec) -> Option<String> {
+pub fn treematch_warning(job: &JobSpec) -> Option<String> {
     let list = job.variables.get(TOPO_COMPONENTS)?;
     (job.omits_remote_keys(|| true) && selects_component(list, "treematch")).then(|| {
         format!(

@@ -20,7 +20,8 @@ use nix::unistd::geteuid;
 
 use super::limits::without_file_size_limit;
 
-/// Another shell may sweep a new directory away in the instant before it is locked.
+/// How often to try to create and lock a directory. Another shell may sweep a new one away in the instant
+/// before it is locked.
 const ATTEMPTS: usize = 100;
 
 pub struct JobDir {
@@ -35,7 +36,8 @@ impl JobDir {
             .or_else(|error| Self::inside(tmpdir.ok_or(error)?))
     }
 
-    /// No later job removes this one, as `parent` may be shared with other machines, or have no locks.
+    /// A directory in `parent`. No later job removes it, as `parent` may be shared with other machines, or
+    /// have no locks.
     pub fn inside(parent: &Path) -> Result<Self> {
         let dir = Self { path: create_in(parent, "flux-pmix-")?, lock: None };
         check_space(&dir.path).map(|()| dir)
@@ -116,13 +118,14 @@ impl Drop for JobDir {
     }
 }
 
-/// A full file system may still take a new directory, and libraries fail obscurely in it.
+/// Fails unless a byte can be written in `dir`. A full file system may still take a new directory, and
+/// libraries fail obscurely in it.
 pub fn check_space(dir: &Path) -> Result<()> {
     let written = without_file_size_limit(|| tempfile::tempfile_in(dir)?.write_all(b"x"));
     written.with_context(|| format!("cannot write to the temporary directory {}", dir.display()))
 }
 
-/// Directories that have no lock never match this.
+/// The name prefix of the directories that `sweep` may remove. Those made without a lock never match it.
 fn swept_prefix() -> String {
     format!("flux-pmix-{}-", geteuid())
 }
@@ -136,7 +139,7 @@ fn create_in(parent: &Path, prefix: &str) -> Result<PathBuf> {
     Ok(dir.keep())
 }
 
-/// Gives nothing if the directory is in use, has gone, or is another user's.
+/// Locks a directory. `None` if it is in use, has gone, or is another user's.
 fn lock(path: &Path) -> Result<Option<File>> {
     let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
     let dir = match File::options().read(true).custom_flags(flags).open(path) {
@@ -151,7 +154,8 @@ fn lock(path: &Path) -> Result<Option<File>> {
     Ok((metadata.nlink() > 0 && metadata.uid() == geteuid().as_raw()).then_some(dir))
 }
 
-/// What cannot be removed is no reason to fail this job.
+/// Removes this user's directories that nobody has locked. One that cannot be removed is no reason to fail
+/// this job.
 fn sweep(parent: &Path) {
     let prefix = swept_prefix();
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {

@@ -18,7 +18,8 @@ pub struct Lifeline {
 }
 
 impl Lifeline {
-    /// Unless the process leads a group, it alone is killed. There is none for one that has gone.
+    /// A lifeline for the group that a process leads, or else for that process alone. `None` if the process
+    /// has gone.
     pub fn of(pid: i32) -> Result<Option<Self>> {
         let Ok(group) = getpgid(Some(Pid::from_raw(pid))) else { return Ok(None) };
         let (owner, ends) = (if group.as_raw() == pid { -pid } else { pid }, io::pipe()?);

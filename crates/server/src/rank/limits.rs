@@ -25,7 +25,8 @@ pub fn make_room_for(ranks: u32) {
     }
 }
 
-/// For a rank between fork and exec. A limit that another plugin has lowered meanwhile stays.
+/// Restores the user's limit on descriptors, in a rank between fork and exec. A limit that another plugin
+/// has lowered meanwhile stays.
 pub fn restore_for_rank() {
     if let (Some(&users), Ok((soft, hard))) =
         (USERS_DESCRIPTORS.get(), getrlimit(Resource::RLIMIT_NOFILE))
@@ -36,7 +37,8 @@ pub fn restore_for_rank() {
     }
 }
 
-/// For `work` that writes files of our own. Past the soft limit on their size, SIGXFSZ would kill the host.
+/// Lifts the soft limit on file size while `work` writes files of our own. Past that limit, SIGXFSZ would
+/// kill the host.
 pub fn without_file_size_limit<T>(work: impl FnOnce() -> T) -> T {
     let limits = getrlimit(Resource::RLIMIT_FSIZE).ok().filter(|(soft, hard)| soft < hard);
     // A soft limit may always be moved up to the hard one, and back.

@@ -1,6 +1,6 @@
-//! Replaces the standard streams that Flux gave a rank: its output with a terminal, so that it writes
-//! each line at once, and its errors with what goes with that. Under mpiexec, its errors and its input are
-//! pipes, as under mpirun.
+//! Replaces the standard streams that Flux gave a rank. Its output becomes a terminal, so that it writes
+//! each line at once, and its standard error a socket that holds keystrokes for pagers (see `terminal`).
+//! Under mpiexec, its standard error and input are pipes, as under mpirun.
 //!
 //! The rank's process opens these before it runs its program, and sends the shell their other ends
 //! along with its original ones. Flux takes a task to have exited only once those are closed too.
@@ -33,12 +33,14 @@ pub enum Taken {
 
 /// The shell's side, while it starts one rank.
 pub struct Redirection {
-    /// It has a name, as Flux closes all descriptors of a new process before our hook runs.
+    /// The rank sends its descriptors here. The socket has a path, as Flux closes all descriptors of a new
+    /// process before our hook runs.
     socket: UnixDatagram,
     path: PathBuf,
     taken: Taken,
     wants_terminal: bool,
-    /// Whether the user has asked for it. If not, a rank that gets no terminal is only buffered more.
+    /// Whether the user has asked for a terminal. If not, a rank that gets none only buffers its output
+    /// more.
     requires_terminal: bool,
 }
 
@@ -56,7 +58,7 @@ pub struct OutputEnds {
     pub of_flux: File,
 }
 
-/// For the threads that serve one stream each.
+/// Starts a thread that copies one stream.
 pub fn spawn_copier(copy: impl FnOnce() + Send + 'static) -> Result<()> {
     without_signals(|| thread::Builder::new().stack_size(256 << 10).spawn(copy))??;
     Ok(())
@@ -84,7 +86,8 @@ impl Redirection {
         }
     }
 
-    /// For the new process, before it runs its program. Flux's `pty` option may have given it a terminal.
+    /// Runs in the new process, before it runs its program. Flux's `pty` option may have given it a
+    /// terminal already.
     pub fn replace_streams(&self) -> Result<()> {
         let (reader, writer): (OwnedFd, OwnedFd) =
             match (self.wants_terminal && !io::stdout().is_terminal()).then(Terminal::open) {
@@ -131,7 +134,7 @@ impl Redirection {
         Ok(dup2_stdout(writer)?)
     }
 
-    /// For the shell, once that process has run its program. `None` if it has replaced nothing.
+    /// Runs in the shell, once the rank has started its program. `None` if the rank has replaced no stream.
     pub fn receive(self) -> Result<Option<Ends>> {
         const SHORTAGE: &str = "out of file descriptors for a rank's output (see ulimit -n)";
         let (mut byte, mut space) = ([0], cmsg_space!([i32; 5]));
@@ -160,7 +163,8 @@ impl Drop for Redirection {
 }
 
 impl Ends {
-    /// Flux thus gets the bytes by its usual way, with its labels, flow control and end of file.
+    /// Copies the rank's output to the streams that Flux gave it. Flux thus gets the bytes by its usual
+    /// way, with its labels, flow control and end of file.
     pub fn copy_to_flux(self) -> Result<()> {
         [self.stdout, self.stderr].into_iter().try_for_each(
             |OutputEnds { mut reader, mut of_flux }| {

@@ -57,7 +57,7 @@ pub fn search_directory_too(app: &mut App, inherited: &Variables) {
     }
 }
 
-/// Reading a pipe or a huge file would hold up the job's server.
+/// Reads only a regular file of limited size, as a pipe or a huge file would hold up the job's server.
 fn read_host_file(path: &Path) -> Result<Vec<HostSlots>> {
     const MAX_BYTES: u64 = 16 << 20;
     let read = || {

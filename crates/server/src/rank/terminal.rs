@@ -1,8 +1,9 @@
 //! A terminal for a rank's standard output. C, Fortran and Python then write each line at once, so
 //! nothing that a rank has printed is lost when it is killed.
 //!
-//! Nobody types at it, so nothing may wait for a key. Pagers are switched off. One that is run by its
-//! name finds no controlling terminal, and so takes its keys from standard error, where they are typed ahead.
+//! Nobody types at this terminal, so nothing may wait for a key. Pagers are switched off through variables.
+//! A pager that is run by name finds no controlling terminal, and so reads its keys from standard error,
+//! which we fill with keystrokes beforehand.
 
 use std::io::{self, Write};
 use std::net::Shutdown;
@@ -15,7 +16,7 @@ use nix::pty::{posix_openpt, ptsname_r, unlockpt};
 use nix::sys::stat::Mode;
 use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
 
-/// It passes bytes on unchanged. Reading ends with EIO.
+/// A pseudo-terminal that passes bytes on unchanged. Reading ends with EIO.
 pub struct Terminal {
     pub reader: OwnedFd,
     pub writer: OwnedFd,
@@ -35,7 +36,7 @@ impl Terminal {
 }
 
 /// The reader and the writer of the standard error of a rank with a terminal. It is a socket, as Flux's own
-/// is. A pager that reads from it turns its pages to the end, or after thousands of them quits.
+/// is. A pager that reads from it gets thousands of spaces, which page to the end, and then `q` to quit.
 pub fn errors_with_keys() -> io::Result<(OwnedFd, OwnedFd)> {
     let (mut reader, writer) = UnixStream::pair()?;
     reader.write_all(&[[b' '; 8 << 10], [b'q'; 8 << 10]].concat())?;
@@ -43,7 +44,8 @@ pub fn errors_with_keys() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((reader.into(), writer.into()))
 }
 
-/// For a rank between fork and exec. A pager would read the terminal that the launcher was started from.
+/// Detaches a rank from its controlling terminal, between fork and exec. A pager would otherwise read the
+/// terminal that the launcher was started from.
 pub fn leave_controlling_terminal() {
     if let Ok(terminal) = open(c"/dev/tty", OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()) {
         // SAFETY: the descriptor is ours, and the request takes no argument.

@@ -72,13 +72,14 @@ pub fn owners_socket(client: &TcpStream) -> Result<Option<u64>> {
     Ok(admission().as_mut().and_then(|admission| admission.owners_socket(client)))
 }
 
-/// Gives libpmix a client of the owner's once that has greeted, and connections are not held.
+/// Gives libpmix a connection of the job's owner, once its greeting has arrived and connections are not
+/// held.
 pub fn hand_over(client: TcpStream) {
-    wait_aside(move || await_greeting(client));
+    spawn_waiter(move || await_greeting(client));
 }
 
-/// A client may take as long as it likes, and must hold up no other.
-fn wait_aside(work: impl FnOnce() + Send + 'static) {
+/// Runs `work` on a thread of its own, as a client may take as long as it likes and must hold up no other.
+fn spawn_waiter(work: impl FnOnce() + Send + 'static) {
     let waiter = thread::Builder::new().stack_size(128 << 10);
     let spawn = || Ok(waiter.spawn(move || catch_panic((), work))?);
     if let Err(error) = without_signals(spawn).flatten() {
@@ -130,7 +131,7 @@ impl Admission {
             {
                 post(Upcall::Input(Input::SecondProcess(rank)));
                 // This fails only if the client has gone.
-                wait_aside(move || _ = second_process::refuse(client, greeting_bytes));
+                spawn_waiter(move || _ = second_process::refuse(client, greeting_bytes));
                 None
             }
             _ => Some(client),
@@ -140,7 +141,8 @@ impl Admission {
     fn owners_socket(&mut self, client: &TcpStream) -> Option<u64> {
         match self.owners.socket(client.peer_addr().ok()?, client.local_addr().ok()?) {
             Ok(Some(socket)) if socket.is_ours() => {
-                // An event just before a reply would otherwise hold that back for the client's ACK.
+                // Without TCP_NODELAY, a reply that follows an event would wait for the client's ACK of
+                // that event.
                 let _ = client.set_nodelay(true);
                 return Some(socket.inode);
             }
@@ -176,7 +178,7 @@ fn await_greeting(client: TcpStream) {
     }
 }
 
-/// Its body, which stays for libpmix to read.
+/// The body of a client's greeting. It stays in the socket for libpmix to read.
 fn peek_greeting(client: &TcpStream, flags: MsgFlags) -> Option<Vec<u8>> {
     let holds = |buffer: &mut [u8]| loop {
         match recv(client.as_raw_fd(), buffer, flags | MsgFlags::MSG_PEEK) {

@@ -24,7 +24,7 @@ use crate::pmix::values::view;
 /// The socket that ranks were told of, until libpmix has it.
 static LISTENER: Mutex<Option<TcpListener>> = Mutex::new(None);
 
-/// The calls by which libpmix takes a new client.
+/// Redirects the calls by which libpmix takes a new client.
 pub fn redirect_for_gate(library: &Library, listener: TcpListener) -> Result<()> {
     *LISTENER.lock().unwrap_or_else(PoisonError::into_inner) = Some(listener);
     let replacements = [
@@ -36,8 +36,8 @@ pub fn redirect_for_gate(library: &Library, listener: TcpListener) -> Result<()>
     redirect_libc(library, &replacements)
 }
 
-/// The calls by which libpmix serves a client. What has been redirected before an error stays, and is of
-/// use without the rest: to see requests is enough to keep libpmix's timers safe.
+/// Redirects the calls by which libpmix serves a client. After an error, the earlier redirects stay and are
+/// still of use: seeing requests is enough to keep libpmix's timers safe.
 pub fn redirect_for_observer(library: &Library) -> Result<()> {
     redirect_libc(library, &[(c"read", read as _), (c"close", close as _)])?;
     redirect_libevent(library)?;
@@ -73,7 +73,7 @@ fn is_client(descriptor: RawFd) -> bool {
     with_observer(|observer| observer.knows(descriptor))
 }
 
-/// libpmix's listening socket becomes ours, whose address it then asks for.
+/// Replaces libpmix's listening socket with ours. libpmix then asks the socket for its address.
 unsafe extern "C" fn bind(descriptor: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
     catch_panic(-1, || match LISTENER.lock().unwrap_or_else(PoisonError::into_inner).take() {
         // SAFETY: the descriptor is libpmix's new socket, which this replaces with another.
@@ -133,8 +133,8 @@ unsafe extern "C" fn recv(
     })
 }
 
-/// A rank that has just been killed seems to take the answer to its greeting, and the next read finds
-/// that it is gone; see `Quirk::FailsOnUnansweredGreeting`.
+/// Reports success even if the rank has just been killed and cannot get the answer to its greeting.
+/// libpmix's next read finds that the rank is gone; see `Quirk::FailsOnUnansweredGreeting`.
 unsafe extern "C" fn send(
     descriptor: c_int,
     buffer: *const c_void,

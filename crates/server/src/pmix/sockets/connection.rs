@@ -22,8 +22,9 @@ pub struct Connection {
     pub state: State,
     /// Whether libpmix has reported the connection too.
     pub confirmed: bool,
+    /// Whether libpmix's read event is known, without which the connection's end cannot be hidden.
     pub can_park: bool,
-    /// By their tags.
+    /// The requests that the client waits in, by the tag in their header.
     pub waits: BTreeMap<u32, Unanswered>,
     pub format: Format,
     /// The header and what matters of the body of the request that is coming in.
@@ -31,7 +32,7 @@ pub struct Connection {
     received: usize,
     handles_events: bool,
     fences: u32,
-    /// Whether all of those fences were of start-up.
+    /// Whether all of the client's fences of a whole job so far were part of start-up.
     starting: bool,
 }
 
@@ -47,7 +48,7 @@ pub enum State {
 /// A request that the client waits in.
 pub struct Unanswered {
     pub since: Instant,
-    /// `None` if it names what we do not know.
+    /// `None` if the request names a group, or a job that we did not start.
     pub awaited: Option<Awaited>,
     is_fence: bool,
     /// For a fence: whether libpmix has called its host for it, and the error that it is to end with.
@@ -55,7 +56,7 @@ pub struct Unanswered {
     pub failure: Option<i32>,
 }
 
-/// What some bytes from a client have completed.
+/// What is known of the request that the latest bytes from a client have completed.
 #[derive(Default)]
 pub struct Received {
     pub begins_wait: bool,
@@ -66,10 +67,10 @@ pub struct Received {
 /// The requests that are followed through libpmix.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Traced {
-    /// By this rank, with the tag of its request.
+    /// A fence, connect or disconnect: the rank that asks, and the tag of its request.
     Collective(Option<Proc>, u32),
     Group,
-    /// By this rank, or else by a tool.
+    /// A query: the rank that asks, or `None` for a tool.
     Query(Option<Proc>),
 }
 
@@ -131,8 +132,9 @@ impl Connection {
         Some(Received { begins_wait: true, may_get_no_reply: false, traced })
     }
 
-    /// Open MPI registers its event handlers, starts up with fences that say whether to collect
-    /// data, and makes its next fence of the whole job, which says nothing, in `MPI_Finalize`.
+    /// Tells whether a fence belongs to `MPI_Init` or `MPI_Finalize`. Open MPI registers its event
+    /// handlers, and starts up with fences whose directives say whether to collect data. Its next fence of
+    /// the whole job has no directives, and is in `MPI_Finalize`.
     fn stage_of(&mut self, fence: Fence) -> Option<Stage> {
         if fence == Fence::OfSome {
             return None;
@@ -148,7 +150,7 @@ impl Connection {
         }
     }
 
-    /// A wait that has failed stays until its reply has been given the error.
+    /// Forgets the client's waits, except those whose reply must still be rewritten with an error.
     pub fn forget_waits(&mut self) {
         self.waits.retain(|_, wait| wait.failure.is_some());
     }
@@ -162,7 +164,8 @@ impl Connection {
         self.waits.values().any(|wait| wait.awaited.as_ref().is_none_or(|known| known.needs(proc)))
     }
 
-    /// This client's oldest request for such a fence.
+    /// This client's oldest request for a fence of `members` that has not failed, and that libpmix has or
+    /// has not reported to its host.
     pub fn fence(&mut self, members: &Members, is_reported: bool) -> Option<&mut Unanswered> {
         self.waits.values_mut().find(|wait| {
             let what = wait.awaited.as_ref().and_then(Awaited::collective);

@@ -36,7 +36,8 @@ pub fn start(observer: Observer) {
     *hook() = Some(Hook { observer, read_events: BTreeMap::new(), write_events: BTreeMap::new() });
 }
 
-/// Gives the default where there is no hook.
+/// Runs `body` on the observer, and carries out its actions. Before the hook has started, returns the
+/// default.
 pub fn with_observer<T: Default>(body: impl FnOnce(&mut Observer) -> T) -> T {
     let mut hook = hook();
     let Some(hook) = hook.as_mut() else { return T::default() };
@@ -95,8 +96,8 @@ impl Hook {
     }
 }
 
-/// Has later collectives that list a dead rank go on without it. This runs just after libpmix has
-/// seen the connection end, as it must, or collectives of the whole job would wait for the rank.
+/// Deregisters a dead rank, so that later collectives that list it go on without it. This must run just
+/// after libpmix has seen the connection end, or collectives of the whole job would wait for the rank.
 fn deregister(proc: Proc) {
     if let Some(library) = Library::loaded() {
         // SAFETY: libpmix copies the process, and with a callback the call does not block.

@@ -66,7 +66,7 @@ impl Event {
         }
     }
 
-    /// Has a timer that has just expired do so again, after all that libevent has queued.
+    /// Makes a timer that has just expired expire again, after all that libevent has queued.
     pub fn postpone(&self) {
         if let Some(libevent) = LIBEVENT.get() {
             // SAFETY: the event is valid, as the type says, and the delay is copied.
@@ -74,7 +74,7 @@ impl Event {
         }
     }
 
-    /// Has libpmix read the socket once, before it next looks at any other.
+    /// Makes libpmix read the socket once, before it next looks at any other.
     pub fn trigger_read(&self) {
         if let Some(libevent) = LIBEVENT.get() {
             // SAFETY: the event is valid, as the type says, and need not be pending.

@@ -7,9 +7,11 @@
 //! local members have arrived, and keeps a rank's departure from libpmix while that would spoil a
 //! collective. `trace` tells who has asked a query, and keeps libpmix from timing out a collective twice.
 //! The upcalls check what has been observed. At the first mismatch, or if libpmix does not call what the
-//! observer needs, the hook says so, and `unobserved` takes over the one duty that cannot be dropped.
+//! observer needs, the hook logs a warning and stops observing. `unobserved` then takes over the one duty
+//! that cannot be dropped, which is to notice a lost rank.
 //!
-//! `calls` are the functions that libpmix is made to call for both, and `got` makes it.
+//! For both parts, `calls` has replacements for functions of libc and libevent, and `got` points libpmix's
+//! global offset table at them.
 
 mod admit;
 mod calls;
@@ -57,12 +59,12 @@ pub fn is_observing() -> bool {
     with_observer(|observer| observer.is_observing())
 }
 
-/// Once there are any, an `Input::Waiting` has been reported since this last found none.
+/// What a job's ranks wait for. After this has found nothing, the next wait leads to an `Input::Waiting`.
 pub fn waits(job: Namespace) -> Vec<Wait> {
     with_observer(|observer| observer.waits(job))
 }
 
-/// The libpmix of each rank that is connected.
+/// The libpmix version of each rank that is connected.
 pub fn client_versions() -> Vec<Version> {
     with_observer(|observer| observer.client_versions())
 }
@@ -77,8 +79,9 @@ pub fn job_ended(job: Namespace) {
     with_observer(|observer| observer.job_ended(job));
 }
 
-/// A fence that the host has been called for, until this is dropped just after its answer. libpmix stores
-/// the result only if it still knows of a local member then, and other nodes rely on that it does.
+/// Marks a fence as being with the host, from its upcall until just after its answer. Its members' closed
+/// connections are hidden from libpmix meanwhile: libpmix stores the result only if it still knows of a
+/// local member, and other nodes rely on its storing it.
 pub struct FenceWithHost(Members);
 
 impl FenceWithHost {
@@ -88,7 +91,8 @@ impl FenceWithHost {
         Self(members)
     }
 
-    /// The host is about to fail it. Returns false if some local ranks would get success instead.
+    /// Notes that the host is about to fail the fence. Returns false if some local ranks would get success
+    /// instead.
     pub fn fail(&self, status: i32) -> bool {
         with_observer(|observer| observer.fence_failed(&self.0, true, status))
     }
@@ -100,7 +104,7 @@ impl Drop for FenceWithHost {
     }
 }
 
-/// The hook's check of itself.
+/// Checks that the hook has seen what an upcall reports. If it has not, it stops observing.
 pub fn check(reported: Reported) {
     unobserved::count(reported);
     with_observer(|observer| observer.check(reported));

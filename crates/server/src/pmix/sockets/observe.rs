@@ -30,7 +30,7 @@ pub enum Action {
     /// A connect or disconnect of several jobs has succeeded. It had no upcall if all were local ranks.
     ReportCompleted(Collective),
     Park(RawFd),
-    /// Have libpmix read the end of the connection again.
+    /// Let libpmix read a parked connection again, and so find that it has ended.
     Unpark(RawFd),
     /// A fault-tolerant job goes on without this rank.
     Deregister(Proc),
@@ -50,7 +50,8 @@ pub struct Observer {
     connections: BTreeMap<RawFd, Connection>,
     observing: bool,
     fault_tolerant: bool,
-    /// The jobs of which the host knows that ranks are waiting, and so will keep asking.
+    /// The jobs for which `ReportWaiting` has been given. The host keeps asking about their waits, so it
+    /// needs no further report.
     announced: BTreeSet<Namespace>,
     /// The parked connections of ranks that had finalized.
     to_release: Vec<(RawFd, Proc)>,
@@ -113,8 +114,8 @@ impl Observer {
         received
     }
 
-    /// libpmix's own timer has expired, which this request of a rank's had started. Returns whether all
-    /// who wait would get the error.
+    /// The timer that libpmix set for this rank's request has expired. Returns whether all ranks that wait
+    /// would get the error.
     pub fn timed_out(&mut self, proc: Proc, tag: u32) -> bool {
         let of_rank = self.connections.values().filter(|own| own.proc == Some(proc));
         let awaited = { of_rank }.find_map(|own| own.waits.get(&tag)?.awaited.clone());
@@ -126,8 +127,8 @@ impl Observer {
         self.observing
     }
 
-    /// Has all who wait in a fence get its error, and returns whether they will; see
-    /// `Quirk::TellsOneRankOfFailedFence`.
+    /// Arranges for every rank that waits in a fence to get its error, and returns whether they all will;
+    /// see `Quirk::TellsOneRankOfFailedFence`.
     pub fn fence_failed(&mut self, members: &Members, was_reported: bool, status: i32) -> bool {
         for connection in self.connections.values_mut() {
             connection
@@ -170,7 +171,7 @@ impl Observer {
         }
     }
 
-    /// Returns whether libpmix is not to learn of that now.
+    /// A client has closed its connection. Returns whether to hide that from libpmix for now.
     pub fn closed_by_client(&mut self, descriptor: RawFd) -> bool {
         let (Some(connection), true) = (self.connections.get_mut(&descriptor), self.observing)
         else {
@@ -196,7 +197,8 @@ impl Observer {
         true
     }
 
-    /// [`Self::closed_by_client`] then decides about each anew.
+    /// Unparks the connections that nobody waits for any more. [`Self::closed_by_client`] then decides
+    /// about each anew.
     fn release_unawaited(&mut self) {
         let unawaited = self
             .to_release

@@ -36,7 +36,8 @@ impl Owners {
         ways.find(works).context("neither sock_diag nor /proc/net/tcp names a socket's owner")
     }
 
-    /// `None` if no process here holds that end open. A closed socket would pass for root's.
+    /// The socket at the `peer` end of a connection. `None` if no process on this machine holds it open, as
+    /// a closed socket would seem to belong to root.
     pub fn socket(&self, peer: SocketAddr, us: SocketAddr) -> Result<Option<Socket>> {
         let found = match self {
             Self::Netlink(netlink) => ask_netlink(netlink, peer, us)?,

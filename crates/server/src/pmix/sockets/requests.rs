@@ -50,16 +50,18 @@ impl Command {
 /// A request that can make a rank wait for others.
 #[derive(Debug, PartialEq)]
 pub struct Blocking {
-    /// `None` if it names a group, or a job that is not of our making.
+    /// `None` if the request names a group, or a job that we did not start.
     pub awaited: Option<Awaited>,
     pub fence: Option<Fence>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fence {
-    /// Of one whole job, with directives or without.
+    /// A fence of one whole job, with directives.
     Directed,
+    /// A fence of one whole job, without directives.
     Plain,
+    /// A fence of listed ranks, or of several jobs.
     OfSome,
 }
 
@@ -79,11 +81,11 @@ pub struct Greeting {
     pub proc: Proc,
     pub version: Option<Version>,
     pub format: Format,
-    /// Where the user and group that the rank claims to be are.
+    /// The bytes of the greeting that hold the user and group ids that the rank claims.
     pub credential: Range<usize>,
 }
 
-/// `None` for a tool.
+/// Reads the body of a greeting. `None` for a tool.
 pub fn greeting(bytes: &[u8]) -> Option<Greeting> {
     let mut reader = Reader(bytes, Format::Bare);
     let native = reader.c_string()? == "native";
@@ -116,7 +118,8 @@ impl Format {
         Reader(reply, self).one().and_then(Reader::number) == Some(0)
     }
 
-    /// Success takes one byte, and so does each error down to -64, as all of a fence's are.
+    /// Overwrites a reply's status of success with `error`, in place. Success takes one byte, and so does
+    /// each error down to -64, which covers all errors of a fence.
     pub fn replace_success(self, reply: &mut [u8], error: i32) {
         let rest = Reader(reply, self).one().map(|reader| reader.0.len());
         if let (Some(rest), true, -64..0) = (rest, self.is_success(reply), error) {
@@ -178,7 +181,8 @@ impl<'a> Reader<'a> {
         str::from_utf8(&bytes[..bytes.len() - 1]).ok()
     }
 
-    /// Seven bits to a byte, as in postcard. Counts and lengths are signed, and so come doubled.
+    /// Reads a varint: seven bits to a byte, as in postcard. Counts and lengths are signed, and so come
+    /// doubled.
     fn number(&mut self) -> Option<u32> {
         let (number, rest) = postcard::take_from_bytes(self.0).ok()?;
         self.0 = rest;
@@ -189,7 +193,7 @@ impl<'a> Reader<'a> {
         if self.1 == Format::Described { self.number().map(drop) } else { Some(()) }
     }
 
-    /// Passes what precedes `count` values.
+    /// Skips the count, and any types, that precede `count` values.
     fn array_of(&mut self, count: u32) -> Option<&mut Self> {
         self.pass_type()?;
         self.number().filter(|&doubled| Some(doubled) == count.checked_mul(2))?;

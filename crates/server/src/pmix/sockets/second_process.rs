@@ -59,8 +59,8 @@ impl RankClients {
     }
 }
 
-/// Makes the `PMIx_Init` of a client fail, and returns once that has asked for its job's keys. Its
-/// greeting has so many bytes, and is unread.
+/// Makes the `PMIx_Init` of a client fail, and returns once the client has asked for its job's keys. Its
+/// greeting, of `greeting_bytes` bytes, is still unread.
 ///
 /// A client whose greeting is refused takes itself for a singleton, though with its inherited rank, and one
 /// whose connection closes before its first request waits for ever. So the greeting is answered with success

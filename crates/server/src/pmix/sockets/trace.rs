@@ -83,7 +83,7 @@ pub fn wrap_queued(callback: Callback) -> Callback {
     }
 }
 
-/// The same for a timer that libpmix is setting up.
+/// What to set up in place of the callback of a timer that libpmix is setting up.
 pub fn wrap_timer(event: Event, callback: Callback) -> Callback {
     unsafe extern "C" fn expire(descriptor: c_int, kinds: c_short, tracker: *mut c_void) {
         catch_panic((), || {

@@ -29,7 +29,8 @@ pub fn note_port(port: u16) {
     PORT.get_or_init(|| port);
 }
 
-/// For libpmix's own thread, on which no connection can come or go meanwhile.
+/// Whether fewer connections are open than ranks have connected and not finalized. Call this on libpmix's
+/// own thread, so that no connection can come or go meanwhile.
 pub fn some_rank_is_lost() -> bool {
     let (Some(&port), Ok(entries)) = (PORT.get(), fs::read_dir("/proc/self/fd")) else {
         return false;

@@ -74,7 +74,8 @@ fn expanded(answer: Answer) -> Answer {
     })
 }
 
-/// For a collective that cannot be answered safely while the hook on libpmix's sockets does not observe.
+/// Ends the job in place of answering a collective. This is for answers that are unsafe while the hook on
+/// libpmix's sockets does not observe.
 fn end_job_instead(done: Completion, cause: &str) {
     done.withhold();
     post(Upcall::Broken(format!("{cause}, as we cannot follow what ranks ask of it")));

@@ -12,8 +12,9 @@ use crate::pmix::inbox::{Upcall, post, report};
 use crate::pmix::sockets;
 use crate::pmix::values::view::{self, View};
 
-/// libpmix has given the event to this node's ranks already, and applies its exact range on each node
-/// that it reaches. A tool's event stays on the node, as no other node knows the tool.
+/// Passes a rank's event on to other nodes. libpmix has given it to this node's ranks already, and applies
+/// its exact range on each node that it reaches. A tool's event stays on the node, as no other node knows
+/// the tool.
 pub unsafe extern "C" fn notify_event(
     code: pmix_status_t,
     source: *const pmix_proc_t,

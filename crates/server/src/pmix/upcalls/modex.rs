@@ -13,7 +13,8 @@ use crate::pmix::completion::Completion;
 use crate::pmix::guard::catch_panic;
 use crate::pmix::values::view::{self, View};
 
-/// libpmix meets all but the first two, and passes them on nonetheless.
+/// The directives that a get may require. We carry out the first two. libpmix carries out the others, and
+/// passes them on nonetheless.
 const GET_DIRECTIVES: [&CStr; 13] = [
     PMIX_TIMEOUT,
     PMIX_REQUIRED_KEY,

@@ -52,7 +52,8 @@ pub unsafe extern "C" fn log(
             });
             answer = Ok(Reply::Done);
         }
-        // The answer changes thread, as it must: libpmix holds a lock during this upcall.
+        // The answer is queued for libpmix's thread and not given at once, as libpmix holds a lock during
+        // this upcall.
         done.answer(answer);
     })
 }

@@ -104,7 +104,8 @@ pub unsafe extern "C" fn lookup(
             check_required("PMIx_Lookup", infos, &DIRECTIVES)?;
             keys.sort();
             keys.dedup();
-            // As a number it says how many, with 0 for all. Open MPI passes true.
+            // As a number, `PMIX_WAIT` says how many keys to wait for, with 0 for all. Open MPI passes
+            // true.
             let wait_for = match (infos.flag(PMIX_WAIT), infos.number(PMIX_WAIT)) {
                 (Some(false), _) | (None, None) => 0,
                 (None, Some(count @ 1..)) => keys.len().min(count as usize),

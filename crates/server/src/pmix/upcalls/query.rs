@@ -139,14 +139,15 @@ pub unsafe extern "C" fn query(
             Reply::ServerUri(uri) => _ = infos.string(PMIX_SERVER_URI, uri),
             _ => {}
         };
-        // libpmix names its own server as the one that asks.
+        // libpmix names its own server as the one that asks, so the hook on its sockets tells the real
+        // client.
         let client = sockets::querying_rank().map_or(Client::Tool, Client::Rank);
         // SAFETY: the callback is this upcall's, and we return success.
         submit(client, unsafe { Completion::infos(callback, data, describe) }, || request)
     })
 }
 
-/// One request of ours, and the keys that its results can answer.
+/// Turns the queries into one request to the protocol, and lists the keys that its results can answer.
 ///
 /// # Safety
 /// libpmix made `queries`.
@@ -190,7 +191,7 @@ fn add_proc_table<'a>(infos: &'a mut Infos, key: &CStr, table: &[ProcInfo]) -> &
     infos.array(key, PMIX_PROC_INFO, rows)
 }
 
-/// The hook on the sockets has checked that the tool is the owner's.
+/// Admits a tool. The hook on the sockets has checked that it belongs to the job's owner.
 pub unsafe extern "C" fn tool_connected(
     infos: *mut pmix_info_t,
     count: usize,

@@ -1,4 +1,4 @@
-//! What all upcalls share: what they require, and queueing what they ask.
+//! What all upcalls share: checking their required directives, and queueing their requests.
 
 use std::ffi::CStr;
 
@@ -10,8 +10,8 @@ use crate::pmix::completion::Completion;
 use crate::pmix::inbox::{Upcall, log, post};
 use crate::pmix::values::view::View;
 
-/// PMIx has a host meet the directives that a caller marks as required, or refuse the request.
-/// `met` are those that we or libpmix carry out for this `call`.
+/// The PMIx standard says that a host must carry out the directives that a caller marks as required, or
+/// refuse the request. `met` are those that we or libpmix carry out for this `call`.
 pub fn check_required(call: &str, directives: View, met: &[&CStr]) -> Result<(), Refusal> {
     let Some(key) = directives.required_keys().find(|key| !is_among(key, met)) else {
         return Ok(());

@@ -32,7 +32,8 @@ const DIRECTIVES: [&CStr; 11] = [
     PMIX_NOTIFY_COMPLETION,
 ];
 
-/// A child that ran anywhere else would be of no use to the tool that asks for these.
+/// Directives that are refused even if they are not marked as required. A child that ran anywhere else
+/// would be of no use to the tool that asks for them.
 const COLOCATION: [&CStr; 5] = [
     PMIX_COLOCATE_PROCS,
     PMIX_COLOCATE_NPERPROC,
@@ -157,7 +158,7 @@ unsafe fn add_app(spawn: &mut Spawn, app: &pmix_app_t, of_job: View) -> Result<(
     Ok(())
 }
 
-/// A program's own hint goes before that of the whole spawn.
+/// Reads where a program's ranks are to run. Its own hint overrides that of the whole spawn.
 fn read_hints(spawn: &mut Spawn, of_app: View, of_job: View) -> Result<Mapping> {
     let hint = |key| of_app.c_string(key).or_else(|| of_job.c_string(key)).map(text).transpose();
     let (mut mapping, program) = (Mapping::default(), spawn.apps.len());
@@ -186,7 +187,7 @@ fn read_hints(spawn: &mut Spawn, of_app: View, of_job: View) -> Result<Mapping> 
     Ok(mapping)
 }
 
-/// A jobspec is JSON, which cannot hold other bytes.
+/// Fails unless the bytes are UTF-8, as a jobspec is JSON, which cannot hold others.
 fn text(bytes: &CStr) -> Result<String> {
     Ok(bytes.to_str().ok().with_context(|| format!("{bytes:?} is not UTF-8"))?.to_owned())
 }

@@ -15,7 +15,7 @@ type Data = pmix_value__bindgen_ty_1;
 #[derive(Default)]
 pub struct Infos {
     items: Vec<pmix_info_t>,
-    /// Their contents stay put when they move.
+    /// The buffers that `items` point into. Their contents stay in place when this vector grows or moves.
     pointees: Vec<Box<dyn Any>>,
 }
 
