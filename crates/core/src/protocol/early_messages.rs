@@ -1,14 +1,14 @@
 //! The messages that come for a job before its local ranks have been started.
 //!
-//! A child's other nodes may hear of it first, so a message may also be for a job that this node does not
-//! know yet, or will never know. Only so much is kept for those.
+//! A child's other nodes may start it before this node hears of it. So a message may also be for a job
+//! that this node does not know yet, or will never know. The memory for such messages is limited.
 
 use std::collections::BTreeMap;
 
 use super::engine::wire::Envelope;
 use crate::notation::IdSet;
 
-/// For all jobs together that this node has not been told to start.
+/// The limit on the messages kept for all the jobs that this node has not been told to start.
 const MAX_BYTES_OF_UNKNOWN_JOBS: usize = 64 << 20;
 
 /// Jobs are told apart by the indexes of their namespaces.
@@ -26,7 +26,8 @@ struct Kept {
 }
 
 impl EarlyMessages {
-    /// Returns the job whose messages had to be dropped for this one, if any: the one that had most.
+    /// Keeps a message. If that exceeds the limit, drops all messages of the unknown job that holds the
+    /// most bytes, and returns that job.
     pub fn keep(
         &mut self,
         envelope: Envelope,
@@ -50,7 +51,7 @@ impl EarlyMessages {
         Some(largest)
     }
 
-    /// In the order of their arrival, or `None` if they have been dropped.
+    /// Takes a job's messages in the order of their arrival. `None` if they have been dropped.
     pub fn take(&mut self, job: u16) -> Option<Vec<Envelope>> {
         let envelopes = self.jobs.remove(&job).unwrap_or_default().envelopes;
         let is_whole = !self.dropped.contains(job.into());

@@ -1,7 +1,8 @@
-//! A node's table of jobs, and the way of each input to its job or to the allocation.
+//! A node's table of jobs, which routes each input to the jobs that it concerns or to the allocation.
 //!
-//! The jobs on a node meet as any two jobs do, except that their messages and states need not leave
-//! it. They share one libpmix, whose one upcall for a collective stands for the ranks of all of them.
+//! Jobs on one node talk to each other as any two jobs do, except that their messages and states are
+//! passed in memory. They share one libpmix, which makes a single upcall for a collective even if its
+//! local members belong to several jobs. Such a request goes to each of those jobs, and is answered once.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::iter;
@@ -23,7 +24,8 @@ use crate::job::{Activation, Address, Failure, JobSpec, Level, Namespace, NodeSp
 use crate::notation::IdSet;
 use crate::requests::{Answer, Client, Notification, Refusal, Request};
 
-/// The copies of one event, which come for each of the node's jobs, arrive close together.
+/// How many event ids are kept to drop duplicates. An event comes once for each of the node's jobs, and
+/// the copies arrive close together.
 const EVENTS_REMEMBERED: usize = 1024;
 
 /// A namespace's index, which tells apart the jobs of one node.
@@ -32,9 +34,9 @@ type Index = u16;
 pub struct Protocol {
     jobs: BTreeMap<Index, JobPart>,
     allocation: AllocationPart,
-    /// The jobs whose local ranks have been started, now or earlier.
+    /// The indexes of the jobs whose local ranks have been started, including jobs that have since ended.
     launched: IdSet,
-    /// The messages that have come before that.
+    /// The messages for jobs that are not in `launched` yet.
     early: EarlyMessages,
     late_children: Option<LateChildren>,
     unanswered: BTreeMap<Ticket, Unanswered>,
@@ -52,7 +54,7 @@ enum Work {
 /// A request that some jobs have yet to answer.
 struct Unanswered {
     jobs: Vec<Index>,
-    /// Whether another job's answer has been passed on already.
+    /// Whether the client has already been given the answer of one of the jobs.
     is_settled: bool,
 }
 
@@ -104,7 +106,7 @@ impl Protocol {
     }
 
     fn signal_late_children(&mut self, now: Time) {
-        while !self.jobs.get(&self.first_job()).is_some_and(JobPart::has_running_ranks)
+        while !self.jobs.get(&self.host_job()).is_some_and(JobPart::has_running_ranks)
             && let Some((child, signal)) =
                 self.late_children.as_mut().and_then(|late| late.pop(now))
         {
@@ -120,17 +122,18 @@ impl Protocol {
         self.jobs.values().filter_map(JobPart::deadline).chain(self.allocation.deadline()).min()
     }
 
-    /// That of the host's job.
+    /// Whether the host's job uses PMIx, as far as this node knows.
     pub fn activation(&self) -> Activation {
-        self.jobs.get(&self.first_job()).map_or(&self.allocation.cx, |job| &job.cx).activation
+        self.jobs.get(&self.host_job()).map_or(&self.allocation.cx, |job| &job.cx).activation
     }
 
-    /// At the leader of the host's job. If not, the job's exit timer is left to the host.
+    /// Whether the protocol times the `exit-timeout` of the host's job. If not, that is left to the host.
+    /// Meaningful only at that job's leader.
     pub fn runs_exit_timer(&self) -> bool {
-        self.jobs.get(&self.first_job()).is_some_and(JobPart::runs_exit_timer)
+        self.jobs.get(&self.host_job()).is_some_and(JobPart::runs_exit_timer)
     }
 
-    /// Whether the node holds nothing of any request, and no child.
+    /// Whether the node has no request under way and no spawned job.
     pub fn is_idle(&self) -> bool {
         self.jobs.len() == 1
             && self.jobs.values().all(JobPart::is_idle)
@@ -140,7 +143,7 @@ impl Protocol {
     }
 
     /// The job that the host has started, which also serves the clients that belong to none.
-    fn first_job(&self) -> Index {
+    fn host_job(&self) -> Index {
         self.allocation.cx.job.name.index
     }
 
@@ -212,7 +215,8 @@ impl Protocol {
                 self.share_states(&jobs, what.members.jobs());
                 self.give_each(jobs, || Input::Completed(what.clone()));
             }
-            // A collective with ranks elsewhere has had an upcall, and has been counted then.
+            // A collective with ranks on other nodes has come as a request, and its connection was
+            // counted then.
             Input::Completed(_) => {}
             Input::Child(name, event) => {
                 if let Some(&parent) = self.jobs_where(|job| job.has_child(name)).first() {
@@ -224,7 +228,7 @@ impl Protocol {
                 self.allocation.on_input(Input::JobEnded(id, failure));
             }
             Input::NodeLost(broker) => {
-                self.give(self.first_job(), Delivery::Input(Input::NodeLost(broker)));
+                self.give(self.host_job(), Delivery::Input(Input::NodeLost(broker)));
                 self.allocation.on_input(input);
             }
             Input::Probed(node, version) => self.on_probed(node, version),
@@ -254,7 +258,8 @@ impl Protocol {
         })
     }
 
-    /// The leader may be the node that cannot read us, so this one ends the job itself.
+    /// Fails the job if one of its nodes runs another version of flux-pmix. This node does so itself, as
+    /// the leader may be the node that cannot read its messages.
     fn on_probed(&mut self, node: Address, version: Option<u8>) {
         let cx = &mut self.allocation.cx;
         match version {
@@ -281,8 +286,9 @@ impl Protocol {
             if envelope.feature.is_of_allocation() {
                 return self.allocation.on_message(&envelope);
             }
-            // Whoever lists the user's jobs takes each for a home, and one that was spawned is none.
-            let index = if envelope.header.to == 0 { self.first_job() } else { envelope.header.to };
+            // Index 0 addresses a home. If the host's job was itself spawned, this node has no job 0, so
+            // the host's job takes the message and can say that it is no home.
+            let index = if envelope.header.to == 0 { self.host_job() } else { envelope.header.to };
             match self.launched.contains(index.into()) {
                 true => self.give(index, Delivery::Message(envelope)),
                 false => self.keep_early_message(index, envelope),
@@ -329,14 +335,14 @@ impl Protocol {
             _ => Vec::new(),
         };
         if jobs.is_empty() {
-            jobs.push(self.first_job());
+            jobs.push(self.host_job());
         }
         self.share_states(&jobs, request.jobs().into_iter());
         self.give_each(jobs.clone(), || Input::Request(ticket, client, request.clone()));
         self.unanswered.insert(ticket, Unanswered { jobs, is_settled: false });
     }
 
-    /// Has some jobs know those of `names` that are on this node too.
+    /// Tells each of `jobs` the state of those jobs in `names` that also run on this node.
     fn share_states(&mut self, jobs: &[Index], names: impl Iterator<Item = Namespace>) {
         for name in names {
             for &index in jobs.iter().filter(|&&index| index != name.index) {
@@ -389,7 +395,8 @@ impl Protocol {
         self.effects.push_back(effect);
     }
 
-    /// One job's error may only mean that its own members here have died, so the last has its say.
+    /// Passes on the first success among the jobs' answers, or else the last error. One job's error may
+    /// only mean that its own local members have died, while another job's still get a result.
     fn on_answer(&mut self, index: Index, ticket: Ticket, answer: Answer) {
         let Some(request) = self.unanswered.get_mut(&ticket) else { return };
         request.jobs.retain(|&other| other != index);

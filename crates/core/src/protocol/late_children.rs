@@ -1,17 +1,18 @@
 //! The children that start on a node just after its ranks have been signalled to end.
 //!
-//! Their `StartChild` was on its way, and the host sends no other signal before SIGKILL. So they get
-//! that one late, when the node's own ranks have ended. Until then, those may have caught the signal,
-//! and spawned a child to save their work.
+//! The `StartChild` of such a child was on its way when the signal came, and the host sends no other
+//! signal before SIGKILL. So the child is given the missed signal, but only once the local ranks of the
+//! host's job have ended: those may have caught the signal and spawned the child to save their work.
 
 use super::job::health::TERMINATION_GRACE;
 use crate::input::Time;
 use crate::job::Namespace;
 
-/// Those that have missed one signal.
+/// The children that have missed one signal.
 pub struct LateChildren {
     signal: i32,
-    /// A job that lasts beyond this has outlived the signal, and its end will come with another.
+    /// When the signal is forgotten. A job that still runs then has survived it, and needs another to
+    /// end.
     stale_at: Time,
     children: Vec<Namespace>,
 }

@@ -1,5 +1,5 @@
-//! The messages that pass between a node's jobs and its allocation, on one node or across two. Those
-//! of a feature that talks only to itself stand with that feature.
+//! The messages that pass between different features, on one node or across two: mostly those of
+//! spawning. Messages that a feature sends only to itself are declared in that feature's module.
 
 use std::sync::Arc;
 
@@ -15,25 +15,27 @@ messages! {
     AllocationMessage of Allocation {
         /// From a spawning node to its home, which answers `NameReserved`.
         1 => ReserveName { ticket: Ticket, port: Option<String> },
-        /// From a child's leader to the home, once all its ranks have been started.
+        /// From a child's leader to the home, once all of the child's ranks have been started.
         2 => ChildLaunched { state: JobState },
-        /// From the spawning node to the home.
+        /// From the spawning node to the home: a child has ended, or will never start.
         3 => ChildEnded { name: Namespace, has_run: bool, failure: Option<Failure> },
-        /// From the home to every node of the jobs that it has named, and of its own.
+        /// From the home to every node of its own job and of the running spawned jobs, so that libpmix
+        /// can tell the ranks that a spawned job has ended.
         4 => JobEnd { name: Namespace, failure: Option<Failure> },
-        /// To the home of a spawned job: send its `State` once.
+        /// To the home of a spawned job, which answers once with that job's `State`.
         5 => Locate { job: Namespace },
         /// To a home, which answers `Family`.
         6 => AskFamily { ticket: Ticket },
 
-        /// From the spawning node to the allocation's leader, with each program's ranks.
+        /// From the spawning node to the allocation's leader, with each program's number of ranks and
+        /// mapping.
         7 => FindCores { name: Namespace, programs: Vec<(u32, Mapping)> },
-        /// To that leader: these ranks of a job, or else all, need no cores any more.
+        /// To the allocation's leader: these ranks of a job (all, if `None`) no longer need their cores.
         8 => ReturnCores { name: Namespace, ranks: Option<IdSet> },
         /// From the spawning node down the tree of the child's nodes. Each has its host check the
         /// `signature` of the child before it starts anything.
         9 => StartChild { child: Box<Child>, map: Arc<JobMap>, signature: String },
-        /// From the allocation's leader to all: no node is needed any more.
+        /// From the allocation's leader to all nodes: no node is needed any more, so the hosts may exit.
         10 => Release {},
     }
 }
@@ -41,14 +43,15 @@ messages! {
 messages! {
     /// To the job whose rank spawns, on that rank's node.
     ChildrenMessage of Children {
-        /// `None` when the names have run out.
+        /// The answer to `ReserveName`. `name` is `None` when the home has run out of names.
         1 => NameReserved { ticket: Ticket, name: Option<Namespace> },
         /// The answers to `FindCores`. `CoresReserved` may still follow a `NoCores`.
         2 => CoresReserved { map: Arc<JobMap> },
         3 => NoCores { name: Namespace, cause: String, blocker: Blocker },
-        /// From the home, which has had `ChildLaunched`.
+        /// From the home, once it has received `ChildLaunched`.
         4 => Started { map: Arc<JobMap> },
-        /// From the leader of a child on the allocation's cores. The host reports any other's end.
+        /// From the leader of a child on the allocation's cores. The end of a child that runs as a
+        /// separate job is reported by the host instead.
         5 => Ended { name: Namespace, failure: Option<Failure> },
     }
 }
@@ -58,11 +61,12 @@ messages! {
     LifecycleMessage of Lifecycle {
         1 => AskStarted { ask: Ask },
         2 => Started { partial: Partial<StartReport> },
-        /// To all of its nodes. It is `abandoned` if its leader has been lost.
+        /// To all of the child's nodes: kill the ranks. `abandoned` means that no `Ended` can be relied
+        /// on, as the leader is lost or a node is silent, so each node drops the job by itself.
         3 => Kill { failure: Failure, abandoned: bool },
-        /// To its leader.
+        /// To the child's leader: one of the child's nodes has been lost.
         4 => NodeLost { broker: BrokerRank },
-        /// From its leader to all of its nodes.
+        /// From the child's leader to all of its nodes: the job is over, and they can drop it.
         5 => Ended { failure: Option<Failure> },
     }
 }
@@ -71,13 +75,14 @@ messages! {
     RemoteJobsMessage of RemoteJobs {
         /// To a leader: send this job's `State`, now and whenever that changes.
         1 => Subscribe { job: Namespace },
-        /// `None` if there is no such job.
+        /// The answer to `Subscribe` or `Locate`. `state` is `None` if there is no such job.
         2 => State { job: Namespace, state: Option<JobState> },
-        /// The answer to `Subscribe` for a child that has left the node.
+        /// The answer to `Subscribe` for a child that has ended and been removed from the node.
         3 => Gone { job: Namespace },
-        /// From the leader of such a child, at its end.
+        /// From the leader of a child on the allocation's cores, when the child ends: send no more
+        /// states.
         4 => Unsubscribe {},
-        /// A home's own job, and those that descend from it and still run.
+        /// The answer to `AskFamily`: the home's own job, and its descendants that still run.
         5 => Family { ticket: Ticket, maps: Vec<Arc<JobMap>> },
     }
 }
@@ -88,7 +93,7 @@ pub enum Blocker {
     OtherChildren,
     /// Some ranks of the host's own job.
     Ranks,
-    /// No end would make room.
+    /// Nothing: the spawn would not fit even if those ended.
     TooFewCores,
 }
 

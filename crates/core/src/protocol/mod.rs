@@ -1,8 +1,9 @@
 //! What the nodes of a job say to each other, and all that a node decides.
 //!
-//! A node is a table of jobs (`job_table`). `job` is what it does for each of them, and `allocation`
-//! what it does once for all. Both consist of features, each of which owns its requests, messages,
-//! timers and state. `engine` is what every feature stands on.
+//! A node keeps a table of jobs (`job_table`). `job` has what a node does for each of its jobs, and
+//! `allocation` what it does once for all of them. Both are made of features, such as collectives or
+//! spawning. A feature owns its requests, messages, timers and state. `engine` has what the features
+//! share: their context, the wire format, timers, and gathering along the tree.
 //!
 //! Nothing here does I/O or reads a clock. The caller passes each `Input` to [`Protocol::handle`]
 //! with the time, carries out what [`Protocol::poll_effect`] gives, and passes `Input::Tick` once

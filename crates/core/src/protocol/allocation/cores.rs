@@ -13,12 +13,12 @@ use crate::placement::{self, Candidate, Directory, Placement, Program};
 use crate::protocol::engine::Context;
 use crate::protocol::messages::{AllocationMessage, Blocker, ChildrenMessage, LifecycleMessage};
 
-const CURE: &str = "give the job more cores, or spawn with map_by=:OVERSUBSCRIBE";
+const ADVICE: &str = "give the job more cores, or spawn with map_by=:OVERSUBSCRIBE";
 
 #[derive(Default)]
 pub struct CoreAccount {
     allocation: Allocation,
-    /// The job's own ranks that have ended.
+    /// The ranks of the host's job that have ended.
     ended: IdSet,
     /// The indexes of the nodes that have been lost.
     lost: IdSet,
@@ -36,7 +36,7 @@ struct PendingSpawn {
 struct PlacedChild {
     spawner: Endpoint,
     map: Arc<JobMap>,
-    /// Each program's ranks that still run, and the cores of each.
+    /// For each program: its ranks that still run, and the number of cores for each rank.
     running: Vec<(IdSet, u32)>,
     oversubscribed: bool,
 }
@@ -87,7 +87,8 @@ impl CoreAccount {
         Ok(())
     }
 
-    /// As if only `running` of the job's own ranks ran, and only the children that `count`.
+    /// Places a spawn as if only the `running` ranks of the host's job held cores, and only the children
+    /// for which `counts` is true.
     fn place(
         &self,
         cx: &Context,
@@ -131,12 +132,13 @@ impl CoreAccount {
         let near = cx.job.node_at(spawn.spawner.broker()).map_or(0, |node| node.0);
         let first = indexes.partition_point(|&node| node < near);
         let mut placement = placement::place(&programs.collect::<Vec<_>>(), &candidates, first)
-            .map_err(|error| anyhow!("on the job's idle cores, {error:#} ({CURE})"))?;
+            .map_err(|error| anyhow!("on the job's idle cores, {error:#} ({ADVICE})"))?;
         placement.nodes.iter_mut().for_each(|node| node.place = indexes[node.place] as usize);
         Ok(placement)
     }
 
-    /// The jobs that a spawn descends from will not end while it waits.
+    /// What would have to end for a spawn to fit. Its ancestors keep their cores in this reckoning, as
+    /// they will not end while it waits.
     fn blocker_of(&self, cx: &Context, spawn: &PendingSpawn) -> Blocker {
         let (mut ancestors, mut spawner) = (Vec::new(), spawn.spawner);
         while let Some(parent) =
@@ -181,7 +183,8 @@ impl CoreAccount {
         }
     }
 
-    /// A child goes on without the node, unless that has led it or spawned it.
+    /// Tells the children on a lost node. A child whose leader or spawner was there is killed; for any
+    /// other, the child's own leader decides.
     pub fn on_node_lost(&mut self, cx: &mut Context, broker: BrokerRank) {
         self.lost.insert_all(&cx.job.node_at(broker).map(|node| node.0).into_iter().collect());
         self.waiting.retain(|spawn| spawn.spawner.broker() != broker);

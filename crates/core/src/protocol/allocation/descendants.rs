@@ -1,4 +1,4 @@
-//! A home's record of the jobs that descend from its own, which it also names.
+//! A home's record of the jobs that descend from its own job. The home also gives them their namespaces.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -20,11 +20,11 @@ pub struct Descendants {
 
 struct Record {
     spawner: Endpoint,
-    /// Once the job has been launched.
+    /// The job's first state, once it has been launched.
     state: Option<JobState>,
-    /// The nodes that have sent `Locate` before that.
+    /// The nodes that have sent `Locate` before the launch, and wait for the answer.
     askers: Vec<Endpoint>,
-    /// Where it meets its parent, if it is an Open MPI job.
+    /// The port at which the job connects to its parent, if it is an Open MPI job.
     port: Option<String>,
 }
 
@@ -68,7 +68,7 @@ impl Descendants {
         }
     }
 
-    /// Returns whether that is news.
+    /// Drops the record of a job that has ended. Returns false if there was none.
     pub fn on_ended(&mut self, cx: &mut Context, names: &mut NameService, job: Namespace) -> bool {
         let Some(record) = self.unended.remove(&job) else { return false };
         cx.send_to_all(record.askers, RemoteJobsMessage::State { job, state: None });
@@ -76,7 +76,7 @@ impl Descendants {
         true
     }
 
-    /// The oldest first.
+    /// The descendants that have been launched and have not ended, oldest first.
     fn running(&self) -> impl Iterator<Item = &Arc<JobMap>> {
         self.unended.values().filter_map(|record| Some(&record.state.as_ref()?.map))
     }
@@ -86,7 +86,9 @@ impl Descendants {
         cx.send(from, RemoteJobsMessage::Family { ticket, maps });
     }
 
-    /// Tells each node of each of the host's jobs once. The oldest job in one is the host's own.
+    /// Sends a message once to each node of this job and of its descendants. Descendants that share a
+    /// host job share its nodes, so only the oldest of them is told: that is the one that the host
+    /// started.
     pub fn announce(&self, cx: &mut Context, message: AllocationMessage) {
         let mut seen = BTreeSet::from([cx.job.id]);
         let of_host = self.running().filter(|map| seen.insert(map.id));

@@ -1,4 +1,4 @@
-//! The lines about ranks' events, of which a flood must not fill the job's output.
+//! Logs the events that ranks raise, with a limit, so that a flood cannot fill the job's output.
 
 use crate::job::Level;
 use crate::protocol::engine::Context;

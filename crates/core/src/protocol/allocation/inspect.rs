@@ -1,4 +1,4 @@
-//! Looking into the ranks: the commands `ps`, `stacks`, `why` and `release`, a tool's query of a server's URI,
+//! Inspects the ranks: the commands `ps`, `stacks`, `why` and `release`, a tool's query of a server's URI,
 //! and what a job prints by itself at a stall, a hang or its time limit.
 //!
 //! The node that is asked sends `AskCommand` along the allocation's tree. Each node carries the command
@@ -21,12 +21,15 @@ use crate::protocol::engine::{
 };
 use crate::requests::{Client, Refusal, Reply};
 
-/// A silent node costs one round, and one that is behind it a second.
-const PROMPT: Patience =
+/// The limits for a command that nodes answer quickly. A silent node costs one round of the gather, and a
+/// silent node below that one costs a second round.
+const QUICK_PATIENCE: Patience =
     Patience { transit: Duration::from_millis(1500), work: Duration::from_millis(500) };
 
-/// A roll call comes first, so that nobody waits this long for a silent node.
-const SAMPLING: Patience = Patience { transit: Duration::from_secs(5), work: SAMPLING_LIMIT };
+/// The limits for a command that samples the ranks. A roll call finds the silent nodes first, so that
+/// nobody waits this long for them.
+const SAMPLING_PATIENCE: Patience =
+    Patience { transit: Duration::from_secs(5), work: SAMPLING_LIMIT };
 
 messages! {
     InspectMessage of Inspect {
@@ -58,7 +61,7 @@ pub struct Inspection {
     examining: BTreeMap<Number, Round>,
     last_number: Number,
     user_commands: UserCommands,
-    /// These two are in use only at the leader.
+    /// `time_limits` and `watch` are in use only at the leader.
     pub time_limits: TimeLimits,
     pub watch: Watch,
 }
@@ -67,6 +70,7 @@ struct PendingCommand {
     command: Command,
     recipient: Recipient,
     silent: IdSet,
+    /// Whether the gather under way is the roll call that precedes the command.
     is_roll_call: bool,
 }
 
@@ -91,7 +95,7 @@ pub enum Recipient {
     Watch,
     /// The line that tells how to debug this rank, which is held.
     HoldNotice(Proc),
-    /// Only a silent node is mentioned.
+    /// The outcome is dropped, except for a warning about any silent node.
     Nobody,
 }
 
@@ -108,7 +112,8 @@ impl Inspection {
         }
     }
 
-    /// The rank's MPI process may be a child of the one that we have started, so its id is looked up.
+    /// Begins the notice that tells how to debug a held rank. The pid for it is looked up with `Ps`, as
+    /// the MPI process may be a child of the process that we started.
     pub fn on_held(&mut self, cx: &mut Context, proc: Proc) {
         let others = cx.job.nodes.without(&IdSet::one(cx.me.node));
         let command = Command::Ps { ranks: Some(IdSet::one(proc.rank)) };
@@ -138,7 +143,7 @@ impl Inspection {
         self.pending.values().any(|pending| matches!(pending.recipient, Recipient::Output))
     }
 
-    /// The nodes with the `silent` broker ranks are left out.
+    /// Runs a command on all nodes except those with the `silent` broker ranks.
     pub fn begin(&mut self, cx: &mut Context, command: Command, to: Recipient, silent: IdSet) {
         self.ask(cx, PendingCommand::new(command, to, silent));
         self.take_gathered(cx);
@@ -146,9 +151,9 @@ impl Inspection {
 
     fn ask(&mut self, cx: &mut Context, pending: PendingCommand) {
         let (command, patience) = match &pending.command {
-            _ if pending.is_roll_call => (Command::RollCall, PROMPT),
-            command if command.reads_ranks() => (command.clone(), SAMPLING),
-            command => (command.clone(), PROMPT),
+            _ if pending.is_roll_call => (Command::RollCall, QUICK_PATIENCE),
+            command if command.reads_ranks() => (command.clone(), SAMPLING_PATIENCE),
+            command => (command.clone(), QUICK_PATIENCE),
         };
         let brokers = match &command {
             Command::ServerUri { host: None } => IdSet::one(cx.me.node),
@@ -204,15 +209,20 @@ impl Inspection {
             if std::mem::take(&mut pending.is_roll_call) {
                 self.ask(cx, pending);
             } else {
-                self.hand_over(cx, pending, answer);
+                self.deliver_findings(cx, pending, answer);
             }
         }
-        if let Some(failure) = self.time_limits.settle(cx) {
+        if let Some(failure) = self.time_limits.print_if_due(cx) {
             cx.notify(Notice::End(failure));
         }
     }
 
-    fn hand_over(&mut self, cx: &mut Context, pending: PendingCommand, mut findings: Findings) {
+    fn deliver_findings(
+        &mut self,
+        cx: &mut Context,
+        pending: PendingCommand,
+        mut findings: Findings,
+    ) {
         let PendingCommand { command, recipient, silent, .. } = pending;
         if let Command::Signs { .. } = command {
             return self.watch.on_signs(cx, &findings, !silent.is_empty());
@@ -222,7 +232,7 @@ impl Inspection {
             Report::new(&cx.job, findings, &silent.intersection(&cx.job.nodes), &command);
         match recipient {
             Recipient::Client(ticket, Client::User) => cx.answer(ticket, Ok(Reply::Report(report))),
-            // A user gets what there is. A PMIx call has only its status to say what is missing.
+            // A user gets a partial report. A PMIx call can only fail, with a status that says why.
             Recipient::Client(ticket, _) => {
                 let refusal = if silent.is_empty() { Refusal::NotFound } else { Refusal::Timeout };
                 cx.answer(ticket, uri.map(Reply::ServerUri).ok_or(refusal));

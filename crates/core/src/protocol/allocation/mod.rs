@@ -1,7 +1,7 @@
-//! What a node does once for all of its jobs: the account of the cores, the names of spawned jobs,
-//! published names, looking into the ranks, and letting the host go.
+//! What a node does once for all of its jobs: accounting for cores, naming spawned jobs, keeping
+//! published names, inspecting the ranks, and telling the host when it may exit.
 //!
-//! Its nodes, and so its tree, are those of the job that the host has started.
+//! The allocation's nodes, and so its tree, are those of the job that the host has started.
 
 mod cores;
 mod descendants;
@@ -34,7 +34,7 @@ pub struct AllocationPart {
     /// In use only at the allocation's leader.
     cores: CoreAccount,
     release_at: Option<Time>,
-    /// These two are in use only on a node that is a home.
+    /// `descendants` and `names` are in use only on a node that is a home.
     descendants: Descendants,
     names: NameService,
     inspection: Inspection,
@@ -177,7 +177,8 @@ impl AllocationPart {
         }
     }
 
-    /// Whoever asks about a child that has left this node must not wait for it.
+    /// Answers a `Subscribe` to a child that has been removed from this node, so that the asker does not
+    /// wait.
     pub fn on_message_for_ended_job(&mut self, envelope: &Envelope) {
         if let (Feature::RemoteJobs, Ok(RemoteJobsMessage::Subscribe { job })) =
             (envelope.feature, envelope.read())

@@ -11,7 +11,8 @@ use crate::job::{Failure, Level, TimeLimit};
 use crate::protocol::engine::Context;
 use crate::protocol::engine::deadlines::earliest;
 
-/// How long before the host's limit the stacks are sampled, and printed, unless the limit is short.
+/// How long before the host's limit the stacks are sampled, and how long before it they are printed. Both
+/// shrink if little time is left.
 const SAMPLING_LEAD: Duration = Duration::from_secs(10);
 const PRINTING_LEAD: Duration = Duration::from_secs(1);
 
@@ -20,10 +21,11 @@ const TIMED_OUT: u8 = 241;
 
 #[derive(Default)]
 pub struct TimeLimits {
-    /// When to ask what.
+    /// The commands that make the report, and when to run them.
     due: Option<(Time, Vec<Command>)>,
+    /// How many of those commands are under way.
     unanswered: usize,
-    /// The lines that wait, and until when.
+    /// The lines of the report, which wait for `print_at`.
     lines: Vec<String>,
     print_at: Time,
     /// At mpirun's limit, the job ends once all has been printed.
@@ -50,7 +52,8 @@ impl TimeLimits {
         }
     }
 
-    /// The host's limit counts unless mpirun's comes first. It may be changed while the job runs.
+    /// Plans the report for the host's time limit, unless mpirun's comes first. The host's limit may
+    /// change while the job runs, so this replaces any earlier plan.
     pub fn on_time_left(&mut self, cx: &Context, left: Option<Duration>) {
         let is_later =
             |left| cx.spec.rules.time_limit.is_some_and(|limit| limit.after <= cx.after(left));
@@ -95,7 +98,7 @@ impl TimeLimits {
     }
 
     /// Prints what is due. Returns the failure that is then to end the job.
-    pub fn settle(&mut self, cx: &mut Context) -> Option<Failure> {
+    pub fn print_if_due(&mut self, cx: &mut Context) -> Option<Failure> {
         if self.print_at <= cx.now {
             self.lines.drain(..).for_each(|line| cx.log(Level::Warning, line));
         }

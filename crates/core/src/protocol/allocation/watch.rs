@@ -1,7 +1,9 @@
 //! The leader's watch for hangs in MPI's own communication, which PMIx never hears of.
 //!
-//! Three times in each `pmix.stall-warning`, it asks all nodes for `Signs`. When some ranks have been
-//! quiet for all that time, it asks `Why`, and prints a deadlock, or a wait for a busy rank, once.
+//! Three times in each `pmix.stall-warning`, the leader asks all nodes whether their ranks' message
+//! counters move (`Command::Signs`). When some ranks' counters have stood still for that whole time,
+//! those ranks are "quiet", and the leader asks what they wait for (`Command::Why`). It prints a
+//! deadlock, or a wait for a busy rank, only once.
 
 use std::time::Duration;
 
@@ -15,22 +17,23 @@ use crate::protocol::engine::{Context, Effect, Notice};
 const ROUNDS_PER_STALL: u32 = 3;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(200);
 
-/// Between the two samples of a rank that is quiet.
-const GAP: Duration = Duration::from_secs(1);
+/// The time between the two samples of a quiet rank.
+const SAMPLE_GAP: Duration = Duration::from_secs(1);
 
-/// Ranks that stay quiet are sampled ever more rarely, down to once in so many stalls. They are sampled
-/// again at all because a last rank may reach a call that no counter shows, such as `MPI_Finalize`.
+/// Ranks that stay quiet are sampled ever more rarely, down to once in this many times
+/// `pmix.stall-warning`. Sampling never stops, because a last rank may reach a call that no counter
+/// shows, such as `MPI_Finalize`.
 const LONGEST_PAUSE: u32 = 16;
 
 #[derive(Default)]
 pub struct Watch {
-    /// When to ask next. There is none while an answer is due.
+    /// The next command, and when to run it. `None` while one is under way.
     next: Option<(Time, Command)>,
     is_running: bool,
     is_over: bool,
-    /// When the same quiet ranks are worth another look, and the number of stalls until then.
-    look_again: (Time, u32),
-    /// The verdict whose report waits for the ranks that are not in it yet, and until when.
+    /// When to sample the same quiet ranks again, and that pause as a multiple of `pmix.stall-warning`.
+    resample: (Time, u32),
+    /// A verdict that is not reported yet, as more ranks may become part of it, and until when it waits.
     held_back: Option<(VerdictName, Time)>,
     has_told_of_wait: bool,
     has_told_of_refusal: bool,
@@ -43,7 +46,7 @@ fn period(stall: Duration) -> Duration {
 impl Watch {
     pub fn start(&mut self, cx: &Context) {
         if cx.is_leader() && !self.is_running && !self.is_over {
-            self.rest(cx);
+            self.schedule_next_check(cx);
         }
     }
 
@@ -51,7 +54,7 @@ impl Watch {
         (self.next, self.is_over) = (None, true);
     }
 
-    fn rest(&mut self, cx: &Context) {
+    fn schedule_next_check(&mut self, cx: &Context) {
         let quiet_for = cx.spec.options.stall_warning;
         self.is_running = quiet_for < Duration::MAX && cx.spec.options.tracing && !self.is_over;
         self.next =
@@ -77,13 +80,13 @@ impl Watch {
         }
         let (is_new, is_old) =
             (has(Sign::Quiet { is_new: true }), has(Sign::Quiet { is_new: false }));
-        if !self.is_over && (is_new || is_old && self.look_again.0 <= cx.now) {
+        if !self.is_over && (is_new || is_old && self.resample.0 <= cx.now) {
             let stall = cx.spec.options.stall_warning;
-            let pause = if is_new { 1 } else { (2 * self.look_again.1).min(LONGEST_PAUSE) };
-            self.look_again = (cx.after(stall.saturating_mul(pause)), pause);
-            self.next = Some((cx.now, Command::Why { gap: GAP, quiet_for: Some(stall) }));
+            let pause = if is_new { 1 } else { (2 * self.resample.1).min(LONGEST_PAUSE) };
+            self.resample = (cx.after(stall.saturating_mul(pause)), pause);
+            self.next = Some((cx.now, Command::Why { gap: SAMPLE_GAP, quiet_for: Some(stall) }));
         } else if is_old || is_any_silent || has(Sign::Moving) {
-            self.rest(cx);
+            self.schedule_next_check(cx);
         } else {
             self.is_running = false;
         }
@@ -122,16 +125,17 @@ impl Watch {
             }
             (None, _) | (_, None | Some(VerdictName::None | VerdictName::Unknown)) => {}
         }
-        self.rest(cx);
+        self.schedule_next_check(cx);
     }
 
-    /// A verdict is reported only once, and its ranks do not fall quiet in the same round. A rank that
-    /// is blocked when the first of them are found counts as quiet one stall after the next round.
+    /// Whether to hold a verdict back because more ranks may become part of it. It is reported only once,
+    /// and its ranks do not all fall quiet in the same round. A rank that is already blocked when the
+    /// first are found counts as quiet one `pmix.stall-warning` after the next round.
     fn awaits_more_ranks(&mut self, cx: &Context, job: &JobReport, verdict: VerdictName) -> bool {
         let stall = cx.spec.options.stall_warning;
         let (_, until) =
             *self.held_back.get_or_insert((verdict, cx.after(stall.saturating_add(period(stall)))));
-        self.look_again.0 = until;
+        self.resample.0 = until;
         let may_join = |row: &ActivityRow| matches!(row.doing, Doing::Communicating | Doing::InMpi);
         cx.now < until && job.activities.iter().any(may_join)
     }

@@ -30,7 +30,7 @@ pub struct JobState {
     pub series: u8,
     /// The ranks that a fault-tolerant job goes on without.
     pub dead: IdSet,
-    /// How they have ended, where that is known.
+    /// How the `dead` ranks have ended, where that is known.
     pub endings: BTreeMap<Ending, IdSet>,
     /// Whether all of its ranks have ended.
     pub over: bool,
@@ -38,7 +38,8 @@ pub struct JobState {
 }
 
 impl JobState {
-    /// A job's state only moves on, and its reports may come by two ways and so out of order.
+    /// Whether this state is newer than `earlier`. Reports of a job's state may come by two routes and so
+    /// out of order, but the fields compared here only ever grow.
     pub fn follows(&self, earlier: &Self) -> bool {
         let stage = |state: &Self| (state.over, state.failure.is_some(), state.dead.len());
         stage(self) > stage(earlier)
@@ -50,7 +51,7 @@ impl JobState {
 pub enum Change {
     /// Ranks have died, or a remote job has been learnt of or is gone.
     Membership,
-    /// This job's [`JobState`] is another now.
+    /// This job's [`JobState`] has changed.
     OwnState,
     /// A collective cannot complete without this rank, which is gone.
     Stranded(Rank),
@@ -64,9 +65,9 @@ pub enum Change {
     Failed(Failure),
 }
 
-/// What concerns the rest of the node. The job table passes it on.
+/// What a job or the allocation reports to the rest of its node. The job table passes it on.
 pub enum Notice {
-    /// This job's [`JobState`] is another now.
+    /// This job's [`JobState`] has changed.
     OwnState,
     /// An event has come, which may also come for another of the node's jobs.
     Event(EventId, Event),
@@ -80,8 +81,8 @@ pub enum Notice {
     AllEnded,
     /// A child that has run on the allocation's cores has ended on all of its nodes.
     Left,
-    /// From the allocation, as are the rest: a child has been given cores on this node. It comes
-    /// with its signature.
+    /// This and the following notices come from the allocation. A child has been given cores on this
+    /// node; the string is the child's signature.
     Start(Box<Child>, Arc<JobMap>, String),
     /// Carry out a command on the local ranks of all jobs.
     Execute(u64, Command),
@@ -101,7 +102,7 @@ pub struct Neighbours {
 
 pub struct Context {
     pub spec: Arc<JobSpec>,
-    /// The map of that job.
+    /// The map of the job that `spec` describes.
     pub job: Arc<JobMap>,
     pub me: Endpoint,
     pub overlay: Overlay,
@@ -111,7 +112,7 @@ pub struct Context {
     /// The major version of this node's libpmix, and its path. They are 0 and `None` until it is loaded.
     pub series: u8,
     pub library: Option<PathBuf>,
-    /// Only `job::health::standby` changes it.
+    /// Whether the job uses PMIx. Only `job::health::standby` changes this.
     pub activation: Activation,
     /// Whether nodes may be missing from the tree, so that announcements go to each directly.
     pub tree_broken: bool,
@@ -121,7 +122,8 @@ pub struct Context {
     /// At the leader: whether all ranks have ended, and why the job has failed, if it has.
     pub over: bool,
     pub failure: Option<Failure>,
-    /// The signal by which the job is being ended, and until when its ranks' deaths are put down to it.
+    /// The terminating signal that the job has been sent, as a failure, and the time until which ranks'
+    /// deaths are blamed on that signal.
     pub termination: Option<(Failure, Time)>,
     /// The other jobs that have been asked about. `None` for a name that no running job has.
     pub remote_jobs: BTreeMap<Namespace, Option<JobState>>,
@@ -208,7 +210,8 @@ impl Context {
         brokers
     }
 
-    /// Two series of libpmix cannot read each other's data.
+    /// Whether `other` is another major version ("series") of libpmix than this node's, so that the two
+    /// cannot read each other's data. 0 means that libpmix is not loaded yet.
     pub fn conflicts_with_series(&self, other: u8) -> bool {
         other != self.series && other != 0 && self.series != 0
     }
@@ -230,7 +233,7 @@ impl Context {
         JobState { map, series, dead, endings, over, failure }
     }
 
-    /// In the tree that joins those of this job's nodes that have these broker ranks.
+    /// This node's parent and children in the tree that joins the job's nodes with these broker ranks.
     pub fn neighbours(&self, brokers: &IdSet) -> Neighbours {
         let links = self.overlay.links(brokers, self.me.node);
         let address = |broker| self.job.endpoint_at(BrokerRank(broker));
@@ -249,17 +252,20 @@ impl Context {
         self.note(Change::Failed(failure));
     }
 
-    /// Leads to `Input::JobEnded`. The jobs that share our shells tell of their ends themselves.
+    /// Has the host report a job's end as `Input::JobEnded`. Jobs that run inside our own host's job need
+    /// no watch, as they report their ends by message.
     pub fn watch(&mut self, job: JobId) {
         if job != self.me.job.id {
             self.emit(Effect::Watch(job));
         }
     }
 
+    /// Queues a change for the other features of this job.
     pub fn note(&mut self, change: Change) {
         self.changes.push_back(change);
     }
 
+    /// Queues a notice for the job table.
     pub fn notify(&mut self, notice: Notice) {
         self.notices.push_back(notice);
     }
@@ -320,11 +326,12 @@ impl Context {
         }
     }
 
-    /// Sends a message on in its sender's name, which takes no copy of it.
+    /// Forwards a message as it came, with its original sender, so that its bytes need not be copied.
     pub fn pass_on(&mut self, to: Vec<Endpoint>, envelope: &Envelope) {
         self.post_or_fail(to, envelope.header, Ok(envelope.whole.clone()));
     }
 
+    /// Sends a message to all other nodes of the job: along the tree, or directly if the tree is broken.
     fn spread(&mut self, encode: impl FnOnce(Header) -> Result<Bytes>) {
         if self.tree_broken {
             let all = self.job.nodes.iter().map(|broker| self.job.endpoint_at(BrokerRank(broker)));
@@ -334,6 +341,7 @@ impl Context {
         }
     }
 
+    /// This node's neighbours in the job's tree, except `sender`.
     fn tree_beyond(&self, sender: Endpoint) -> Vec<Endpoint> {
         let Neighbours { parent, children } = self.neighbours(&self.job.nodes);
         parent.into_iter().chain(children).filter(|&node| node != sender).collect()
@@ -356,7 +364,8 @@ impl Context {
         }
     }
 
-    /// The header names the receiver's namespace, so each of those gets bytes of its own.
+    /// Emits one `Effect::Send` for each namespace index among the receivers, as the header names that
+    /// index. `first` is the message as encoded for `header.to`.
     fn post_bytes(&mut self, to: &mut [Endpoint], header: Header, first: Bytes) -> Result<()> {
         to.sort_by_key(|endpoint| endpoint.job.index);
         for alike in to.chunk_by(|a, b| a.job.index == b.job.index) {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::input::Time;
 
-/// Each timer is set for one time at most.
+/// Timers, named by values of `T`. Setting a timer again replaces its earlier deadline.
 pub struct Deadlines<T> {
     by_time: BTreeSet<(Time, T)>,
     by_timer: BTreeMap<T, Time>,
@@ -17,7 +17,7 @@ impl<T> Default for Deadlines<T> {
 }
 
 impl<T: Copy + Ord> Deadlines<T> {
-    /// `Time::MAX` is never.
+    /// A `time` of `Time::MAX` means never, and only cancels the timer.
     pub fn set(&mut self, timer: T, time: Time) {
         self.cancel(timer);
         if time < Time::MAX {

@@ -25,14 +25,14 @@ pub enum Effect {
     /// Sign a child that a local rank has spawned, and that is to start on the nodes of this map. It
     /// leads to `Input::Signed`.
     Sign(Box<Child>, Arc<JobMap>),
-    /// Register a spawned job and start its local ranks, if this signature holds. It leads to
+    /// Register a spawned job and start its local ranks, if this signature is valid. It leads to
     /// `Input::Launched`.
     AddJob(Arc<JobSpec>, String),
-    /// Such a job has ended on all of its nodes.
+    /// Drop a job that `AddJob` has added, and that has now ended on all of its nodes.
     RemoveJob(Namespace),
     /// Make a job with no rank here known to libpmix. There is no map if the job does not exist.
     Register(Namespace, Option<Arc<JobMap>>),
-    /// Such a job is over, so libpmix need not keep its keys for long.
+    /// A job from `Register` is over, so libpmix need not keep its keys for long.
     Retire(Namespace),
     /// Read what a local rank has committed. Unless it has `ended`, wait for its first commit.
     ReadCommitted {
@@ -57,14 +57,16 @@ pub enum Effect {
 
     /// Have the host run a child as a job of its own. It leads to `Input::Child`.
     Submit(Box<Child>),
+    /// Have the host kill a child that it runs as a job of its own.
     Cancel(Namespace),
-    /// Take back a child that has not been placed. It must not start, and its end is not reported.
+    /// Take back a submitted child that has no cores yet. It must not start, and its end is not reported.
     Withdraw(Namespace),
-    /// Say when this job fails or ends, at once if it has.
+    /// Report with `Input::JobEnded` when this job fails or ends, at once if it already has.
     Watch(JobId),
     /// Find the leaders of the user's other jobs.
     ListJobs,
-    /// Find out whether a node is there. One that is merely silent gives no result.
+    /// Find out whether a node exists, and its wire format. It leads to `Input::Probed`, unless the node
+    /// is merely silent.
     Probe(Address),
     /// The host's job uses PMIx, so other nodes may need this one until `Release`.
     Engage,

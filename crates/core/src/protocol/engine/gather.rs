@@ -22,7 +22,8 @@ use crate::notation::IdSet;
 
 const MAX_ROUNDS: u8 = 3;
 
-/// What is gathered, and the two messages of its feature that carry the gathering.
+/// An answer that can be merged on its way up the tree. The feature that gathers it supplies the two
+/// messages that carry the question and the merged answers.
 pub trait Gatherable: Default {
     type Question: Clone;
 
@@ -143,7 +144,8 @@ impl Patience {
 }
 
 impl<T: Gatherable> Gather<T> {
-    /// Leads to a [`Self::next_result`].
+    /// Asks the nodes of `job` that have these broker ranks. The outcome comes from
+    /// [`Self::next_result`].
     pub fn begin(
         &mut self,
         cx: &mut Context,
@@ -185,7 +187,7 @@ impl<T: Gatherable> Gather<T> {
         }
     }
 
-    /// For a question that this node can answer at once.
+    /// Passes on a question that this node can answer at once, and adds the node's answer.
     pub fn on_ask(
         &mut self,
         cx: &mut Context,
@@ -199,7 +201,8 @@ impl<T: Gatherable> Gather<T> {
         self.on_own_answer(cx, round, own_answer);
     }
 
-    /// Asks this node's children. The caller owes [`Self::on_own_answer`].
+    /// Asks this node's children. The caller must later give the node's answer to
+    /// [`Self::on_own_answer`].
     pub fn pass_on(&mut self, cx: &mut Context, from: Endpoint, ask: Ask, question: T::Question) {
         let (round, children) =
             (ask.round, cx.neighbours(&ask.brokers.intersection(&cx.job.nodes)).children);
@@ -217,7 +220,7 @@ impl<T: Gatherable> Gather<T> {
         }
     }
 
-    /// One that comes too late is dropped.
+    /// Merges in the answers of a branch. Answers that come after their time is up are dropped.
     pub fn on_partial(&mut self, cx: &mut Context, from: Endpoint, partial: Partial<T>) {
         let round = partial.round;
         if let Some(branch) = self.branches.get_mut(&round)

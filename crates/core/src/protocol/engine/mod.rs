@@ -1,4 +1,4 @@
-//! What the features stand on. Nothing here imports one of them.
+//! What all features share. Nothing here imports a feature.
 
 pub mod context;
 pub mod deadlines;

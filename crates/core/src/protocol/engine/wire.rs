@@ -15,7 +15,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::job::{Address, Endpoint};
 
-/// It goes up with any change to a released message.
+/// The version of the wire format. Raise it with any change to a released message.
 pub const VERSION: u8 = 4;
 
 /// The most that one message may hold. A collective's data has no limit, as it goes in pieces.
@@ -56,7 +56,7 @@ impl Feature {
 pub(crate) trait Message: Sized {
     const FEATURE: Feature;
 
-    /// Appends the message's number and fields, and gives its payload apart.
+    /// Appends the message's number and fields to `bytes`. Returns those, and the payload separately.
     fn write(self, bytes: Vec<u8>) -> Result<(Vec<u8>, Bytes)>;
 
     fn read(body: &Bytes) -> Result<Self>;
@@ -122,7 +122,7 @@ pub(crate) struct Envelope {
     pub header: Header,
     pub feature: Feature,
     body: Bytes,
-    /// As it came.
+    /// The whole message as it was received, with its header.
     pub whole: Bytes,
 }
 
@@ -181,7 +181,7 @@ pub fn check_size(size: usize) -> Result<()> {
     Ok(())
 }
 
-/// The same on every node for equal values.
+/// A hash that is the same on every node for equal values.
 pub(crate) fn digest(value: &impl Serialize) -> u128 {
     // Writing plain data to a vector cannot fail.
     xxh3_128(&postcard::to_stdvec(value).unwrap_or_default())

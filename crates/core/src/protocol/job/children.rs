@@ -23,25 +23,28 @@ use crate::protocol::engine::{Change, Context, Deadlines, Effect};
 use crate::protocol::messages::{AllocationMessage, Blocker, ChildrenMessage, LifecycleMessage};
 use crate::requests::{Refusal, Reply};
 
-/// Ranks that have just ended, or are about to, have given their cores back by then.
+/// How long a spawn that does not fit waits for cores before it is submitted or refused. Ranks that have
+/// just ended, or are about to, have given their cores back by then.
 const CORES_PATIENCE: Duration = Duration::from_millis(300);
 
-/// A flood of made-up hints must not fill the job's output.
+/// The most spawn hints that get a warning, so that a flood of made-up ones cannot fill the job's output.
 const MAX_IGNORED_HINTS: usize = 100;
 
 #[derive(Default)]
 pub struct Children {
+    /// The spawns that wait for the home to name their child.
     unnamed: BTreeMap<Ticket, Spawn>,
-    named: BTreeMap<Namespace, Named>,
-    /// The hints that a warning has named.
+    named: BTreeMap<Namespace, NamedChild>,
+    /// The unimplemented hints that the user has been warned of.
     ignored_hints: BTreeSet<String>,
     timers: Deadlines<Namespace>,
 }
 
-struct Named {
-    /// Until `PMIx_Spawn` has been answered.
+/// A child that has its namespace, and has not ended.
+struct NamedChild {
+    /// The ticket of the `PMIx_Spawn`, until that has been answered.
     ticket: Option<Ticket>,
-    /// Its program and its parent, for messages.
+    /// The child's program and parent rank, for messages to the user.
     label: String,
     stage: Stage,
     map: Option<Arc<JobMap>>,
@@ -50,20 +53,21 @@ struct Named {
 
 enum Stage {
     Unplaced(Box<Unplaced>),
-    /// On the allocation's cores, with its leader.
+    /// It runs on the allocation's cores, with this leader.
     Inside(Endpoint),
-    /// A job of the host's.
+    /// The host runs it as a job of its own.
     Separate,
 }
 
-/// A child that has no cores yet. Only until then does `pmix.spawn-timeout` apply.
+/// A child that has no cores yet. `pmix.spawn-timeout` applies only to this stage.
 struct Unplaced {
     child: Child,
-    /// Why it does not fit inside.
+    /// Why the child does not fit on the allocation's cores.
     no_cores: Option<(String, Blocker)>,
     queue: Queue,
 }
 
+/// Whether an unplaced child waits in the host's queue, as a job of its own.
 #[derive(PartialEq)]
 enum Queue {
     NotSubmitted,
@@ -127,7 +131,8 @@ impl Children {
     }
 
     pub fn on_event(&mut self, cx: &mut Context, name: Namespace, event: ChildEvent) {
-        // The job that was withdrawn for a child that runs inside is no longer that child.
+        // A child on the allocation's cores may have been submitted too, and withdrawn. Events of that
+        // withdrawn job say nothing about the child.
         if self.named.get(&name).is_some_and(|child| matches!(child.stage, Stage::Inside(_))) {
             return;
         }
@@ -165,7 +170,7 @@ impl Children {
             _ => cx.send(cx.allocation_leader, AllocationMessage::FindCores { name, programs }),
         }
         let (ticket, stage) = (Some(ticket), Stage::Unplaced(unplaced));
-        self.named.insert(name, Named { ticket, label, stage, map: None, cancelled: false });
+        self.named.insert(name, NamedChild { ticket, label, stage, map: None, cancelled: false });
     }
 
     fn unplaced(&mut self, name: Namespace) -> Option<&mut Unplaced> {
@@ -180,13 +185,15 @@ impl Children {
         let Some(unplaced) = self.unplaced(name) else { return };
         unplaced.no_cores = Some((cause, blocker));
         match blocker {
-            _ if !may_submit => self.do_without_queue(cx, name, blocker),
+            _ if !may_submit => self.limit_wait_for_cores(cx, name, blocker),
             Blocker::OtherChildren => self.timers.set(name, cx.after(CORES_PATIENCE)),
             Blocker::Ranks | Blocker::TooFewCores => unplaced.submit(cx),
         }
     }
 
-    fn do_without_queue(&mut self, cx: &Context, name: Namespace, blocker: Blocker) {
+    /// For a child that cannot run as a job of its own: sets when to stop waiting for the allocation's
+    /// cores. If other children hold them, only `pmix.spawn-timeout` ends the wait.
+    fn limit_wait_for_cores(&mut self, cx: &Context, name: Namespace, blocker: Blocker) {
         match blocker {
             Blocker::OtherChildren => {}
             Blocker::Ranks => self.timers.set(name, cx.after(CORES_PATIENCE)),
@@ -210,7 +217,8 @@ impl Children {
         }
     }
 
-    /// Cores that nobody wants any more have been given back already.
+    /// Starts a child on the cores reserved for it. If the child has been given up or placed by the host
+    /// meanwhile, `ReturnCores` has been sent already.
     fn on_cores_reserved(&mut self, cx: &mut Context, map: Arc<JobMap>) {
         let Some(child) = self.named.get_mut(&map.name) else { return };
         let Stage::Unplaced(unplaced) = &child.stage else { return };
@@ -267,12 +275,13 @@ impl Children {
         }
     }
 
-    /// For a child that has not been placed.
+    /// Refuses the spawn of a child that has no cores yet.
     fn give_up(&mut self, cx: &mut Context, name: Namespace, cause: &str, refusal: Refusal) {
         if self.unplaced(name).is_some_and(|unplaced| unplaced.queue == Queue::Submitted) {
             cx.emit(Effect::Withdraw(name));
         }
-        if let Some(Named { ticket: Some(ticket), label, .. }) = self.remove(cx, name, false, None)
+        if let Some(NamedChild { ticket: Some(ticket), label, .. }) =
+            self.remove(cx, name, false, None)
         {
             refuse(cx, ticket, &label, cause, refusal);
         }
@@ -284,7 +293,7 @@ impl Children {
         name: Namespace,
         has_run: bool,
         failure: Option<Failure>,
-    ) -> Option<Named> {
+    ) -> Option<NamedChild> {
         let child = self.named.remove(&name)?;
         self.timers.cancel(name);
         cx.send(cx.home(), AllocationMessage::ChildEnded { name, has_run, failure });
@@ -294,7 +303,7 @@ impl Children {
         Some(child)
     }
 
-    /// The job that has spawned them is being killed.
+    /// Ends all children, as the job that has spawned them is being killed.
     pub fn cancel_all(&mut self, cx: &mut Context) {
         let note = "no longer wanted by its parent";
         for name in self.named.keys().copied().collect::<Vec<_>>() {
@@ -317,7 +326,7 @@ impl Children {
             unplaced.queue = Queue::Refused(failure.note.clone());
             let blocker =
                 unplaced.no_cores.as_ref().map_or(Blocker::TooFewCores, |&(_, blocker)| blocker);
-            return self.do_without_queue(cx, name, blocker);
+            return self.limit_wait_for_cores(cx, name, blocker);
         }
         let has_run =
             failure.is_none() || self.named.get(&name).is_some_and(|child| child.map.is_some());

@@ -13,8 +13,10 @@ pub struct Hold {
 }
 
 impl Hold {
-    /// Each program of a rank's script waits anew, so one that comes after the release gets its own.
-    /// libpmix keeps that until the program asks. `PMIX_READY_FOR_DEBUG` would not name the rank.
+    /// Holds a rank that has connected, or releases it at once if the hold is over. Each program of a
+    /// rank's script waits anew, so one that connects after the release needs a release event of its own.
+    /// libpmix keeps that event until the program asks for it. The connection is the trigger because the
+    /// event `PMIX_READY_FOR_DEBUG` would not name the rank.
     pub fn on_connected(&mut self, cx: &mut Context, proc: Proc) {
         if self.is_released {
             cx.emit(Effect::Notify(Notification::DebuggerRelease(vec![proc])));

@@ -1,7 +1,7 @@
-//! A job's start and end, of which those who have spawned it must hear.
+//! A job's start and end, which the home and the spawning node must hear of if the job was spawned.
 //!
-//! The host sees to much of that for a job that it runs. For a child on the allocation's cores, the
-//! nodes do it themselves:
+//! The host does much of this for a job that it runs. For a child on the allocation's cores, the nodes do
+//! it themselves:
 //!
 //! 1. Its leader finds out with `AskStarted` that all nodes have started their ranks.
 //! 2. If the job fails, the node that finds that out sends `Kill` to all.
@@ -34,7 +34,8 @@ pub struct Lifecycle {
     /// Why the ranks are being killed.
     cause: Option<Failure>,
     kill_at: Option<Time>,
-    /// Whether there is no leader to say when the job is over.
+    /// Whether no `Ended` can be relied on, so that this node drops the job once its own ranks have
+    /// ended.
     abandoned: bool,
 }
 
@@ -42,7 +43,8 @@ impl Lifecycle {
     pub fn on_launched(&mut self, cx: &mut Context) {
         let Some(origin) = cx.spec.origin.clone().filter(|_| cx.is_leader()) else { return };
         match cx.spec.runner {
-            // A node reads no message for the job before it has started its ranks, so an answer says so.
+            // A node reads no message for a job before it has started the job's ranks, so any answer
+            // shows that it has.
             Runner::Node => {
                 self.starts.begin(cx, 0, cx.job.key(), cx.job.nodes.clone(), (), START_LIMIT)
             }
@@ -124,7 +126,7 @@ impl Lifecycle {
             let hosts = gathered.silent.iter().map(|broker| cx.job.host_at(BrokerRank(broker)));
             let failure =
                 Failure::new(format!("no answer comes from {}", hostlist::compress(hosts)));
-            // A spawn that waited for the job's end would wait for those nodes too.
+            // Tell the spawner now: the job's regular end would wait for the silent nodes too.
             tell_spawner(cx, Some(failure.clone()));
             cx.tree_broken = true;
             cx.announce(LifecycleMessage::Kill { failure, abandoned: true });

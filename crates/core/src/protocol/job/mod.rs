@@ -100,7 +100,7 @@ impl JobPart {
         self.children.contains(name)
     }
 
-    /// Gives the local ranks, and adds the jobs that they have spawned or connected to.
+    /// Returns the local ranks, and adds to `findings` the jobs that they have spawned or connected to.
     pub fn describe(&self, now: Time, findings: &mut Findings) -> Vec<LocalRank> {
         let children = self.children.maps().map(|(name, map)| (name, Relation::Spawned, map));
         let connected = self.remote.connected(&self.cx);
@@ -325,7 +325,7 @@ impl JobPart {
             Feature::Collective | Feature::Modex
                 if cx.conflicts_with_series(series) && from.job == cx.me.job =>
             {
-                Health::fail_over_series(cx, from, series)
+                Health::fail_on_series_conflict(cx, from, series)
             }
             Feature::Collective => self.collectives.on_message(cx, envelope)?,
             Feature::Modex => self.modex.on_message(cx, ranks, from, envelope.read()?),
@@ -357,7 +357,7 @@ impl JobPart {
         match change {
             Change::Membership => {
                 self.collectives.reshape(cx);
-                self.modex.refuse_gets_from_the_dead(cx);
+                self.modex.refuse_unreachable_gets(cx);
             }
             Change::OwnState => {
                 self.remote.pass_on(cx, cx.job.name, Some(cx.own_state()));
@@ -387,7 +387,7 @@ impl JobPart {
 
     fn on_timers(&mut self) {
         let cx = &mut self.cx;
-        // Only the feature that holds a request knows its ticket.
+        // Every feature is told, as only the one that holds the request knows its ticket.
         while let Some(ticket) = cx.requests.pop_due(cx.now) {
             self.children.time_out(cx, ticket);
             self.collectives.time_out(cx, ticket);

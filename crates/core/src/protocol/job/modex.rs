@@ -44,8 +44,9 @@ struct RemoteGet {
     from: Endpoint,
     ticket: Ticket,
     key: Option<String>,
+    /// Until when the get waits for a missing key.
     patient_until: Time,
-    /// Whether the asker stops waiting then by itself.
+    /// Whether the asker has its own time-out, and so needs no answer after `patient_until`.
     has_timeout: bool,
 }
 
@@ -102,8 +103,9 @@ impl Modex {
         self.answer(cx, ticket, Err(Refusal::Timeout));
     }
 
-    /// Fails the gets from jobs that have ended, and from nodes that may have been lost.
-    pub fn refuse_gets_from_the_dead(&mut self, cx: &mut Context) {
+    /// Fails the gets whose target has died or belongs to a job that has ended, as its node may never
+    /// answer.
+    pub fn refuse_unreachable_gets(&mut self, cx: &mut Context) {
         let hopeless: Vec<_> =
             self.own_gets.extract_if(.., |_, target| node_of(cx, *target).is_err()).collect();
         for (ticket, _) in hopeless {
@@ -111,7 +113,7 @@ impl Modex {
         }
     }
 
-    /// A read that waits for the rank's first commit would now wait for ever.
+    /// Reads an ended rank's data again, as a read that waits for its first commit would wait for ever.
     pub fn rank_exited(&mut self, cx: &mut Context, proc: Proc) {
         if self.remote_gets.contains_key(&proc.rank) {
             cx.emit(Effect::ReadCommitted { proc, ended: true });
@@ -130,10 +132,11 @@ impl Modex {
         let Some(mut gets) = self.remote_gets.remove(&rank) else { return };
         let rank_failed = read.last && ranks.exit_of(rank).is_some_and(|exit| !exit.is_clean());
         gets.retain(|&RemoteGet { from, ticket, ref key, patient_until, .. }| {
-            let met = read.data.as_ref().is_some_and(|data| holds(data, key.as_deref()));
+            let met = read.data.as_ref().is_some_and(|data| has_key(data, key.as_deref()));
             let over = met || read.last || cx.now >= patient_until;
             if !met && rank_failed && from.job == cx.me.job && !cx.job.fault_tolerant {
-                // Ending the job names the failed rank, where an error would have the asker abort.
+                // Have the leader end the job and name the failed rank. An error would only make the
+                // asker abort.
                 ranks.report_needed(cx, rank);
             } else if over {
                 match read.data.clone() {
@@ -178,9 +181,10 @@ fn node_of(cx: &Context, target: Proc) -> Result<Endpoint, Refusal> {
     Ok(Endpoint::at(map.address_of(target.rank).ok_or(Refusal::NotFound)?, map.name.index))
 }
 
-/// libpmix packs each key as a C string. A value that happens to look like the key only ends the
-/// wait early. Keys of the `pmix` prefix are the host's, so no rank will add one.
-fn holds(data: &[u8], key: Option<&str>) -> bool {
+/// Whether a rank's packed data has the key. libpmix packs each key as a C string, so the bytes are
+/// searched; a value that happens to look like the key only ends the wait early. Keys that start with
+/// `pmix` count as present: only the host sets them, so it is no use waiting for a rank to.
+fn has_key(data: &[u8], key: Option<&str>) -> bool {
     let Some(key) = key.filter(|key| !key.starts_with("pmix")) else { return true };
     let packed = [key.as_bytes(), b"\0"].concat();
     // A length precedes the string, which tells `card` from `postcard`.

@@ -1,5 +1,5 @@
-//! The requests that local ranks make of the name service, which their home keeps
-//! (`allocation/names`).
+//! `PMIx_Publish`, `PMIx_Lookup` and `PMIx_Unpublish` at the calling rank's node, which forwards them to
+//! its home. The home keeps the names; see `allocation/names`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,15 +11,15 @@ use crate::protocol::allocation::names::{NameAnswer, NamesMessage};
 use crate::protocol::engine::Context;
 use crate::requests::{NameRequest, Refusal, Reply};
 
-/// The home ends a lookup at its `PMIX_TIMEOUT`, so that no name for one reading is lost on the way.
-/// The asker's node waits this much longer, in case the home is silent.
+/// How long past a lookup's `PMIX_TIMEOUT` the asker's node waits, in case the home is silent. Normally
+/// the home times the lookup out, so that no read-once name is lost in an answer that comes too late.
 const HOME_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct NameRequests {
-    /// The requests that have gone to the home, and whose they are.
+    /// The requests that have gone to the home, each with the rank that made it.
     pending: BTreeMap<Ticket, Rank>,
-    /// The local ranks that may have left something there.
+    /// The local ranks that have made a request, and whose exit the home must therefore hear of.
     users: IdSet,
 }
 

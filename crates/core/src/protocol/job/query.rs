@@ -1,7 +1,7 @@
 //! `PMIx_Query_info`, from tools and from `MPI_Session_get_num_psets`, and `PMIx_Resolve_peers` and
 //! `PMIx_Resolve_nodes`, from MPICH's `MPI_Init`.
 //!
-//! A node knows most by itself. It gathers the process table from the job's nodes with
+//! A node answers most queries by itself. It gathers the process table from the job's nodes with
 //! `AskProcTable`, which each branch answers with `ProcTable`. For the nodes or ranks of all jobs, it
 //! sends `AskFamily` to its home.
 
@@ -20,7 +20,7 @@ use crate::protocol::engine::{Ask, Context, Gather, Gatherable, Gathered, Partia
 use crate::protocol::messages::AllocationMessage;
 use crate::requests::{ProcInfo, Query, QueryResults, Refusal, Reply};
 
-/// A node may have been lost or stopped, which is when tools ask.
+/// How long a query may take. Tools tend to ask just when a node has been lost or stopped.
 pub const TIME_LIMIT: Duration = Duration::from_secs(10);
 const PATIENCE: Patience = Patience::within(TIME_LIMIT);
 
@@ -92,7 +92,8 @@ impl Queries {
         Ok(())
     }
 
-    /// The home may not have heard yet that the asker's own job has started.
+    /// Answers a query from the home's list of jobs. The asker's own job is added, as the home may not
+    /// have heard yet that it has started.
     pub fn on_family(&mut self, cx: &mut Context, ticket: Ticket, mut maps: Vec<Arc<JobMap>>) {
         maps.push(cx.job.clone());
         maps.sort_by_key(|map| map.name);
@@ -131,7 +132,8 @@ impl Queries {
         self.answer_gathered(cx);
     }
 
-    /// A table that lacks a node's rows would be a wrong one.
+    /// Answers the queries whose process tables are in. If a node was silent, the query times out, as an
+    /// incomplete table would mislead.
     fn answer_gathered(&mut self, cx: &mut Context) {
         while let Some(Gathered { number: ticket, answer: mut proc_table, silent }) =
             self.proc_tables.next_result()
@@ -168,15 +170,17 @@ fn namespaces(cx: &Context, children: &Children, remote: &RemoteJobs) -> Vec<Nam
     [cx.job.name].into_iter().chain(others).collect()
 }
 
-/// A node is named as the first job on it names it. Jobs differ in that if brokers share a machine.
+/// The host names of the jobs' nodes, each node once. If brokers share a machine, jobs may have different
+/// names for one node, and the first job's name is used.
 fn nodes_of(jobs: &[Arc<JobMap>]) -> Vec<String> {
     let (nodes, mut seen) =
         (jobs.iter().flat_map(|job| job.nodes.iter().zip(&job.hosts)), HashSet::new());
     nodes.filter(|&(broker, _)| seen.insert(broker)).map(|(_, host)| host.clone()).collect()
 }
 
-/// For no node, libpmix gives its own name, which is the one that the `asker` has for it. It drops a
-/// host's domain, so ranks may ask with that or without.
+/// The ranks of `jobs` on a host. If the caller names no host, libpmix fills in its own host name, which
+/// is the `asker`'s name for this node, so that job's names are tried first. libpmix drops a host's
+/// domain, so a name matches with or without one.
 fn peers_on(host: &str, jobs: &[Arc<JobMap>], asker: &Arc<JobMap>) -> Vec<Proc> {
     let is_short_for =
         |long: &str, short: &str| long.split_once('.').is_some_and(|(label, _)| label == short);

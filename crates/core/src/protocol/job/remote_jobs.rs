@@ -3,7 +3,7 @@
 //!
 //! A request that names an unknown job is held. Its node sends `Subscribe` to its leader, which sends
 //! `Subscribe` or `Locate` to the job's home. `State` comes back the same way, then and at each change.
-//! The leader also has its host watch each of them, for an end that comes unannounced.
+//! The leader also has its host watch each such job, in case the job ends without saying so.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -20,17 +20,18 @@ use crate::protocol::messages::{AllocationMessage, RemoteJobsMessage};
 use crate::requests::{Client, Notification, Refusal, Request};
 
 /// How long the last messages of a job that has ended get to arrive.
-const LAST_MESSAGES: Duration = Duration::from_millis(500);
+const LAST_MESSAGES_GRACE: Duration = Duration::from_millis(500);
 
 /// How long ranks get to notice that a job that they are connected to has failed. Open MPI cannot
 /// notice while it waits for a message, so then this job is ended.
 const CONNECTED_GRACE: Duration = Duration::from_secs(3);
 
 /// How long a job that is gone is remembered. Asking about it again gives the same refusal.
-const MEMORY: Duration = Duration::from_secs(5);
+const FORGET_DELAY: Duration = Duration::from_secs(5);
 
-/// A failed job with more ranks than this is announced in one event, and not in one for each.
-const MOST_SINGLE_DEATHS: u32 = 64;
+/// The death of up to this many ranks of a failed job is announced with one event for each rank. For
+/// more, there is one event for the whole job.
+const MAX_DEATH_EVENTS: u32 = 64;
 
 #[derive(Default)]
 pub struct RemoteJobs {
@@ -41,6 +42,7 @@ pub struct RemoteJobs {
     subscribers: BTreeMap<Namespace, BTreeSet<Endpoint>>,
     /// The jobs that local ranks have connected to, and how many of those connections are open.
     connections: BTreeMap<Namespace, u32>,
+    /// The connects under way, each with the other jobs that take part.
     connecting: BTreeMap<Ticket, Vec<Namespace>>,
     timers: Deadlines<(Namespace, Timer)>,
 }
@@ -54,6 +56,7 @@ enum Timer {
 }
 
 impl RemoteJobs {
+    /// Returns the request if all jobs that it names are known. Otherwise holds it, and asks about one.
     pub fn hold_until_known(
         &mut self,
         cx: &mut Context,
@@ -95,7 +98,7 @@ impl RemoteJobs {
             RemoteJobsMessage::Gone { job } => {
                 let state =
                     cx.remote_job(job).map(|state| JobState { over: true, ..state.clone() });
-                state.into_iter().for_each(|state| self.take_in(cx, job, Some(state)));
+                state.into_iter().for_each(|state| self.record_state(cx, job, Some(state)));
             }
             RemoteJobsMessage::Unsubscribe {} => {
                 let all = self.subscribers.values_mut();
@@ -107,9 +110,10 @@ impl RemoteJobs {
         }
     }
 
-    /// At the leader.
+    /// At the leader: `from` wants the state of `job`, now and whenever that changes.
     fn on_subscribe(&mut self, cx: &mut Context, from: Endpoint, job: Namespace) {
-        // Such a name spells a node of this job that is not a home.
+        // The namespace claims as its home a node of our host's job that is no home, so no such job
+        // exists.
         if job.home.job == cx.me.job.id && job.home != cx.job.name.home {
             return cx.send(from, RemoteJobsMessage::State { job, state: None });
         }
@@ -138,20 +142,22 @@ impl RemoteJobs {
         cx.send_to_all(others, RemoteJobsMessage::State { job, state });
     }
 
-    /// For a job with ranks on this node, whose later states come this way too.
+    /// Takes in the state of a job with ranks on this node. The job table also passes on its later
+    /// states, so no subscription is needed.
     pub fn learn_of_local_job(&mut self, cx: &mut Context, state: JobState) {
         let job = state.map.name;
         if job != cx.job.name && !cx.remote_jobs.contains_key(&job) {
             self.held.entry(job).or_default();
         }
-        self.take_in(cx, job, Some(state));
+        self.record_state(cx, job, Some(state));
     }
 
-    /// For a `State` message.
+    /// Takes in a job's state as a `State` message or the host reports it.
     fn learn(&mut self, cx: &mut Context, job: Namespace, state: Option<JobState>) {
         let was_known = cx.remote_job(job).is_some();
-        self.take_in(cx, job, state);
-        // A spawned job's home has only its first state, and its leader the later ones.
+        self.record_state(cx, job, state);
+        // The home has only the first state of a spawned job, so subscribe to the job's leader for later
+        // ones.
         if let Some(map) = cx.remote_job(job).map(|state| state.map.clone())
             && !was_known
             && job.index != 0
@@ -162,15 +168,16 @@ impl RemoteJobs {
         }
     }
 
-    /// At the leader of a child on the allocation's cores, whose end no host reports to the jobs that it has met.
+    /// At the leader of a child on the allocation's cores, as the child ends: cancels its subscriptions.
+    /// No host reports the end of such a child to the jobs that it has subscribed to.
     pub fn unsubscribe(&self, cx: &mut Context) {
         let met = self.subscribers.keys().filter_map(|&job| cx.remote_job(job));
         let leaders = met.map(|state| state.map.leading_endpoint()).collect();
         cx.send_to_all(leaders, RemoteJobsMessage::Unsubscribe {});
     }
 
-    /// Takes in the state of a job, `None` if there is no such, and resumes the requests held for it.
-    fn take_in(&mut self, cx: &mut Context, job: Namespace, state: Option<JobState>) {
+    /// Records the state of a job (`None` if there is no such job), and resumes the requests held for it.
+    fn record_state(&mut self, cx: &mut Context, job: Namespace, state: Option<JobState>) {
         let before = cx.remote_jobs.get(&job).cloned();
         let is_news = match (&before, &state) {
             (None, _) => self.held.contains_key(&job) || self.subscribers.contains_key(&job),
@@ -200,13 +207,14 @@ impl RemoteJobs {
         let job = state.map.name;
         if state.over {
             cx.emit(Effect::Retire(job));
-            self.timers.set_unless_sooner((job, Timer::LastMessages), cx.after(LAST_MESSAGES));
+            self.timers
+                .set_unless_sooner((job, Timer::LastMessages), cx.after(LAST_MESSAGES_GRACE));
         }
         if self.has_connected_to(job) {
             let dead =
                 if state.failure.is_some() { state.map.all_ranks() } else { state.dead.clone() };
             let dead = dead.without(known_dead);
-            if state.failure.is_some() && dead.len() > MOST_SINGLE_DEATHS {
+            if state.failure.is_some() && dead.len() > MAX_DEATH_EVENTS {
                 let (to, size) = (cx.job.name, cx.job.fault_tolerant.then(|| state.map.size()));
                 cx.emit(Effect::Notify(Notification::JobDeath { to, dead: job, size }));
             } else {
@@ -229,7 +237,7 @@ impl RemoteJobs {
         }
     }
 
-    /// At the leader, for a job that its host has watched.
+    /// At the leader: the host reports the end of a job that it was asked to watch.
     pub fn on_job_ended(&mut self, cx: &mut Context, id: JobId, failure: Option<Failure>) {
         for subscribers in self.subscribers.values_mut() {
             subscribers.retain(|subscriber| subscriber.job.id != id);
@@ -246,7 +254,8 @@ impl RemoteJobs {
         }
     }
 
-    /// At the leader: the jobs about which `home` has been asked will get no answer.
+    /// At the leader: a probe has found `home` absent or incompatible, so the jobs that it was asked
+    /// about are taken not to exist.
     pub fn on_unreachable_home(&mut self, cx: &mut Context, home: Address, version: Option<u8>) {
         let cause = match version {
             Some(_) => "it runs another version of flux-pmix",
@@ -261,7 +270,8 @@ impl RemoteJobs {
         }
     }
 
-    /// Local ranks enter a collective. Open MPI disconnects with a fence.
+    /// Keeps count of connections as local ranks enter a collective. A fence with another job closes one,
+    /// as that is how Open MPI disconnects.
     pub fn entering(&mut self, cx: &Context, ticket: Ticket, what: &Collective) {
         for job in what.members.jobs().filter(|&job| job != cx.job.name) {
             match (&what.kind, self.connections.get_mut(&job)) {
@@ -272,6 +282,7 @@ impl RemoteJobs {
         }
     }
 
+    /// Counts a connect or disconnect whose members are all on this node, and which made no upcall.
     pub fn completed_locally(&mut self, cx: &Context, what: &Collective) {
         for job in what.members.jobs().filter(|&job| job != cx.job.name) {
             let open = self.connections.entry(job).or_default();
@@ -279,7 +290,8 @@ impl RemoteJobs {
         }
     }
 
-    /// A connect that has failed leaves no connection, and its ranks have had their error.
+    /// Counts a connect as open once it has succeeded. After a failed one, the ranks have had their
+    /// error.
     pub fn answered(&mut self, ticket: Ticket, succeeded: bool) {
         if let Some(jobs) = self.connecting.remove(&ticket)
             && succeeded
@@ -301,7 +313,7 @@ impl RemoteJobs {
 
     pub fn forget_soon(&mut self, cx: &mut Context, job: Namespace) {
         cx.emit(Effect::Retire(job));
-        self.timers.set((job, Timer::Forget), cx.after(MEMORY));
+        self.timers.set((job, Timer::Forget), cx.after(FORGET_DELAY));
     }
 
     pub fn on_timers(&mut self, cx: &mut Context, ranks: &LocalRanks, children: &Children) {

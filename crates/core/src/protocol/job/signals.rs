@@ -24,7 +24,7 @@ messages! {
     }
 }
 
-/// The gather itself tells which nodes have given the signal.
+/// The answer is empty, as the gather itself tells which nodes have sent the signal.
 impl Gatherable for () {
     type Question = (IdSet, i32);
 
@@ -53,7 +53,8 @@ struct PendingSignal {
 }
 
 impl Signals {
-    /// A rank that has died needs no signal, but the request needs one rank that lives.
+    /// Sends a signal to `members`, or to this whole job if there are none. Dead ranks are skipped, but
+    /// each job named must have a living target.
     pub fn begin(
         &mut self,
         cx: &mut Context,
@@ -77,7 +78,7 @@ impl Signals {
             }
             targets.push((map.key(), brokers, ranks));
         }
-        // From here on the gathers end by themselves.
+        // The gathers have their own time limits, so the request needs no deadline.
         cx.requests.cancel(ticket);
         self.ask_next_job(cx, ticket, PendingSignal { signal, targets, outcome: Ok(Reply::Done) });
         Ok(())

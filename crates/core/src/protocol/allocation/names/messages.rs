@@ -20,14 +20,15 @@ messages! {
     NamesMessage of Names {
         /// From a rank's node to its home.
         1 => Request { ticket: Ticket, request: NameRequest },
-        /// To the home, which drops what was to last as long as the process.
+        /// To the home, which drops the names that were to last only as long as this process.
         2 => RankExited { proc: Proc },
-        /// From one home to another, and back. The asker runs at `broker`.
+        /// From one home to another, which answers `RemoteNames`. The asking rank runs at `broker`.
         3 => RemoteLookup { search: LookupId, lookup: Lookup, broker: BrokerRank, publisher: Option<Proc> },
         4 => RemoteNames { search: LookupId, found: Vec<Stored> },
-        /// Gives back names for one reading that came too late for their lookup.
+        /// Gives back read-once names that came too late for their lookup, so that another can read them.
         5 => Unread { names: Vec<Stored> },
-        /// Once, to a home that has had `RemoteNames` for a lookup that waits: ask again.
+        /// Tells a home whose waiting lookup has been answered with `RemoteNames` to ask again. It is
+        /// sent once, at the next change.
         6 => NamesChanged {},
     }
 }

@@ -28,17 +28,19 @@ pub use messages::{NameAnswer, NamesMessage};
 pub use store::sample_stored;
 use store::{ACCEPT, NameStore, Stored, ports_in};
 
-/// A lookup that waits looks for jobs to ask again and again, at intervals that double up to this.
+/// A lookup that waits lists the user's jobs again and again. The pause between two lists doubles from
+/// `FIRST_PAUSE` up to `LONGEST_PAUSE`.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// A lookup that does not wait asks again after this, as a job that has not answered may have ended.
 const FIRST_REMINDER: Duration = Duration::from_millis(100);
 
-/// How many ports are remembered. For an older one, a wait does not end with the port's job.
+/// How many ports' owners are remembered. A wait on an older port does not end when the port's job does.
 const MAX_PORTS: usize = 1024;
 
-/// Homes that have ended never say so. Above this many all are told to ask again, and the live do.
+/// The limit on `waiting_homes`, which would only grow, as homes that have ended never say so. At the
+/// limit all are sent `NamesChanged` and dropped, and those that still run ask again.
 const MAX_WAITING_HOMES: usize = 16_384;
 
 pub struct NameService {
@@ -51,7 +53,8 @@ pub struct NameService {
     listing_jobs: bool,
     /// The other homes that are owed a `NamesChanged`.
     waiting_homes: BTreeSet<Endpoint>,
-    /// When a name for one reading was last published, once this job has read another job's names.
+    /// When this home last received another job's name, or published a read-once name after that. `None`
+    /// until it has received one. See [`Self::needed_until`].
     last_offer: Option<Time>,
     timers: Deadlines<(LookupId, Timer)>,
 }
@@ -78,9 +81,11 @@ struct PendingLookup {
     found: Vec<Published>,
     pause: Duration,
     wants_job_list: bool,
-    /// The homes that owe a lookup that does not wait their answer, once they have been listed.
+    /// For a lookup that does not wait: the homes that have yet to answer. `None` until the jobs are
+    /// listed.
     unanswered: Option<BTreeSet<Endpoint>>,
-    /// The homes that have nothing for a lookup that waits, and will say when they may have.
+    /// For a lookup that waits: the homes that have nothing more, and will send `NamesChanged` when they
+    /// may have.
     exhausted: BTreeSet<Endpoint>,
 }
 
@@ -278,14 +283,16 @@ impl NameService {
     /// `homes` are the leaders of the user's other jobs.
     pub fn on_jobs_listed(&mut self, cx: &mut Context, homes: &[Address]) {
         self.listing_jobs = false;
-        // Long waits share a list, and so fall into step: the job gets one a second.
+        // Lookups at the longest pause take any list that comes. They thus fall into step, and together
+        // need only one list a second.
         let takes_list =
             |search: &PendingLookup| search.wants_job_list || search.pause == LONGEST_PAUSE;
         for id in self.lookups_where(takes_list) {
             let Some(search) = self.lookups.get_mut(&id) else { continue };
             let publisher = self.store.publisher_for(&search.lookup);
             let mut to: Vec<_> = homes.iter().copied().map(Endpoint::home).collect();
-            // Whose names will do changes when a client reads `PORT:accept`, so that one is asked anew.
+            // The publisher that a lookup accepts changes when a client reads `PORT:accept`, so that
+            // client's home is asked again even if it had nothing before.
             let is_partner = |home: &Endpoint| {
                 publisher.is_some_and(|publisher| Endpoint::home(publisher.job.home) == *home)
             };
@@ -309,7 +316,8 @@ impl NameService {
         }
     }
 
-    /// A lookup that waits tries again. Any other cannot know, and says so.
+    /// The user's jobs could not be listed. A lookup that waits tries again later. Any other fails with
+    /// `Unreachable`, as it cannot tell whether the name exists.
     pub fn on_jobs_not_listed(&mut self, cx: &mut Context, cause: &str) {
         self.listing_jobs = false;
         for id in self.lookups_where(|search| search.wants_job_list) {
@@ -335,7 +343,7 @@ impl NameService {
         let wanted = self.lookups.get(&id).map_or(&[][..], |search| &search.lookup.keys);
         let (found, mut unread): (Vec<_>, Vec<_>) =
             found.into_iter().partition(|stored| wanted.contains(&stored.name.key));
-        unread.retain(Stored::is_for_one_reading);
+        unread.retain(Stored::is_read_once);
         if !unread.is_empty() {
             cx.send(from, NamesMessage::Unread { names: unread });
         }
@@ -373,8 +381,8 @@ impl NameService {
         self.end_lookups_of(|asker| asker == proc);
     }
 
-    /// Until when the job's nodes should stay after its ranks have ended. Another job may be between
-    /// two looks for a name that it needs to finish connecting.
+    /// Until when the job's nodes should stay after its ranks have ended. Another job may still need a
+    /// read-once name from here to finish connecting, and be pausing between two lookups.
     pub fn needed_until(&self, cx: &Context) -> Time {
         match self.last_offer {
             Some(offered) if self.store.has_unread() => offered + 2 * LONGEST_PAUSE,
@@ -386,7 +394,7 @@ impl NameService {
         ports_in(key).find_map(|port| self.ports.peek(port))
     }
 
-    /// Returns whose the port was taken to be before.
+    /// Records a port's owner, and returns the previous one.
     fn note_port(&mut self, port: String, owner: PortOwner) -> Option<PortOwner> {
         let before = self.ports.put(port, owner);
         if self.ports.len() > MAX_PORTS
@@ -401,7 +409,8 @@ impl NameService {
         self.note_port(port.to_owned(), PortOwner::Child);
     }
 
-    /// The child's names for one reading stay, as its parent may not have read the last one yet.
+    /// Drops the names and lookups of a child that has ended. Its read-once names stay, as its parent may
+    /// not have read the last one yet.
     pub fn on_child_ended(&mut self, cx: &mut Context, job: Namespace, port: Option<String>) {
         self.store
             .remove(|name| name.publisher.job == job && name.persistence != Persistence::FirstRead);

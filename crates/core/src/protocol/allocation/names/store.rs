@@ -1,8 +1,9 @@
 //! The names that one home keeps, and who may read each.
 //!
-//! Open MPI's accept and connect swap names for one reading: first `PORT:accept` and
-//! `PORT:connect`, then others that start with the port. Nothing in them tells one client from
-//! another, so whoever reads `PORT:accept` becomes the only one that its publisher swaps with.
+//! A "read-once" name (`Persistence::FirstRead`) is removed by the first lookup that finds it. Open MPI's
+//! accept and connect exchange such names: first `PORT:accept` and `PORT:connect`, then others that start
+//! with the port. Nothing in these tells one client from another, so the client that reads `PORT:accept`
+//! becomes the publisher's partner, and the publisher exchanges names only with it.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,7 @@ use crate::requests::{Lookup, Persistence, Published, Refusal, Scope};
 pub const ACCEPT: &str = ":accept";
 const CONNECT: &str = ":connect";
 
-/// Closing a port tells the host nothing, so only the latest meetings are remembered.
+/// How many partners are remembered. Closing a port tells the host nothing, so the oldest are dropped.
 const MAX_PARTNERS: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,7 +30,8 @@ pub struct Stored {
 
 pub struct NameStore {
     names: BTreeMap<String, Vec<Stored>>,
-    /// For a process and a port that it accepts on, its client. Until there is one, itself.
+    /// The client of each accepting process and port. Until a client comes, the process is its own
+    /// partner, so that nobody else reads the names that it publishes for the port.
     partners: LruCache<(Proc, String), Proc>,
 }
 
@@ -45,12 +47,12 @@ pub fn ports_in(key: &str) -> impl Iterator<Item = &str> {
 }
 
 impl Stored {
-    pub fn is_for_one_reading(&self) -> bool {
+    pub fn is_read_once(&self) -> bool {
         self.name.persistence == Persistence::FirstRead
     }
 
     fn port_before(&self, suffix: &str) -> Option<&str> {
-        if self.is_for_one_reading() { self.name.key.strip_suffix(suffix) } else { None }
+        if self.is_read_once() { self.name.key.strip_suffix(suffix) } else { None }
     }
 
     fn shares(&self, scope: Scope, proc: Proc, broker: BrokerRank) -> bool {
@@ -75,7 +77,7 @@ impl NameStore {
     pub fn publish(&mut self, names: Vec<Published>, broker: BrokerRank) -> Result<(), Refusal> {
         let address = |name| {
             let mut new = Stored { name, broker, reader: None };
-            if new.is_for_one_reading() && new.port_before(ACCEPT).is_none() {
+            if new.is_read_once() && new.port_before(ACCEPT).is_none() {
                 new.reader = self.partner(new.name.publisher, &new.name.key);
             }
             new
@@ -111,13 +113,14 @@ impl NameStore {
         ports_in(key).find_map(|port| self.partners.peek(&(proc, port.to_owned())).copied())
     }
 
-    /// The only publisher whose names will do, for a lookup by one of this home's own processes.
+    /// The only publisher whose names a lookup may get, if there is such a limit: a process that looks up
+    /// `PORT:connect` must get its partner's. The asker must be one of this home's own processes.
     pub fn publisher_for(&self, lookup: &Lookup) -> Option<Proc> {
         let [key] = &lookup.keys[..] else { return None };
         if key.ends_with(CONNECT) { self.partner(lookup.asker, key) } else { None }
     }
 
-    /// The narrowest match for each key. A name for one reading is gone afterwards.
+    /// The match with the narrowest scope for each key. A read-once name is removed.
     pub fn read(
         &mut self,
         lookup: &Lookup,
@@ -134,8 +137,7 @@ impl NameStore {
             let names = self.names.get_mut(key)?;
             let matches = names.iter().enumerate().filter(|(_, stored)| visible(stored));
             let (place, stored) = matches.min_by_key(|(_, stored)| stored.name.scope)?;
-            let stored =
-                if stored.is_for_one_reading() { names.remove(place) } else { stored.clone() };
+            let stored = if stored.is_read_once() { names.remove(place) } else { stored.clone() };
             if names.is_empty() {
                 self.names.remove(key);
             }
@@ -145,7 +147,7 @@ impl NameStore {
         lookup.keys.iter().filter_map(read_one).collect()
     }
 
-    /// Returns whether there was any.
+    /// Removes the names that are `doomed`, and returns whether there were any.
     pub fn remove(&mut self, doomed: impl Fn(&Published) -> bool) -> bool {
         let mut removed = false;
         self.names.retain(|_, names| {
@@ -155,7 +157,7 @@ impl NameStore {
         removed
     }
 
-    /// Drops what a meeting that never took place has left.
+    /// Drops the read-once names of a port, which a connect that never took place has left behind.
     pub fn forget_port(&mut self, port: &str) {
         self.remove(|name| {
             name.persistence == Persistence::FirstRead && ports_in(&name.key).any(|own| own == port)
@@ -163,7 +165,7 @@ impl NameStore {
     }
 
     pub fn has_unread(&self) -> bool {
-        self.names.values().flatten().any(Stored::is_for_one_reading)
+        self.names.values().flatten().any(Stored::is_read_once)
     }
 }
 

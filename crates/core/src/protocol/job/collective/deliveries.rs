@@ -1,12 +1,13 @@
-//! Which nodes have which of the local ranks' keys, so that a fence need not send them again.
+//! Tracks which nodes already have which of the local ranks' keys, so that a fence need not send them
+//! again.
 //!
-//! libpmix gives all of a rank's keys to every fence that collects, and keeps what it has once been given.
-//! Only the sender remembers, and it compares values, not digests.
+//! libpmix hands all of a rank's keys to every fence that collects data, and keeps the keys that it has
+//! received. Only the sending node keeps track, and it compares whole values, not digests.
 //!
 //! A node gets the results of one collective in order, but those of different collectives in any order.
-//! So another collective relies on a delivery only once a further round has shown that all nodes have had
-//! it. And a key that has changed is always sent if its rank is in several collectives, as its old value
-//! may yet arrive by one of them.
+//! So a key that one collective has carried is left out of another only after a further round of the
+//! first has shown that all nodes received it. And a key that has changed is always sent if its rank is
+//! in several collectives, as its old value may yet arrive by one of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,13 +19,13 @@ use crate::input::Ticket;
 use crate::job::Rank;
 use crate::notation::IdSet;
 
-/// The most that is kept for comparison, in each job. Keys beyond it are sent every time.
-const MOST_KEPT: usize = 16 << 20;
+/// The most bytes that are kept for comparison, in each job. Keys beyond that are sent every time.
+const MAX_KEPT_BYTES: usize = 16 << 20;
 
 /// The most collectives whose last round is remembered.
-const MOST_LAST_ROUNDS: usize = 16;
+const MAX_LAST_ROUNDS: usize = 16;
 
-/// Counts the values that the local ranks' keys have had.
+/// Numbers the values that the local ranks' keys have had. No two values share a number.
 type Version = u64;
 
 /// The key of a [`Pair`].
@@ -32,30 +33,32 @@ type Name = Option<Vec<u8>>;
 
 #[derive(Default)]
 pub struct Deliveries {
-    ranks: BTreeMap<Rank, Sender>,
+    ranks: BTreeMap<Rank, SentKeys>,
     kept: usize,
     last_version: Version,
     under_way: BTreeMap<Ticket, Round>,
-    /// These have completed here, but their results may still be on the way to some nodes.
+    /// Each collective's last round. It has completed here, but its result may still be on the way to
+    /// some nodes.
     last_rounds: BTreeMap<Key, Round>,
-    /// Once data of an unknown form has been sent, there is no telling what a node has.
+    /// Set once data of an unknown format has been sent. What a node has is unknown from then on, so all
+    /// data is sent.
     has_lost_track: bool,
 }
 
-/// A local rank.
-struct Sender {
-    keys: BTreeMap<Name, Latest>,
-    /// Until it has collected in two.
+/// What one local rank has given to fences.
+struct SentKeys {
+    keys: BTreeMap<Name, LatestValue>,
+    /// The only collective that the rank has given data to. `None` once it has given data to a second.
     only_collective: Option<Key>,
     /// Whether a key that is not among `keys` may have been sent with another value.
     has_forgotten: bool,
 }
 
-struct Latest {
+struct LatestValue {
     value: Vec<u8>,
     version: Version,
     has_changed: bool,
-    /// The brokers of the nodes that are known to have it.
+    /// The broker ranks of the nodes that are known to have this value.
     holders: IdSet,
 }
 
@@ -67,16 +70,17 @@ struct Round {
 /// What a node, or a branch of nodes, gives to a collective.
 pub struct Offer {
     pub data: Bytes,
-    /// Whether each libpmix will store the result. One whose ranks collect nothing does not.
+    /// Whether the libpmix of each of these nodes will store the result. A libpmix whose ranks do not
+    /// collect data discards it.
     pub all_store: bool,
 }
 
 fn size_of_entry(name: &Name, value: &[u8]) -> usize {
-    size_of::<(Name, Latest)>() + name.as_ref().map_or(0, Vec::len) + value.len()
+    size_of::<(Name, LatestValue)>() + name.as_ref().map_or(0, Vec::len) + value.len()
 }
 
 impl Deliveries {
-    /// What of this data some of the fence's `nodes` may lack.
+    /// Cuts the local ranks' data down to the keys that some of the fence's `nodes` may lack.
     pub fn offer(
         &mut self,
         fence: Key,
@@ -111,7 +115,8 @@ impl Deliveries {
         Offer { data: news.unwrap_or_else(|| data.clone()), all_store: contribution.collects }
     }
 
-    /// Keeps the value as the key's latest, if there is room.
+    /// Returns the version of a key's value, and keeps the value as the key's latest. `None` if there is
+    /// no room.
     fn version_of(&mut self, rank: Rank, pair: &Pair, fence: Key) -> Option<Version> {
         let name = pair.key.map(<[u8]>::to_vec);
         // The name `None` stands for all of a rank's keys, so it cannot be kept beside others.
@@ -119,7 +124,7 @@ impl Deliveries {
         if known.is_some_and(|known| known.is_none() != name.is_none()) {
             self.forget(rank);
         }
-        let sender = self.ranks.entry(rank).or_insert_with(|| Sender {
+        let sender = self.ranks.entry(rank).or_insert_with(|| SentKeys {
             keys: BTreeMap::new(),
             only_collective: Some(fence),
             has_forgotten: false,
@@ -131,13 +136,13 @@ impl Deliveries {
         let earlier = sender.keys.remove(&name);
         self.kept -= earlier.as_ref().map_or(0, |earlier| size_of_entry(&name, &earlier.value));
         let size = size_of_entry(&name, &pair.value);
-        if self.kept + size > MOST_KEPT {
+        if self.kept + size > MAX_KEPT_BYTES {
             sender.has_forgotten = true;
             return None;
         }
         self.kept += size;
         self.last_version += 1;
-        let latest = Latest {
+        let latest = LatestValue {
             value: pair.value.to_vec(),
             version: self.last_version,
             has_changed: earlier.is_some() || sender.has_forgotten,
@@ -157,7 +162,7 @@ impl Deliveries {
         !may_be_overwritten && (was_in_last_round || nodes.without(&latest.holders).is_empty())
     }
 
-    /// For when a node may have been given other data of this rank than its latest.
+    /// Forgets what has been sent of a rank's keys. A node may have been given other values, as by a get.
     pub fn forget(&mut self, rank: Rank) {
         let Some(sender) = self.ranks.get_mut(&rank) else { return };
         sender.has_forgotten = true;
@@ -166,7 +171,8 @@ impl Deliveries {
         }
     }
 
-    /// For each round of any collective. Its nodes have entered it, so they have had the round before.
+    /// Notes that a round of any collective has completed. All of its nodes have entered it, which shows
+    /// that they received the round before.
     pub fn on_completed(&mut self, collective: Key, ticket: Ticket, all_store: bool) {
         if let Some(Round { nodes, carried }) = self.last_rounds.remove(&collective) {
             let all = self.ranks.values_mut().flat_map(|sender| sender.keys.values_mut());
@@ -176,14 +182,15 @@ impl Deliveries {
         }
         let round = self.under_way.remove(&ticket);
         if let Some(round) = round.filter(|round| all_store && !round.carried.is_empty()) {
-            if self.last_rounds.len() == MOST_LAST_ROUNDS {
+            if self.last_rounds.len() == MAX_LAST_ROUNDS {
                 self.last_rounds.pop_first();
             }
             self.last_rounds.insert(collective, round);
         }
     }
 
-    /// Drops the fences that have been left. No node has got their data.
+    /// Drops the records of the fences that this node has left without a result. No node has got their
+    /// data.
     pub fn retain(&mut self, is_under_way: impl Fn(Ticket) -> bool) {
         self.under_way.retain(|&ticket, _| is_under_way(ticket));
     }

@@ -17,8 +17,9 @@ pub struct LastRound {
 }
 
 impl LastRound {
-    /// If the tree `has_changed` during the round, this node's questions about it may still be on their
-    /// way. It then never confirms, and all nodes remember the round until the key's next.
+    /// If the tree `has_changed` during the round, this node's `WasItCompleted` may still be on its way.
+    /// The node then never sends `Completed`, so all nodes remember the round until the next one of the
+    /// same key.
     pub fn new(
         cx: &Context,
         (stamp, context): (u64, u64),
@@ -30,7 +31,9 @@ impl LastRound {
         Self { stamp, context, parent, children, unconfirmed }
     }
 
-    /// For a `Completed` from a child, or else for this node itself. Returns whether to forget now.
+    /// Notes a child's `Completed`, or with `None` this node's own completion, and tells the parent once
+    /// the whole branch has confirmed. Returns true at the root when all nodes have, so the round can be
+    /// forgotten.
     pub fn confirm(&mut self, cx: &mut Context, key: Key, child: Option<Endpoint>) -> bool {
         if child.is_some_and(|child| !self.unconfirmed.remove(&child))
             || !self.unconfirmed.is_empty()

@@ -7,8 +7,8 @@
 //! 1. A node sends `Up` to its parent when its own ranks and all its children have arrived.
 //! 2. The root sends `Down` with everyone's data, and each node passes it on and answers its ranks.
 //!
-//! A fence leaves out the data that its nodes have. The rest is `Packed`, and if large goes ahead of either
-//! message in `PieceOfUp` or `PieceOfDown`.
+//! A fence leaves out the data that its nodes already have. The remaining data is `Packed`. If it is
+//! large, most of it is sent ahead of `Up` or `Down`, in `PieceOfUp` or `PieceOfDown`.
 //!
 //! A node that times out sends `Retract`, and leaves only on `Retracted`, so a time-out and a
 //! completion can never both count. When deaths change the set of nodes, the survivors send `Up`
@@ -65,8 +65,8 @@ impl Collectives {
         what.members.jobs().try_for_each(|job| cx.check_series(job))?;
         let place = Place::in_collective(cx, &what)?;
         let key = key_of(&what);
-        // Where members may die, a node may miss a round's data.
-        let offer = if what.kind == Kind::Fence && !place.changeable {
+        // Where members may die, a node may miss a round's data, so nothing can be left out as delivered.
+        let offer = if what.kind == Kind::Fence && !place.members_may_die {
             self.deliveries.offer(key, ticket, &place.brokers, data, cx.series)
         } else {
             Offer { data, all_store: false }
@@ -117,7 +117,8 @@ impl Collectives {
         let slot = self.slots.entry(key).or_default();
         change(slot, cx);
         while let Some((stamp, all)) = slot.advance(cx, key, &mut self.clock) {
-            // Each root counts from its own place among 2^63 numbers, so no two meet in practice.
+            // Each root counts up from its own hash among 2^63 numbers, so context ids do not collide in
+            // practice.
             self.completed += 1;
             let context = (wire::digest(&cx.me) as u64 >> 1) + self.completed;
             slot.complete_as_root(cx, key, stamp, context, all);

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::Endpoint;
 
-/// Enough pieces for all levels of the tree to be sending at once. Each costs the brokers a message.
+/// How many pieces to aim for: enough for all levels of the tree to be sending at once, and no more, as
+/// each costs the brokers a message.
 const PIECES: usize = 16;
 const SMALLEST_PIECE: usize = 64 << 10;
 const LARGEST_PIECE: usize = 1 << 20;
@@ -26,8 +27,8 @@ pub struct Pieces {
     pieces: Vec<Bytes>,
 }
 
-/// The pieces to send ahead, each with its offset, and the rest. In a tree of `one_level` no node
-/// passes them on, so small ones would gain nothing.
+/// Splits data into the pieces to send ahead (each with its offset), a description of those, and the
+/// rest. In a tree of `one_level` no node forwards pieces, so small ones would gain nothing.
 pub fn cut(
     source: Endpoint,
     mut data: Bytes,

@@ -8,15 +8,16 @@ use crate::requests::Refusal;
 
 #[derive(Clone, Default)]
 pub struct Place {
+    /// A digest of all nodes in the collective. Nodes that agree on it build the same tree.
     pub view: u64,
     pub parent: Option<Endpoint>,
     pub children: Vec<Endpoint>,
-    /// Those of this job's nodes that take part.
+    /// The broker ranks of this job's nodes that take part.
     pub brokers: IdSet,
     /// Whether every other node of the collective is a child of this one.
     pub is_parent_of_all: bool,
     /// Whether members may die. Only then may a node miss a `Down`, and ask others about it.
-    pub changeable: bool,
+    pub members_may_die: bool,
 }
 
 impl Place {
@@ -30,7 +31,7 @@ impl Place {
             if ranks.last().is_none_or(|last| last >= map.size()) {
                 return Err(Refusal::BadParameter);
             }
-            place.changeable |= map.fault_tolerant;
+            place.members_may_die |= map.fault_tolerant;
             jobs.push((map.key(), cx.brokers_with_survivors(map, &ranks)));
         }
         place.view = wire::digest(&jobs) as u64;

@@ -20,6 +20,7 @@ use crate::protocol::engine::wire::Envelope;
 use crate::protocol::engine::{Change, Context};
 use crate::requests::{Refusal, Reply};
 
+/// A time-out that is due within this time is left to end the wait; see [`Slot::give_up`].
 const TIMEOUT_NEAR: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -38,26 +39,29 @@ pub struct Slot {
     leaving: BTreeSet<Endpoint>,
     /// Neighbours that have sent `WasItCompleted`, and their stamps.
     asking: BTreeMap<Endpoint, u64>,
-    /// The local arrivals that have just been answered with success, and whether all nodes store that.
+    /// The requests that have just succeeded, each with whether all nodes store its result.
     pub answered: Vec<(Ticket, bool)>,
 }
 
 #[derive(Default, PartialEq)]
 enum State {
+    /// This node's parent holds no `Up` from it.
     #[default]
     Gathering,
+    /// `Up` has gone to the parent.
     Sent,
+    /// `Retract` has gone to the parent, which has yet to answer.
     Retracting,
 }
 
-/// The local ranks' arrival.
+/// The local ranks' arrival in one round.
 struct Entry {
     ticket: Ticket,
     offer: Offer,
     what: Collective,
     place: Place,
     since: Time,
-    /// Given when its turn comes.
+    /// Taken from the node's clock when the entry reaches the front of the queue.
     stamp: Option<u64>,
     tree_has_changed: bool,
     quitting: Option<Quit>,
@@ -73,6 +77,7 @@ enum Quit {
     Stranded,
 }
 
+/// A child's `Up`.
 struct Arrival {
     stamp: u64,
     after: u64,
@@ -150,7 +155,8 @@ impl Slot {
         }
     }
 
-    /// A caller whose own time-out is about to end the wait gets that instead.
+    /// Starts to withdraw because a member is `gone`, unless the caller's own time-out is about to end
+    /// the wait.
     pub fn give_up(&mut self, cx: &Context, gone: Rank) {
         let is_far = |deadline| deadline > cx.after(TIMEOUT_NEAR);
         if let Some(entry) = self.entries.front_mut()
@@ -180,7 +186,8 @@ impl Slot {
                 pieces.add(from, offset, data);
             }
             Up { stamp, after, view, all_store, ahead, data, .. } => {
-                // Pieces are missing only if the slot has been given up since, as an `Up` would be.
+                // Pieces are missing only if `reshape` has emptied the slot since they came. That drops
+                // any `Up`, so this one is dropped too.
                 let (_, pieces) = self.arriving.remove(&from).unwrap_or_default();
                 if let Some(data) = pieces.end_with(ahead, data) {
                     self.arrived.insert(from, Arrival { stamp, after, view, all_store, data });
@@ -258,7 +265,7 @@ impl Slot {
     /// arrived.
     pub fn advance(&mut self, cx: &mut Context, key: Key, clock: &mut u64) -> Option<(u64, Offer)> {
         if self.state == State::Gathering {
-            self.let_go(cx, key);
+            self.finish_withdrawals(cx, key);
         }
         *clock = self.highest_stamp.max(*clock);
         self.entries.front_mut()?.stamp.get_or_insert_with(|| {
@@ -290,7 +297,7 @@ impl Slot {
 
     /// Releases the children and local ranks that want to leave, which is safe while our parent
     /// holds no `Up` of ours.
-    fn let_go(&mut self, cx: &mut Context, key: Key) {
+    fn finish_withdrawals(&mut self, cx: &mut Context, key: Key) {
         for child in std::mem::take(&mut self.leaving) {
             if let Some(Arrival { view, .. }) = self.arrived.remove(&child) {
                 cx.send(child, Retracted { key, view });
@@ -315,7 +322,7 @@ impl Slot {
         let (own, mut children) = (entry.stamp?, Packed::default());
         let (mut stamp, mut all_store) = (own, entry.offer.all_store);
         for child in &entry.place.children {
-            // A child that has had the `Down` which we have missed is in the next round already.
+            // A child that has had a `Down` which this node has missed is in the next round already.
             let is_current =
                 |arrival: &&Arrival| arrival.after < own && arrival.view == entry.place.view;
             let arrival = self.arrived.get(child).filter(is_current)?;
@@ -364,7 +371,7 @@ impl Slot {
             (stamp, State::Gathering, Pieces::default());
         cx.answer(entry.ticket, Ok(Reply::Gathered { data: Packed(pieces), context }));
         self.answered.push((entry.ticket, all_store));
-        if entry.place.changeable {
+        if entry.place.members_may_die {
             self.last_round =
                 Some(LastRound::new(cx, (stamp, context), from, waiting, entry.tree_has_changed));
             self.confirm(cx, key, None);

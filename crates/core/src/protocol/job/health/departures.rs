@@ -1,4 +1,4 @@
-//! Which rank's failure came first, when others have died of it meanwhile.
+//! Finds the rank that failed first, when its failure has made other ranks fail too.
 
 use std::time::Duration;
 
@@ -9,9 +9,9 @@ use crate::notation::IdSet;
 use crate::protocol::engine::Context;
 
 /// A rank that left longer ago than this, and was not missed, has not caused the present failure.
-const MEMORY: Duration = Duration::from_secs(5);
+const MAX_AGE_OF_CAUSE: Duration = Duration::from_secs(5);
 
-/// The first cause is among the first few to be reported.
+/// The most ranks that are kept. The first to fail is among the first few to be reported.
 const MAX_KEPT: usize = 64;
 
 /// The ranks that have lately left without finalizing, or while others needed them.
@@ -19,13 +19,13 @@ const MAX_KEPT: usize = 64;
 pub struct Departures {
     /// In the order in which the leader has heard of them.
     ranks: Vec<(Rank, Time)>,
-    /// These have called `PMIx_Abort`, after which their exits say nothing.
+    /// The ranks that have called `PMIx_Abort`. How they exit afterwards says nothing about the cause.
     pub aborted: IdSet,
 }
 
 impl Departures {
     pub fn note(&mut self, cx: &Context, rank: Rank) {
-        self.ranks.retain(|&(_, time)| cx.now < time + MEMORY);
+        self.ranks.retain(|&(_, time)| cx.now < time + MAX_AGE_OF_CAUSE);
         if self.ranks.len() < MAX_KEPT && self.ranks.iter().all(|&(known, _)| known != rank) {
             self.ranks.push((rank, cx.now));
         }
@@ -35,12 +35,15 @@ impl Departures {
         self.ranks.iter().find(|&&(known, _)| known == rank).map(|&(_, time)| time)
     }
 
-    /// No rank's failure makes another get SIGKILL, so that came first whenever it was reported. And
-    /// reports from two nodes may cross, so an end that is typical of losing a peer counts last.
+    /// The rank to blame. One that got SIGKILL or lost its node comes first whenever it was reported, as
+    /// no other rank's failure causes that. One that died as if it had lost a peer (SIGPIPE, SIGABRT)
+    /// comes last, as reports from two nodes may arrive out of order.
     pub fn first_cause(&self, cx: &Context, exits: &RankExits) -> Option<Rank> {
         let outside = exits.ranks_where(|exit| exit.is_from_outside()).without(&cx.dead);
         let counts = |&&(rank, time): &&(Rank, Time)| {
-            cx.now < time + MEMORY && !self.aborted.contains(rank) && !cx.dead.contains(rank)
+            cx.now < time + MAX_AGE_OF_CAUSE
+                && !self.aborted.contains(rank)
+                && !cx.dead.contains(rank)
         };
         let ranks =
             self.ranks.iter().filter(counts).filter_map(|&(rank, _)| Some((rank, exits.of(rank)?)));

@@ -59,7 +59,8 @@ impl RankExit {
         self.is_by(libc::SIGPIPE) || self.is_by(libc::SIGABRT)
     }
 
-    /// A script reports its program's signal as a code.
+    /// Whether this signal ended the rank. Statuses are compared, as a wrapper script reports its
+    /// program's signal as an exit code.
     fn is_by(&self, signal: i32) -> bool {
         self.status() == Ending::Signal(signal as u8).status()
     }
@@ -80,7 +81,7 @@ impl RankExit {
         }
     }
 
-    /// The status of a job that ends over this.
+    /// The exit status of a job that fails because of this exit.
     pub fn status(&self) -> u8 {
         match self.cause {
             Cause::Ended(ending) => ending.status().max(1),
@@ -108,7 +109,7 @@ impl fmt::Display for RankExit {
     }
 }
 
-/// Ranks by their exit, which stays small when a million end alike.
+/// Ranks grouped by how they have left, so that the table stays small when a million end alike.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RankExits(BTreeMap<RankExit, IdSet>);
 

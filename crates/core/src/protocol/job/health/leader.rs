@@ -13,8 +13,8 @@ use crate::job::{BrokerRank, ExitTimeout, Failure, Level, Rank, Runner};
 use crate::notation::IdSet;
 use crate::protocol::engine::{Change, Context, Deadlines, Effect, Gather, Gathered, Notice};
 
-/// How long a rank that aborts is kept from exiting at the least. No other can fail over it meanwhile,
-/// so a rank that has left by then did not follow it, and may well be what made it abort.
+/// The least time that a rank is held in `PMIx_Abort`. While it is held, its exit cannot make other ranks
+/// fail. So a rank that has left by then failed by itself, and may well be the reason for the abort.
 const ABORT_HOLD: Duration = Duration::from_millis(300);
 
 /// How long a rank that aborts then gets to write its last output and exit.
@@ -23,26 +23,28 @@ const ABORT_GRACE: Duration = Duration::from_millis(500);
 /// How long the other ranks get to end by themselves after one has left without finalizing.
 const UNFINALIZED_GRACE: Duration = Duration::from_secs(1);
 
-/// How long a verdict waits for more reports, so that its message counts all who wait.
-const SETTLE: Duration = Duration::from_millis(250);
+/// How long a verdict waits for more reports, so that its message counts all the waiting ranks.
+const VERDICT_DELAY: Duration = Duration::from_millis(250);
 
-/// How long after the loss of a rank's connection a verdict on it waits for its exit status. The kernel
-/// closes a process's sockets before it has done with the rest, such as its other threads.
+/// How long after the loss of a rank's connection the verdict waits for the rank's exit status. The
+/// kernel closes a dying process's sockets before the rest of it, such as its other threads, is gone.
 const STATUS_PATIENCE: Duration = Duration::from_millis(1500);
 
 /// How long news collects before the wait table is looked at again.
 const REVIEW_DELAY: Duration = Duration::from_millis(50);
 
 pub struct Leader {
-    /// The broker ranks of the nodes that still have ranks, and of those with ranks or spawned jobs.
+    /// The broker ranks of the nodes that still have running ranks.
     with_ranks: IdSet,
+    /// The broker ranks of the nodes that still have running ranks or spawned jobs.
     unended: IdSet,
     child_failure: Option<Failure>,
     exits: RankExits,
     departures: Departures,
     wait_table: WaitTable,
-    /// The rank whose [`UNFINALIZED_GRACE`] is running, and the last to leave since, with its time.
+    /// The rank whose [`UNFINALIZED_GRACE`] is running.
     unfinalized: Option<Rank>,
+    /// The last rank to leave without finalizing during that grace, and when. Its own grace follows.
     next_unfinalized: Option<(Rank, Time)>,
     verdict: Verdict,
     /// Whether any rank's process has ended, and whether one has started the exit timer.
@@ -56,18 +58,19 @@ pub struct Leader {
 pub enum Timer {
     Review,
     UnfinalizedGrace,
-    /// Unless it is the `last`, it may be put off once for a gather that is under way.
+    /// Gives the verdict. Unless `last` is set, it is put off once if the wait table is out of date.
     Verdict {
         last: bool,
     },
     ExitTimeout(Rank),
 }
 
-/// The first cause of failure is the one that the user hears of.
+/// Why the job is to fail. Only the first cause is kept, as that is the one to tell the user.
 #[derive(Clone, Copy, PartialEq)]
 enum Verdict {
     None,
-    /// While the rank `is_held`, another may still turn out to have failed first.
+    /// This rank has called `PMIx_Abort`. While it `is_held` there, another may turn out to have failed
+    /// first.
     Aborted {
         rank: Rank,
         status: u8,
@@ -75,6 +78,7 @@ enum Verdict {
     },
     /// Other ranks need this one, which is gone.
     Needed(Rank),
+    /// The job has been failed, or has ended by the host's signal. No other cause is reported.
     Given,
 }
 
@@ -115,7 +119,8 @@ impl Leader {
         }
     }
 
-    /// Ranks may all be gone before anyone has been missed, if the others have died of the first.
+    /// Settles the job's failure once no rank runs. If one rank's death has killed the others, they may
+    /// all be gone before any has reported waiting for it, so the first cause is looked for here too.
     fn on_all_ranks_ended(&mut self, cx: &mut Context) {
         if let Some(cause) = cx.termination().cloned() {
             cx.failure = cx.failure.take().or(self.has_failed_rank().then_some(cause));
@@ -149,7 +154,8 @@ impl Leader {
 
     fn on_exits(&mut self, cx: &mut Context, exits: &RankExits) {
         for (exit, ranks) in exits.iter() {
-            // An exit comes twice and by two ways, so one may also follow a later one of its rank.
+            // A failure is reported twice, in `RanksFailed` and in `Progress`. These take different
+            // routes, so an older report of a rank may arrive after a newer one.
             let is_as_good =
                 |known: &RankExit| known == exit || matches!(known.cause, Cause::Ended(_));
             self.record(cx, exit, &ranks.without(&self.exits.ranks_where(is_as_good)));
@@ -173,11 +179,15 @@ impl Leader {
             self.departures.first_cause(cx, &self.exits).filter(|_| !cx.job.fault_tolerant);
         earlier.into_iter().for_each(|earlier| self.on_rank_needed(cx, earlier));
         match self.verdict {
-            // A broker notices a neighbour's death only when it writes to it, so all nodes are asked.
+            // The abort may be due to a lost node. A broker notices a neighbour's death only when it
+            // writes to it, so all nodes are asked for their waits.
             Verdict::None => {
-                self.wait_table.outdate(cx);
+                self.wait_table.mark_outdated(cx);
                 self.timers.set_unless_sooner(Timer::Review, cx.now);
-                self.reach(Verdict::Aborted { rank, status, is_held: true }, cx.after(ABORT_HOLD));
+                self.schedule_verdict(
+                    Verdict::Aborted { rank, status, is_held: true },
+                    cx.after(ABORT_HOLD),
+                );
             }
             Verdict::Given => {
                 let node = cx.job.address_of(rank).map(|node| cx.job.endpoint_at(node.broker()));
@@ -187,7 +197,8 @@ impl Leader {
         }
     }
 
-    /// Open MPI often aborts over a rank that has left, which is then the one to name.
+    /// Lets the aborting rank exit, unless another has left meanwhile. Open MPI often aborts because a
+    /// peer has left, and that peer is then the one to blame.
     fn end_abort_hold(&mut self, cx: &mut Context, rank: Rank, status: u8) {
         if self.departures.first_cause(cx, &self.exits).is_some() {
             return self.give_verdict(cx);
@@ -199,7 +210,7 @@ impl Leader {
 
     pub fn on_rank_needed(&mut self, cx: &Context, rank: Rank) {
         self.departures.note(cx, rank);
-        self.reach(Verdict::Needed(rank), cx.after(SETTLE));
+        self.schedule_verdict(Verdict::Needed(rank), cx.after(VERDICT_DELAY));
     }
 
     pub fn on_failure(&mut self, cx: &mut Context, failure: Failure) {
@@ -227,7 +238,8 @@ impl Leader {
         self.plan_review(cx);
     }
 
-    /// A node that has left is absent too, and has said so before.
+    /// A probe has found no plugin on a node. That is also so for a node that has ended, but such a node
+    /// has reported its end before, and is ignored here.
     pub fn on_node_absent(
         &mut self,
         cx: &mut Context,
@@ -251,7 +263,7 @@ impl Leader {
         self.exits.iter().any(|(exit, _)| exit.cause == Cause::Unserved)
     }
 
-    /// What has happened until now is looked at only now.
+    /// The job has turned out to use PMIx. Tells all nodes, and acts on the exits reported until now.
     pub fn on_engaged(&mut self, cx: &mut Context) {
         standby::engage_all(cx, &self.wait_table.lost);
         self.plan_review(cx);
@@ -277,7 +289,7 @@ impl Leader {
     }
 
     pub fn on_waits_changed(&mut self, cx: &Context) {
-        self.wait_table.outdate(cx);
+        self.wait_table.mark_outdated(cx);
         self.plan_review(cx);
     }
 
@@ -290,7 +302,7 @@ impl Leader {
     pub fn on_timers(&mut self, cx: &mut Context, gather: &mut Gather<NodeReports>) {
         while let Some(timer) = self.timers.pop_due(cx.now) {
             match timer {
-                // Until then, the exit timer is the host's.
+                // Until the job is known to use PMIx, the host runs the exit timer.
                 Timer::Review | Timer::UnfinalizedGrace | Timer::ExitTimeout(_)
                     if !cx.activation.is_on() => {}
                 Timer::Review if self.wait_table.is_gathering() || self.unended.is_empty() => {}
@@ -298,7 +310,7 @@ impl Leader {
                 Timer::Review => self.wait_table.gather(cx, gather),
                 Timer::UnfinalizedGrace => self.end_unfinalized_grace(cx),
                 Timer::Verdict { last: false } if !self.wait_table.is_current() => {
-                    self.timers.set(Timer::Verdict { last: true }, cx.after(SETTLE));
+                    self.timers.set(Timer::Verdict { last: true }, cx.after(VERDICT_DELAY));
                 }
                 Timer::Verdict { .. } => match self.verdict {
                     Verdict::Aborted { rank, status, is_held: true } => {
@@ -340,7 +352,9 @@ impl Leader {
         }
     }
 
-    /// Flux applies its own `exit-timeout` and `exit-on-error` to a job that it runs.
+    /// Starts the exit timer or ends the job, if the job's rules say so for this exit. Flux applies its
+    /// own `exit-timeout` and `exit-on-error` to a job that it runs, so they are copied only for a child
+    /// that the nodes run.
     fn apply_rules(&mut self, cx: &Context, rank: Rank, exit: &RankExit) {
         let (rules, is_run_by_nodes) = (cx.spec.rules, cx.spec.runner == Runner::Node);
         let timeout = match rules.exit_timeout {
@@ -411,7 +425,8 @@ impl Leader {
         }
     }
 
-    /// Until a rank has left, no wait can be hopeless, and the table is needed only for a warning.
+    /// Sets when to look at the wait table next. Until a rank has left, no wait can be hopeless, and the
+    /// table is needed only for a stall warning.
     fn plan_review(&mut self, cx: &Context) {
         let soon = cx.after(REVIEW_DELAY);
         if !self.exits.is_empty() && !self.wait_table.is_current() {
@@ -446,7 +461,7 @@ impl Leader {
         if self.verdict == Verdict::None {
             if !members_gone.is_empty() {
                 cx.announce(HealthMessage::MembersGone { members: members_gone });
-                self.timers.set_unless_sooner(Timer::Review, cx.after(SETTLE));
+                self.timers.set_unless_sooner(Timer::Review, cx.after(VERDICT_DELAY));
             }
             self.wait_table.warn_if_due(cx);
         }
@@ -455,7 +470,8 @@ impl Leader {
         }
     }
 
-    fn reach(&mut self, verdict: Verdict, due: Time) {
+    /// Adopts a verdict unless there is one already, and sets when to give it.
+    fn schedule_verdict(&mut self, verdict: Verdict, due: Time) {
         if self.verdict == Verdict::None {
             self.verdict = verdict;
             self.timers.set(Timer::Verdict { last: false }, due);
@@ -463,12 +479,14 @@ impl Leader {
     }
 
     fn give_verdict(&mut self, cx: &mut Context) {
-        // The host is ending the job. If that does not come about, the ranks that wait need us to.
+        // The host is ending the job with a signal, so the verdict waits. It is still needed if the job
+        // survives the signal, as ranks may be waiting for one that is gone.
         if let (Some((_, until)), Some(_)) = (&cx.termination, cx.termination()) {
             return self.timers.set(Timer::Verdict { last: true }, *until);
         }
         let first = self.departures.first_cause(cx, &self.exits);
-        // A rank may also exit with 0 because another is about to abort, whose code then says more.
+        // A rank may exit with 0 because another is about to abort. The abort's code is then the better
+        // status.
         let aborted_with =
             if let Verdict::Aborted { status, .. } = self.verdict { status } else { 0 };
         let is_from_outside = |rank| self.exits.of(rank).is_some_and(RankExit::is_from_outside);
@@ -491,7 +509,8 @@ impl Leader {
                 (rank, status, format!("aborted the job with code {status}"))
             }
             Verdict::Needed(rank) => {
-                // A rank with no exit has reconnected too late, as its script's next program.
+                // If the rank has no exit on record, its script's next program has reconnected, but too
+                // late.
                 let exit = self.exits.of(rank).unwrap_or(&RankExit::DROPPED);
                 let others = match self
                     .wait_table
@@ -516,7 +535,8 @@ impl Leader {
         self.fail(cx, signalled.unwrap_or_else(|| blame(cx, rank, status, what)));
     }
 
-    /// For a rank that has lost its connection, and whose process has not been heard to end.
+    /// Until when to wait for the exit status of a rank whose connection has dropped. `None` for any
+    /// other.
     fn status_due(&self, rank: Rank) -> Option<Time> {
         self.exits.of(rank).filter(|exit| exit.cause == Cause::Dropped)?;
         Some(self.departures.time_of(rank)? + STATUS_PATIENCE)
@@ -542,7 +562,8 @@ fn go_on_without(cx: &mut Context, exit: &RankExit, ranks: IdSet) {
     cx.announce(HealthMessage::RanksDead { ranks, ending: exit.ending() });
 }
 
-/// A task that leaves with 0 outside PMIx is often no rank at all, but one of several independent programs.
+/// Advice to add to the message about an exit. A task that exits with 0 before `PMIx_Init`, or after
+/// finalizing, is often one of several independent programs, and was never meant to be a rank.
 fn advice_on(cx: &Context, exit: &RankExit) -> &'static str {
     if exit.is_clean() && cx.spec.may_be_independent_tasks {
         "; if the tasks are independent, give -o pmi=off"

@@ -18,7 +18,8 @@ use crate::requests::{ProcInfo, Reply};
 /// delay also lets a rank's exit status follow the loss of its connection, which says less.
 const REPORT_DELAY: Duration = Duration::from_millis(150);
 
-/// How long libpmix gets to say which rank a collective has gone ahead without. It waits 1 s.
+/// How long libpmix gets to report which rank a collective has gone ahead without. libpmix delays that
+/// report by 1 s.
 const LOST_MEMBER_PATIENCE: Duration = Duration::from_secs(3);
 
 /// How long a rank waits in `PMIx_Abort` if the leader does not let it go.
@@ -40,7 +41,7 @@ pub struct LocalRanks {
 
 #[derive(Default)]
 struct State {
-    /// A rank that is a script may run several PMIx programs.
+    /// The rank's open connections. A rank that is a script may run several PMIx programs.
     connections: u32,
     /// How the last connection ended.
     phase: Phase,
@@ -76,7 +77,7 @@ impl LocalRanks {
         self.states.contains_key(&rank)
     }
 
-    /// For a rank that has exited, or has dropped its connection.
+    /// How a rank has left, if it has exited or dropped its connection.
     pub fn exit_of(&self, rank: Rank) -> Option<&RankExit> {
         self.states.get(&rank)?.exit.as_ref()
     }
@@ -114,7 +115,7 @@ impl LocalRanks {
         rows.collect()
     }
 
-    /// Waits are not among these states.
+    /// The local ranks' states, for inspection. `LocalWaits::describe` adds what they wait for.
     pub fn states(&self, cx: &Context) -> Vec<LocalRank> {
         let ranks = self.states.iter().map(|(&rank, state)| LocalRank {
             proc: Proc { job: cx.job.name, rank },
@@ -135,7 +136,7 @@ impl LocalRanks {
         ranks.collect()
     }
 
-    /// For the `chosen` ranks that run.
+    /// Sends a signal to those of the `chosen` ranks that still run.
     pub fn signal(&self, cx: &mut Context, chosen: impl Fn(Rank) -> bool, signal: i32) {
         let states = self
             .running
@@ -171,7 +172,7 @@ impl LocalRanks {
         }
     }
 
-    /// A pool of processes may start any number of them, so each rank gets one line.
+    /// Logs that a second process was refused, once for each rank: a process pool may start any number.
     pub fn second_process_refused(&mut self, cx: &mut Context, rank: Rank) {
         if self
             .states
@@ -211,8 +212,8 @@ impl LocalRanks {
         }
     }
 
-    /// The rank is held, so that no other can fail over its exit before the leader has found out
-    /// whether it has itself failed over another's.
+    /// Reports a `PMIx_Abort`, and holds the rank in that call. Its exit could make other ranks fail, and
+    /// the leader must first find out whether the abort itself was caused by another rank's failure.
     pub fn abort(
         &mut self,
         cx: &mut Context,
@@ -299,7 +300,8 @@ impl LocalRanks {
         }
     }
 
-    /// Tells the leader that someone waits in vain for a rank, and how that left if it was here.
+    /// Tells the leader that some rank waits for `rank`, which is gone, and how `rank` left if it was
+    /// local.
     pub fn report_needed(&self, cx: &mut Context, rank: Rank) {
         if let Some(exit) = self.exit_of(rank) {
             let mut exits = RankExits::default();
@@ -309,7 +311,8 @@ impl LocalRanks {
         cx.tell_leader(HealthMessage::RankNeeded { rank });
     }
 
-    /// Failures go straight to the leader, as a node on the way may be what has failed.
+    /// Reports the exits since the last report. Failures also go straight to the leader, as a node on the
+    /// way up the tree may be what has failed.
     pub fn report(&mut self, cx: &mut Context, uplink: &mut Uplink) {
         let (mut progress, mut failed) = (Progress::default(), RankExits::default());
         let mut first = None;

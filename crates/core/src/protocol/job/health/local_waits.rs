@@ -20,7 +20,8 @@ use crate::protocol::job::collective::{Collectives, Key, key_of};
 /// The time between two polls. Shorter waits are not reported.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// If no gather has come this long after `pmix.stall-warning`, a node on the way up may be stuck.
+/// If the leader has not gathered a wait this long after `pmix.stall-warning`, a node on the way up may
+/// be stuck, and `WaitsChanged` goes straight to the leader.
 const GATHER_OVERDUE: Duration = Duration::from_secs(10);
 
 /// How long libpmix and the protocol get to end the waits for a job that has ended on this node.
@@ -35,7 +36,7 @@ pub struct LocalWaits {
     latest: WaitSample,
     /// The sample that the leader has last gathered.
     gathered: WaitSample,
-    /// The collectives of which the leader says that this member is gone.
+    /// The collectives that the leader says have lost a member, each with that rank.
     lacking: BTreeMap<Key, Rank>,
     timers: Deadlines<Timer>,
 }
@@ -60,7 +61,8 @@ impl LocalWaits {
         }
     }
 
-    /// libpmix never ends a wait for a local rank that has not connected, or has committed nothing.
+    /// Sets a timer to fail this job if its ranks go on waiting for `job`, which has ended. libpmix never
+    /// ends a wait for a local rank that has not connected, or has committed nothing.
     pub fn on_local_job_ended(&mut self, cx: &Context, job: Namespace) {
         if self.polling {
             self.timers.set(Timer::JobEnded(job), cx.after(ENDED_JOB_PATIENCE));
@@ -79,8 +81,10 @@ impl LocalWaits {
         }
     }
 
-    /// The rank may have left after the collective completed, with `Down` still on its way here.
-    /// If this node can withdraw from the collective, it had not completed.
+    /// The leader says that a member of a collective is gone. That rank may have left after the
+    /// collective completed, with `Down` still on its way here. So this node tries to withdraw, which
+    /// succeeds only if the collective had not completed. If it has not entered yet, the next poll
+    /// decides.
     pub fn on_member_gone(
         &mut self,
         cx: &mut Context,
@@ -223,7 +227,8 @@ impl WaitSample {
             group.waiting.insert(rank);
             group.age = group.age.max(age);
         }
-        // Without the hook on libpmix's sockets, these are all the waits that are known.
+        // Add the collectives that have made an upcall. Without the hook on libpmix's sockets, no other
+        // waits are known.
         for (what, since) in
             collectives.entered().filter(|(_, since)| cx.now - *since >= POLL_INTERVAL)
         {

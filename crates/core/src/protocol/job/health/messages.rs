@@ -19,33 +19,37 @@ messages! {
         1 => Progress { progress: Progress, last: bool },
         /// Up the tree, once between two gathers: some node's ranks wait for something new.
         2 => WaitsChanged {},
-        /// Up the tree: the digest of the first command line in the sender's branch.
+        /// Up the tree: the digest of the first command line that the sender has seen in its branch.
         20 => Arguments { rank: Rank, digest: u64 },
         3 => AskWaits { ask: Ask },
         4 => Waits { partial: Partial<NodeReports> },
 
-        /// To the leader, as are those that follow: these ranks have failed, beginning with `first`.
+        /// This and the following messages go to the leader. These ranks have failed, beginning with
+        /// `first`.
         5 => RanksFailed { exits: RankExits, first: Rank },
         /// A rank that had dropped its connection has made a new one.
         6 => Reconnected { rank: Rank },
         7 => Abort { rank: Rank, status: u8 },
         /// The job cannot end well without this rank, which is gone.
         8 => RankNeeded { rank: Rank },
-        /// The job is to end over something other than a rank of its own.
+        /// The job is to end, for a cause other than the exit of one of its ranks.
         9 => Fail { failure: Failure },
         /// The host is ending the job with a signal, so no rank is to blame for dying.
         14 => Terminating { cause: Failure },
         /// The sender's server has started, in a job that was not known to use PMIx.
         15 => Woke {},
-        /// The sender's last `Progress`. It knows of no use of PMIx, and so does not stay.
+        /// The sender's last `Progress`. As far as it knows the job does not use PMIx, so its host will
+        /// exit.
         16 => Left { progress: Progress },
-        /// This node has no plugin that runs.
+        /// The plugin does not run on the node with this broker rank.
         18 => NodeAbsent { broker: BrokerRank },
         21 => ArgumentsDiffer { ranks: (Rank, Rank) },
 
-        /// From the leader to all, as are those that follow: each collective has this member that is gone.
+        /// This and the following messages go from the leader to all nodes. Each of these collectives has
+        /// a member that is gone.
         10 => MembersGone { members: Vec<(Key, Rank)> },
-        /// This rank left without finalizing a second ago. Any node still in use says `RankNeeded`.
+        /// This rank left without finalizing a second ago. A node that still has connected ranks or
+        /// spawned jobs answers `RankNeeded`.
         11 => WhoIsConnected { gone: Rank },
         /// A fault-tolerant job goes on without these ranks.
         12 => RanksDead { ranks: IdSet, ending: Option<Ending> },
@@ -54,26 +58,27 @@ messages! {
         /// The job uses PMIx.
         17 => Engage { tree_broken: bool },
 
-        /// Down the tree: the job's first node has no plugin that runs.
+        /// Down the tree: the plugin does not run on the job's first node.
         19 => LeaderAbsent {},
     }
 }
 
-/// How far some nodes are with ending. It only grows, so it may arrive twice and in any order.
+/// Which ranks and nodes have ended. Reports only add to each other, so they may arrive twice and in any
+/// order.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
     /// The ranks whose processes have ended.
     pub exits: RankExits,
     /// The broker ranks of the nodes whose ranks have all ended.
     pub without_ranks: IdSet,
-    /// Those whose ranks have ended, and so have the jobs that they spawned.
+    /// The broker ranks of the nodes whose ranks have all ended, as have the jobs that those spawned.
     pub ended: IdSet,
     /// The failure of a spawned job, which becomes this job's if it has none of its own.
     pub child_failure: Option<Failure>,
 }
 
 impl Progress {
-    /// For a node from which no more will come.
+    /// Says that a node has ended, for a node that is lost or absent and cannot say so itself.
     pub fn end_of(BrokerRank(broker): BrokerRank) -> Self {
         Self { without_ranks: IdSet::one(broker), ended: IdSet::one(broker), ..Self::default() }
     }
@@ -97,7 +102,7 @@ pub struct WaitGroup {
     pub members: IdSet,
     pub other_jobs: Vec<Namespace>,
     pub waiting: IdSet,
-    /// That of the longest wait.
+    /// How long the longest of these waits has lasted.
     pub age: Duration,
 }
 
@@ -105,7 +110,8 @@ pub struct WaitGroup {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct NodeReports {
     pub waits: BTreeMap<Key, WaitGroup>,
-    /// It makes up for any `Progress` message that a lost node was holding.
+    /// The nodes' own progress again, which makes up for any `Progress` message that a lost node was
+    /// holding.
     pub progress: Progress,
 }
 

@@ -4,9 +4,9 @@
 //! - A healthy job ends with `Progress` going up the tree, merged on the way.
 //! - A wait of over 200 ms sends `WaitsChanged` up the tree, once. The leader gathers the waits with
 //!   `AskWaits` only when a rank has left, or when a stall warning may be due.
-//! - A failure goes straight to the leader, as `RanksFailed` or `Abort`. That asks the nodes with
-//!   `MembersGone` or `WhoIsConnected` whether the job can do without the rank, and ends the job on
-//!   the first `RankNeeded`. A fault-tolerant job gets `RanksDead` instead.
+//! - A failure goes straight to the leader, as `RanksFailed` or `Abort`. The leader asks the nodes with
+//!   `MembersGone` or `WhoIsConnected` whether the job can do without the rank, and ends the job on the
+//!   first `RankNeeded`. A fault-tolerant job gets `RanksDead` instead.
 //! - A job that may never use PMIx does none of that until it does; see `standby`.
 //! - Nodes that have no plugin are found as `presence` says.
 
@@ -45,7 +45,7 @@ use presence::Presence;
 use sweep::Sweep;
 use uplink::Uplink;
 
-/// Flux kills the ranks 5 s after it has asked them to end.
+/// How long ranks' deaths are blamed on a terminating signal. Flux kills the ranks 5 s after that signal.
 pub const TERMINATION_GRACE: Duration = Duration::from_secs(7);
 
 pub struct Health {
@@ -72,13 +72,15 @@ impl Health {
         }
     }
 
-    /// The rank that has connected shows that the job uses PMIx, so it may be ended.
+    /// Fails the job, as a rank has connected and the server cannot start. The connection shows that the
+    /// job uses PMIx, so the plugin may end it.
     pub fn on_cannot_serve(&mut self, cx: &mut Context, failure: Failure) {
         self.uplink.standby.engage(cx);
         cx.emit(Effect::Fail(failure));
     }
 
-    /// The host is about to end this node's ranks, so the leader hears of that before their deaths.
+    /// The host is about to end this node's ranks with a signal. The leader is told now, so that it does
+    /// not blame them for dying.
     pub fn on_terminating_signal(cx: &mut Context, signal: i32) {
         let ending = Ending::Signal(signal as u8);
         let cause = Failure { status: ending.status(), note: format!("the job {ending}") };
@@ -93,8 +95,9 @@ impl Health {
         cx.tell_leader(HealthMessage::Fail { failure });
     }
 
-    /// Two series of libpmix cannot read each other's data.
-    pub fn fail_over_series(cx: &mut Context, other: Endpoint, series: u8) {
+    /// Fails the job, as two of its nodes have loaded major versions of libpmix that cannot read each
+    /// other's data.
+    pub fn fail_on_series_conflict(cx: &mut Context, other: Endpoint, series: u8) {
         let (there, here) = (cx.job.host_at(other.broker()), cx.job.host_at(cx.me.broker()));
         let note = format!(
             "{there} loaded OpenPMIx {series} but {here} loaded OpenPMIx {}; give all nodes the same \

@@ -1,12 +1,13 @@
-//! A job of which some nodes have no plugin: it is being rolled out, or has failed to start there.
+//! Finds the nodes of a job on which the plugin does not run: it is not installed yet, or failed to
+//! start.
 //!
 //! Such a node answers nothing, so a job that uses PMIx would wait for it for ever.
 //!
 //! 1. Once its ranks run and the job uses PMIx, each node probes its neighbours in the tree.
 //! 2. It reports a child that is absent with `NodeAbsent`. The leader then probes all nodes, as more may
 //!    be absent below that one, and goes on without their ranks until another rank needs one.
-//! 3. A node whose parent is absent probes the leader. If that is absent too, `LeaderAbsent` goes down the
-//!    tree. Those nodes let their hosts go, and fail the job only if a rank connects.
+//! 3. A node whose parent is absent probes the leader. If that is absent too, `LeaderAbsent` goes down
+//!    the tree. Those nodes let their hosts exit, and fail the job only if a rank connects.
 
 use super::local_ranks::LocalRanks;
 use super::messages::HealthMessage;
@@ -21,12 +22,12 @@ pub struct Presence {
 }
 
 impl Presence {
-    /// By now, all hosts of the job have loaded their plugins.
+    /// Probing may begin: once ranks have been started, all hosts of the job have loaded their plugins.
     pub fn on_launched(&mut self) {
         self.is_launched = true;
     }
 
-    /// A child on the allocation's cores has only nodes that its parent has found.
+    /// A child on the allocation's cores needs no probes, as its nodes are among those of the host's job.
     pub fn probe_neighbours_once(&mut self, cx: &mut Context) {
         if self.is_launched
             && cx.activation.is_on()
@@ -42,7 +43,8 @@ impl Presence {
         }
     }
 
-    /// For the result of any probe, which may have been about another job.
+    /// Acts on a probe that has found a node absent. Probes of other jobs' nodes come here too, and are
+    /// ignored.
     pub fn on_absent(&mut self, cx: &mut Context, ranks: &LocalRanks, node: Address) {
         if node.job != cx.job.id || cx.spec.runner != Runner::Host {
             return;

@@ -8,7 +8,8 @@ use crate::notation::{IdSet, hostlist};
 /// A list is cut after about this many characters.
 const LIST_LIMIT: usize = 70;
 
-/// Nobody waits for the `dead`. `silent` are the broker ranks of the nodes that gave no report.
+/// The warning about one group's wait. The `dead` ranks are not listed as awaited. `silent` has the
+/// broker ranks of the nodes that gave no report.
 pub fn text(job: &JobMap, group: &WaitGroup, dead: &IdSet, silent: &IdSet) -> String {
     let missing = match group.kind {
         Some(_) => group.members.without(&group.waiting).without(dead),

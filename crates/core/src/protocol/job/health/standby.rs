@@ -1,11 +1,12 @@
 //! A job that may never use PMIx, until one of its ranks connects.
 //!
-//! Its nodes do not hold their hosts, and so cannot count on the tree:
+//! A node "holds" its host when it keeps the host from exiting after the local ranks have ended. The
+//! nodes of this job do not, so any may be gone, and messages cannot rely on the tree:
 //!
 //! 1. A node sends the exits of its ranks straight to the leader, the last of them as `Left`.
 //! 2. A node whose server has started holds its host, and sends `Woke` to the leader.
-//! 3. At the first of those, the leader sends `Engage` to each node that has not left, which then holds
-//!    its host too. From then on the job is like any other, with the nodes that have left as lost ones.
+//! 3. At the first `Woke`, the leader sends `Engage` to each node that has not left, which then holds its
+//!    host too. From then on the job is like any other, and the nodes that have left count as lost.
 
 use std::time::Duration;
 
@@ -49,7 +50,8 @@ impl Standby {
         self.engage(cx);
     }
 
-    /// Returns whether that is news.
+    /// Marks the job as using PMIx, and holds the host. Returns false if that was so already, or is too
+    /// late.
     pub fn engage(&self, cx: &mut Context) -> bool {
         let is_news = !cx.activation.is_on() && !self.has_left;
         if is_news {
@@ -70,7 +72,7 @@ impl Standby {
     }
 }
 
-/// At the leader.
+/// At the leader: tells all nodes but the `gone` that the job uses PMIx.
 pub fn engage_all(cx: &mut Context, gone: &IdSet) {
     let nodes = cx.job.nodes.without(gone);
     let nodes = nodes.iter().map(|broker| cx.job.endpoint_at(BrokerRank(broker))).collect();

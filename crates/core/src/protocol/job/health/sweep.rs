@@ -1,7 +1,7 @@
-//! A job whose tasks may be a sweep: independent programs with different arguments.
+//! Warns if a job's tasks may be a parameter sweep: independent programs with different arguments.
 //!
-//! If they use MPI they become one job, in which a solver reads only rank 0's arguments. A wrapper script
-//! looks the same, so the leader only says so, once.
+//! If such tasks use MPI, they become one MPI job, in which a solver reads only rank 0's arguments. An
+//! intended MPI job under a wrapper script looks the same, so the leader only warns, once.
 //!
 //! Each node sends the first command line that it hears of up the tree, as `Arguments`. The first node to
 //! see another one sends `ArgumentsDiffer` to the leader. Of each rank, only the first connection counts.
@@ -48,7 +48,7 @@ impl Sweep {
         }
     }
 
-    /// At the leader.
+    /// At the leader: warns, once, that these two ranks have different arguments.
     pub fn tell_user(&mut self, cx: &mut Context, (one, other): (Rank, Rank)) {
         if !std::mem::replace(&mut self.has_told_user, true) {
             let text = format!(

@@ -1,4 +1,4 @@
-//! A node's way to its leader for routine news, which each node on the way merges with its own.
+//! Sends routine news up the tree to the leader. Each node on the way merges it with its own.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -10,11 +10,11 @@ use crate::job::Endpoint;
 use crate::protocol::engine::{Context, Neighbours};
 
 /// How long a node collects progress from its branch before it passes that on.
-const BATCH: Duration = Duration::from_millis(50);
+const BATCH_DELAY: Duration = Duration::from_millis(50);
 
 pub struct Uplink {
     pub standby: Standby,
-    /// The leader is its own.
+    /// Where the news goes. The leader is its own parent.
     parent: Endpoint,
     /// The children whose branches may still send progress.
     active_children: BTreeSet<Endpoint>,
@@ -62,7 +62,7 @@ impl Uplink {
 
     fn queue(&mut self, cx: &Context, progress: &Progress) {
         self.unsent.merge(progress);
-        let time = if self.active_children.is_empty() { cx.now } else { cx.after(BATCH) };
+        let time = if self.active_children.is_empty() { cx.now } else { cx.after(BATCH_DELAY) };
         self.send_at = Some(self.send_at.map_or(time, |planned| planned.min(time)));
     }
 
@@ -72,7 +72,8 @@ impl Uplink {
         }
     }
 
-    /// A gather comes by. Its tree leaves lost nodes out, so its sender is the parent from now on.
+    /// Returns this node's progress for the leader's gather. The gather's tree leaves lost nodes out, so
+    /// its sender becomes this node's parent.
     pub fn on_gather(&mut self, cx: &Context, from: Endpoint) -> Progress {
         // A node that was its own parent would pass its progress round for ever.
         if from != cx.me {

@@ -19,10 +19,11 @@ const GATHER_LIMIT: Patience = Patience::within(Duration::from_secs(5));
 pub struct WaitTable {
     groups: BTreeMap<Key, WaitGroup>,
     gathered_at: Time,
-    /// The broker ranks of the nodes that the table lacks, and of those that are not asked at all.
+    /// The broker ranks of the nodes that did not answer the last gather.
     silent: IdSet,
+    /// The broker ranks of the nodes that are gone, and are no longer asked.
     pub lost: IdSet,
-    /// When the first change was announced that no gather has gone out for.
+    /// When the first change was announced since the last gather began.
     outdated_since: Option<Time>,
     gathering: bool,
     last_gather: Number,
@@ -30,7 +31,7 @@ pub struct WaitTable {
 }
 
 impl WaitTable {
-    pub fn outdate(&mut self, cx: &Context) {
+    pub fn mark_outdated(&mut self, cx: &Context) {
         self.outdated_since.get_or_insert(cx.now);
     }
 
@@ -42,7 +43,8 @@ impl WaitTable {
         !self.gathering && self.outdated_since.is_none()
     }
 
-    /// A gather under way would wait for the node in vain.
+    /// Leaves a node out of later gathers, and abandons the one under way, which would wait for it in
+    /// vain.
     pub fn on_node_lost(
         &mut self,
         cx: &Context,
@@ -52,7 +54,7 @@ impl WaitTable {
         self.lost.insert(broker.0);
         gather.abandon(self.last_gather);
         self.gathering = false;
-        self.outdate(cx);
+        self.mark_outdated(cx);
     }
 
     pub fn gather(&mut self, cx: &mut Context, gather: &mut Gather<NodeReports>) {
@@ -72,7 +74,7 @@ impl WaitTable {
         (self.groups, self.silent) = (gathered.answer.waits, gathered.silent);
         (self.gathering, self.gathered_at) = (false, cx.now);
         if !self.silent.is_empty() {
-            self.outdate(cx);
+            self.mark_outdated(cx);
         }
         gathered.answer.progress
     }
