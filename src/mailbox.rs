@@ -1,4 +1,5 @@
-//! The way from a callback of the reactor to the plugin's state, which may be in use meanwhile.
+//! A queue from the reactor's callbacks to the plugin's state. A callback cannot always use that
+//! state directly, as a caller further up the stack may have borrowed it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -20,7 +21,7 @@ pub enum Mail {
     After(Duration, Work),
     /// The job is now known to use PMIx.
     Engaged,
-    /// The job is ending, so the shell need not wait for the leader's word.
+    /// The job is ending, so the shell need not wait for the leader to release it.
     Release,
     Failure(Error),
 }
@@ -47,7 +48,7 @@ pub fn deliver(input: Input) {
     post(Mail::Input(input));
 }
 
-/// For a callback's own steps: an error fails the job.
+/// Fails the job if a step of a callback has failed.
 pub fn or_fail(step: Result<()>) {
     if let Err(error) = step {
         post(Mail::Failure(error));

@@ -1,6 +1,7 @@
-//! Log lines and ranks' output, which take another way once this shell's tasks have ended.
+//! Writes log lines and ranks' output to the job's output.
 //!
-//! From then on, writing to the job's output crashes any shell but the leader's.
+//! Once a shell's tasks have ended, writing there directly crashes any shell but the leader's. From
+//! then on the other shells send their lines to the leader.
 
 use std::cell::Cell;
 use std::io::Write;
@@ -13,7 +14,7 @@ use flux_pmix_flux::formats::service::{OUTPUT, topic};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy)]
-enum Way {
+enum Route {
     Direct,
     ViaLeader(Broker, Address),
     /// The leader may have gone. Flux keeps what a shell writes to its own stderr.
@@ -21,29 +22,29 @@ enum Way {
 }
 
 thread_local! {
-    static WAY: Cell<Way> = const { Cell::new(Way::Direct) };
+    static ROUTE: Cell<Route> = const { Cell::new(Route::Direct) };
 }
 
 #[derive(Serialize, Deserialize)]
 enum Entry {
     Log(Level, String),
-    /// Without a rank, it is written as that of the receiver's first.
+    /// Without a rank, it is written as the output of the receiving shell's first rank.
     Output(Option<Rank>, Stream, Vec<u8>),
 }
 
 pub fn divert_to_leader(broker: Broker, leader: Address) {
-    WAY.set(Way::ViaLeader(broker, leader));
+    ROUTE.set(Route::ViaLeader(broker, leader));
 }
 
 pub fn do_without_leader() {
-    if let Way::ViaLeader(..) = WAY.get() {
-        WAY.set(Way::Stderr);
+    if let Route::ViaLeader(..) = ROUTE.get() {
+        ROUTE.set(Route::Stderr);
     }
 }
 
 pub fn log(level: Level, text: &str) {
-    match WAY.get() {
-        Way::Direct => log::log(
+    match ROUTE.get() {
+        Route::Direct => log::log(
             match level {
                 Level::Debug => LogLevel::Debug,
                 Level::Notice => LogLevel::Notice,
@@ -52,28 +53,28 @@ pub fn log(level: Level, text: &str) {
             },
             text,
         ),
-        Way::ViaLeader(broker, leader)
+        Route::ViaLeader(broker, leader)
             if relay(broker, leader, &Entry::Log(level, text.into())).is_ok() => {}
         _ if level == Level::Debug => {}
         _ => _ = writeln!(std::io::stderr(), "pmix: {text}"),
     }
 }
 
-/// For a local rank.
+/// Adds to the output of a local rank.
 pub fn write(shell: Shell, rank: Rank, stream: Stream, bytes: &[u8]) {
-    let written = match WAY.get() {
-        Way::Direct => {
+    let written = match ROUTE.get() {
+        Route::Direct => {
             shell.output(rank, if stream == Stream::Stdout { c"stdout" } else { c"stderr" }, bytes)
         }
-        Way::ViaLeader(broker, leader) => {
+        Route::ViaLeader(broker, leader) => {
             relay(broker, leader, &Entry::Output(None, stream, bytes.into()))
         }
-        Way::Stderr => Err(anyhow!("the job's output has been closed")),
+        Route::Stderr => Err(anyhow!("the job's output has been closed")),
     };
     written.unwrap_or_else(|_| log_instead(bytes));
 }
 
-/// For a rank on another node.
+/// Adds to the output of a rank on another node, through that node's shell.
 pub fn write_as(broker: Broker, owner: OutputOwner, stream: Stream, bytes: &[u8]) {
     let entry = Entry::Output(Some(owner.rank), stream, bytes.into());
     relay(broker, owner.node, &entry).unwrap_or_else(|_| log_instead(bytes));

@@ -30,7 +30,7 @@ use crate::output::log;
 pub struct Children {
     broker: Broker,
     parent: JobId,
-    /// A child that has been withdrawn is not among them.
+    /// The children that are still wanted. One that has ended or been withdrawn is removed.
     states: Rc<RefCell<HashMap<Namespace, State>>>,
 }
 
@@ -46,8 +46,9 @@ struct State {
 /// A child's jobspec so far, its urgency, and whose output it shares.
 type Submission = (Draft, u32, OutputOwner);
 
-/// Shared by the watches on a child's two eventlogs. When both are over, so is the child.
-struct Followed {
+/// Shared by the watches on a child's main and output eventlogs. The child counts as ended when both
+/// watches have.
+struct FollowedChild {
     children: Children,
     name: Namespace,
     failure: RefCell<Option<Failure>>,
@@ -87,7 +88,7 @@ impl Children {
         })
     }
 
-    /// As mpiexec does for its own job, but without blocking.
+    /// Takes the node's lock and finds the busy cores, as mpiexec does for its own job, but without blocking.
     fn bypass_scheduler(
         &self,
         name: Namespace,
@@ -153,7 +154,8 @@ impl Children {
         })
     }
 
-    /// The next step of submitting. If it fails, the child has ended.
+    /// Runs the next step of a submission when `future` is answered. If the step fails, the child is
+    /// reported as ended with that error.
     fn then(
         &self,
         name: Namespace,
@@ -180,7 +182,7 @@ impl Children {
         cancelled
     }
 
-    /// For a shell whose reactor has stopped for good, so that the answers have to be waited for.
+    /// Cancels all children, and blocks for each answer, as the shell's reactor has stopped for good.
     pub fn cancel_all(&self) -> Result<()> {
         let states = self.states.borrow();
         let mut ids = states.values().filter_map(|state| state.id);
@@ -196,7 +198,8 @@ impl Children {
         self.states.borrow().contains_key(&name)
     }
 
-    /// Flux refuses for a child that is not running, which needs none.
+    /// Signals all children. Errors are ignored: Flux refuses for a child that is not running, which
+    /// needs no signal.
     pub fn signal(&self, signal: i32) -> Result<()> {
         self.states.borrow().values().filter_map(|state| state.id).try_for_each(|id| {
             let request = json!({ "id": id, "signum": signal });
@@ -204,7 +207,8 @@ impl Children {
         })
     }
 
-    /// Flux lets only the instance's owner extend a job that runs.
+    /// Gives the parent's new expiration to the children that have a time limit. That may fail, as
+    /// Flux lets only the instance's owner extend a running job.
     pub fn set_expiration(&self, expiration: f64) -> Result<()> {
         for State { id, allocated_at, has_time_limit } in self.states.borrow().values().copied() {
             let (Some(id), true) = (id, has_time_limit) else { continue };
@@ -230,7 +234,7 @@ impl Children {
             Some(state) => state.id = Some(id),
             None => return self.cancel_job(id)?.then(None, |_| ()),
         }
-        follow(Followed { children: self, name, failure: RefCell::new(None) }, id, owner)
+        follow(FollowedChild { children: self, name, failure: RefCell::new(None) }, id, owner)
     }
 
     fn on_allocated(&self, name: Namespace, time: Option<f64>) {
@@ -248,7 +252,7 @@ impl Children {
     }
 }
 
-fn follow(child: Followed, job: JobId, owner: OutputOwner) -> Result<()> {
+fn follow(child: FollowedChild, job: JobId, owner: OutputOwner) -> Result<()> {
     let (broker, mut child) = (child.children.broker, Some(Rc::new(child)));
     eventlog::follow(broker, job, events::MAIN, move |event| {
         let (Some(event), Some(shared)) = (event, &child) else {
@@ -272,8 +276,8 @@ fn follow(child: Followed, job: JobId, owner: OutputOwner) -> Result<()> {
     })
 }
 
-fn stop_following(child: &mut Option<Rc<Followed>>) {
-    if let Some(Followed { children, name, failure }) = child.take().and_then(Rc::into_inner) {
+fn stop_following(child: &mut Option<Rc<FollowedChild>>) {
+    if let Some(FollowedChild { children, name, failure }) = child.take().and_then(Rc::into_inner) {
         children.on_ended(name, failure.into_inner());
     }
 }

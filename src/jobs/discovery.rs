@@ -18,14 +18,14 @@ use serde_json::{Value, json};
 use crate::mailbox::{self, Mail, deliver};
 use crate::output::log;
 
-/// How long a listing waits for a job before it includes the job unasked.
+/// How long a listing waits for a job's answer to a ping. A job that stays silent is included.
 const PING_LIMIT: Duration = Duration::from_secs(1);
 
 /// A job that lacks our service after running for so many seconds is not asked again.
 const START_UP_SECONDS: f64 = 120.0;
 
 enum Presence {
-    /// With its message format.
+    /// The plugin runs there, with this `wire::VERSION`.
     There(u8),
     Absent,
     Unknown,
@@ -52,7 +52,8 @@ pub fn probe(broker: Broker, node: Address) -> Result<()> {
     probe_within(broker, node, PING_LIMIT)
 }
 
-/// A shell that exits leaves its last requests unanswered, so a silent one is asked again, ever more rarely.
+/// A shell that exits leaves its last requests unanswered, so a silent one is pinged again, with
+/// twice the time limit.
 fn probe_within(broker: Broker, node: Address, limit: Duration) -> Result<()> {
     ping(broker, node, limit, move |presence| match presence {
         Presence::There(format) => deliver(Input::Probed(node, Some(format))),
@@ -86,14 +87,14 @@ impl Discovery {
         self.broker.call("job-list.list", ANY_BROKER, &request)?.then(None, move |answer| {
             match answer.get() {
                 Ok(answer) => mailbox::or_fail(
-                    discovery.sift(answer["jobs"].as_array().map_or(&[], Vec::as_slice)),
+                    discovery.list_pmix_jobs(answer["jobs"].as_array().map_or(&[], Vec::as_slice)),
                 ),
                 Err(error) => deliver(Input::JobsListed(Err(format!("job-list.list: {error:#}")))),
             }
         })
     }
 
-    fn sift(&self, jobs: &[Value]) -> Result<()> {
+    fn list_pmix_jobs(&self, jobs: &[Value]) -> Result<()> {
         let running: HashSet<_> = jobs.iter().filter_map(|job| job["id"].as_u64()).collect();
         self.uses_pmix.borrow_mut().retain(|job, _| running.contains(job));
         let found = Found::default();
@@ -112,10 +113,11 @@ impl Discovery {
             found.borrow_mut().extend(uses_pmix.then_some(leader));
             return Ok(());
         }
-        let settled = job["t_run"].as_f64().is_some_and(|began| now() - began > START_UP_SECONDS);
+        let is_past_start_up =
+            job["t_run"].as_f64().is_some_and(|began| now() - began > START_UP_SECONDS);
         let (found, uses_pmix) = (found.clone(), self.uses_pmix.clone());
         ping(self.broker, leader, PING_LIMIT, move |presence| {
-            let (listed, for_good) = match presence {
+            let (listed, is_final) = match presence {
                 Presence::There(wire::VERSION) => (true, true),
                 Presence::There(_) => {
                     let job = job_name(id);
@@ -125,17 +127,17 @@ impl Discovery {
                     log(Level::Warning, &text);
                     (false, true)
                 }
-                Presence::Absent => (false, settled),
+                Presence::Absent => (false, is_past_start_up),
                 Presence::Unknown => (true, false),
             };
-            uses_pmix.borrow_mut().extend(for_good.then_some((id, listed)));
+            uses_pmix.borrow_mut().extend(is_final.then_some((id, listed)));
             found.borrow_mut().extend(listed.then_some(leader));
             finish_listing(found);
         })
     }
 }
 
-/// The last to let go of the list hands it over.
+/// Each pending ping holds a reference to the list. Whoever drops the last one delivers it to the node.
 fn finish_listing(found: Found) {
     if let Some(found) = Rc::into_inner(found) {
         deliver(Input::JobsListed(Ok(found.into_inner())));

@@ -18,12 +18,13 @@ struct Follower {
     job: JobId,
     eventlog: &'static str,
     on_event: Box<dyn FnMut(Option<Value>)>,
-    /// A new watch starts from the first entry again.
+    /// How many entries `on_event` has had. A new watch starts from the first entry again, and skips these.
     delivered: u64,
     warned: bool,
 }
 
-/// Gives `on_event` each entry once, and then `None`, at once for a job that Flux does not know.
+/// Gives `on_event` each entry once, and then `None`. For a job that Flux does not know, `None` comes
+/// at once.
 pub fn follow(
     broker: Broker,
     job: JobId,
@@ -77,7 +78,7 @@ impl Follower {
     }
 
     fn interrupted(mut self, broker: Broker, error: &anyhow::Error) {
-        // Another user's job is none that ours could meet.
+        // Another user's job counts as unknown, as ours could not connect to it.
         let is_foreign = errno_of(error) == Some(libc::EPERM) && self.delivered == 0;
         if is_foreign || matches!(errno_of(error), Some(libc::ENODATA | libc::ENOENT)) {
             return (self.on_event)(None);

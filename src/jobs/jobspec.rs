@@ -1,4 +1,4 @@
-//! The jobspec (RFC 25) of a spawned job, which takes after its parent's.
+//! The jobspec (RFC 25) of a spawned job, which is derived from its parent's.
 
 use anyhow::{Context, Result};
 use flux_pmix_core::job::{Child, JobId, JobSpec};
@@ -14,7 +14,8 @@ use flux_pmix_server::rank::environment;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-/// What is about the parent's own resources, files or place in the queue.
+/// The attributes and shell options that a child does not inherit, as they are about the parent's own
+/// resources, files or place in the queue.
 const OWN_ATTRIBUTES: [&str; 7] =
     ["alloc-bypass", "batch", "dependencies", "files", "job", "R", "begin-time"];
 const OWN_OPTIONS: [&str; 10] = [
@@ -89,13 +90,15 @@ impl Draft {
         if options["pmix"].get("hold").is_some() {
             options["pmix"] = without(&options["pmix"], &["hold"]);
         }
-        // As under mpirun. Nobody would ever close the input that Flux gives by default.
+        // A child has no input, as under mpirun. Nobody would ever close the input that Flux gives by
+        // default.
         options["input"] = json!({ "stdin": { "type": "file", "path": "/dev/null" } });
-        // Flux would keep the child's shell for half a second, to commit the end of that file.
+        // With the default timeout, Flux would keep the child's shell for half a second, to commit
+        // the end of that input.
         options["input"]["batch-timeout"] = json!(0.001);
         // The most that Flux allows. The output only passes through, to wherever the parent's goes.
         options["output"] = json!({ "limit": "1G" });
-        // A map is about the parent's own cores or GPUs.
+        // A `map:` policy names the parent's own cores or GPUs, so the child does not inherit it.
         let is_bound = child.apps.iter().any(|app| app.mapping.bind_to.is_some());
         for (name, is_replaced) in [("cpu-affinity", is_bound), ("gpu-affinity", false)] {
             if options[name].as_str().is_some_and(|policy| policy.contains("map:") || is_replaced) {
@@ -115,7 +118,7 @@ impl Draft {
         system["duration"] = json!(left.unwrap_or(0.0));
         let mut aliases = Vec::new();
         if child.apps.iter().any(|app| app.mapping.names_hosts()) {
-            // Hosts that are named go before the parent's `--requires`.
+            // Hosts that the spawn names take precedence over the parent's `--requires`.
             system = without(&system, &["constraints"]);
             aliases = parent.map.nodes.iter().zip(parent.map.hosts.iter().cloned()).collect();
         }
@@ -128,8 +131,8 @@ impl Draft {
         self.system["duration"] != 0.0
     }
 
-    /// `status` is the answer to `resource.sched-status`, and `busy` has the cores of the jobs that it
-    /// does not know. It fails if the child could never run.
+    /// Completes the jobspec, or fails if the child could never run. `status` is the answer to
+    /// `resource.sched-status`, and `busy` has the cores of the jobs that the scheduler does not know.
     pub fn finish(self, status: &Value, busy: &CoreSets) -> Result<Value> {
         let apps = &self.child.apps;
         let mut pool = Pool::new(status, |nodes| {
@@ -178,8 +181,9 @@ impl Draft {
     }
 }
 
-/// For `job-info.lookup`. A shell has the jobspec as it was submitted. This one also has the site's
-/// default duration and queue, the queue's constraints, and what `flux update` has changed.
+/// The `job-info.lookup` request for a job's current jobspec. A shell has the jobspec as it was
+/// submitted. The current one also has the site's default duration and queue, the queue's
+/// constraints, and what `flux update` has changed.
 pub fn lookup_request(job: JobId) -> Value {
     const DECODED_AND_CURRENT: u32 = 1 | 2;
     json!({ "id": job, "keys": ["jobspec"], "flags": DECODED_AND_CURRENT })

@@ -1,4 +1,4 @@
-//! The other Flux jobs that a shell deals with: its children, and those that its ranks meet.
+//! The other Flux jobs that a shell deals with: those that it spawns, and those that its ranks connect to.
 
 pub mod children;
 pub mod discovery;

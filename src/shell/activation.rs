@@ -13,18 +13,19 @@ pub const BY_DEFAULT: &str = "pmix-default";
 pub struct Tasks<F> {
     pub count: u32,
     pub start_flux: bool,
-    /// Reads the programs of their command, which most jobs are spared.
+    /// Tells whether the tasks link Open MPI 5. It is a closure, as it reads their programs, which
+    /// most jobs do not need.
     pub link_open_mpi_5: F,
 }
 
-/// `options` are the shell's, which rc files have added to, and `users` gives those that the user has
-/// chosen. A job that stands by may yet be found `Linked`, once its programs are read.
+/// `options` are the shell's options, including what rc files have added. `users` returns only those that the
+/// user has chosen. A result of `Standby` may still become `Linked`, once the job's programs are read.
 pub fn decide(
     options: &Value,
     users: impl FnOnce() -> Value,
     tasks: Tasks<impl FnOnce() -> bool>,
 ) -> Activation {
-    // Asking Flux for the jobspec takes a round trip, which most jobs are spared.
+    // `users` asks Flux for the jobspec. That takes a round trip, which most jobs do not need.
     let users = LazyCell::new(users);
     let is_users = |name| !options[name].is_null() && !users[name].is_null();
     let lists =
@@ -73,13 +74,13 @@ fn pmi_entries(options: &Value) -> impl Iterator<Item = String> {
     options["pmi"].as_str().unwrap_or_default().split(',').map(|entry| entry.trim().to_lowercase())
 }
 
-/// Slurm's users know it as `pmix_v5` too.
+/// Whether an entry of the option `pmi` names PMIx. Slurm's users know it as `pmix_v5` too.
 fn is_pmix(entry: &str) -> bool {
     entry == "pmix" || entry.strip_prefix("pmix_v").is_some_and(|n| n.parse::<u32>().is_ok())
 }
 
-/// The Open MPI that the option `mpi` names, as Spack, a module or a package would write it. Without a
-/// number it is a current one. Those before 5 boot through Flux's own PMI.
+/// The major version of the Open MPI that the option `mpi` names, as Spack, a module or a package would write
+/// it. A name without a number counts as 5. Versions before 5 boot through Flux's own PMI.
 fn open_mpi_major(options: &Value) -> Option<u32> {
     let mpi = options["mpi"].as_str()?.trim().to_lowercase();
     let rest = ["openmpi", "open-mpi", "ompi"].iter().find_map(|name| mpi.strip_prefix(name))?;
@@ -139,7 +140,7 @@ mod tests {
     }
 
     #[test]
-    fn the_options_of_the_watch_change_nothing() {
+    fn the_options_for_inspection_change_nothing() {
         let options =
             json!({ "pmix": { "stall-warning": "10m", "on-deadlock": "end", "stacks": 1 } });
         assert_eq!([typed(options.clone(), 2), typed(options, 1)], [Standby, Off]);

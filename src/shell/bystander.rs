@@ -1,4 +1,5 @@
-//! All that a shell does for a job that gets no PMIx: it shows its own tasks to a user who asks.
+//! In a job that gets no PMIx, the plugin is a bystander: it only answers `ps`, `stacks` and `why`
+//! about this shell's own tasks.
 //!
 //! There is no protocol between such shells, so the command asks each, and merges their findings.
 
@@ -30,18 +31,18 @@ struct Bystander {
     may_trace: bool,
     /// Each task's process id, or how it has ended.
     tasks: BTreeMap<Rank, Result<i32, Ending>>,
-    asked: Vec<Asked>,
+    pending: Vec<PendingRequest>,
 }
 
-/// A question that a thread is working on. It rings the bell when it has sent its findings.
-struct Asked {
+/// A request that a thread is working on. The thread writes to the eventfd when it has sent its findings.
+struct PendingRequest {
     request: KeptRequest,
     findings: mpsc::Receiver<Findings>,
     _watcher: Watcher,
-    _bell: Arc<EventFd>,
+    _wakeup: Arc<EventFd>,
 }
 
-/// Whatever fails here is no concern of the job's.
+/// An error is only logged, as a failed inspection must not affect the job.
 fn with_bystander(body: impl FnOnce(&mut Bystander) -> Result<()>) {
     if let Some(Err(error)) = BYSTANDER.with_borrow_mut(|bystander| bystander.as_mut().map(body)) {
         output::log(Level::Debug, &format!("cannot show the tasks: {error:#}"));
@@ -49,13 +50,18 @@ fn with_bystander(body: impl FnOnce(&mut Bystander) -> Result<()>) {
 }
 
 pub fn start(shell: Shell, may_trace: bool) {
-    BYSTANDER.set(Some(Bystander { shell, may_trace, tasks: BTreeMap::new(), asked: Vec::new() }));
+    BYSTANDER.set(Some(Bystander {
+        shell,
+        may_trace,
+        tasks: BTreeMap::new(),
+        pending: Vec::new(),
+    }));
     with_bystander(|_| {
         shell.serve(service::TASKS, |request| with_bystander(|it| it.on_request(&request)))
     });
 }
 
-/// At a task's fork, and at its exit.
+/// Records the current task's process id when it has been forked, and its status when it has exited.
 pub fn note_task() {
     with_bystander(|Bystander { shell, tasks, .. }| {
         let info = shell.current_task()?.info()?;
@@ -69,7 +75,7 @@ pub fn note_task() {
     })
 }
 
-/// Before the shell destroys its reactor.
+/// Must be called before the shell destroys its reactor, as it drops the watchers.
 pub fn stop() {
     BYSTANDER.set(None);
 }
@@ -97,34 +103,34 @@ impl Bystander {
         });
         let helper = installed::command().context("the plugin's installation has no bin/flux-pmix");
         let (ranks, sampler) = (local.collect(), Sampler { helper, may_trace: self.may_trace });
-        let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
-        let watcher = Watcher::while_readable(broker, &bell, || with_bystander(Self::answer))?;
-        let ((sender, findings), to_ring) = (mpsc::channel(), bell.clone());
+        let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
+        let watcher = Watcher::while_readable(broker, &wakeup, || with_bystander(Self::answer))?;
+        let ((sender, findings), threads_wakeup) = (mpsc::channel(), wakeup.clone());
         let work = move || {
             let mut findings = Findings::default();
             let _ = catch_panic(|| add_findings(&mut findings, command, ranks, sampler));
-            let _ = sender.send(findings).map(|()| to_ring.write(1));
+            let _ = sender.send(findings).map(|()| threads_wakeup.write(1));
         };
         without_signals(|| thread::Builder::new().spawn(work))??;
-        self.asked.push(Asked {
+        self.pending.push(PendingRequest {
             request: KeptRequest::new(request),
             findings,
             _watcher: watcher,
-            _bell: bell,
+            _wakeup: wakeup,
         });
         Ok(())
     }
 
     fn answer(&mut self) -> Result<()> {
-        for asked in std::mem::take(&mut self.asked) {
-            match asked.findings.try_recv() {
+        for pending in std::mem::take(&mut self.pending) {
+            match pending.findings.try_recv() {
                 Ok(findings) => {
                     let layout = Layout::deserialize(self.shell.taskmap()?)?;
-                    asked
+                    pending
                         .request
                         .respond_raw(&postcard::to_stdvec(&TaskFindings { layout, findings })?)?
                 }
-                Err(_) => self.asked.push(asked),
+                Err(_) => self.pending.push(pending),
             }
         }
         Ok(())

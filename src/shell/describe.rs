@@ -1,4 +1,4 @@
-//! Reads the job from the shell.
+//! Builds the `JobSpec` and the `NodeSpec` from what the shell knows of its job.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -24,10 +24,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::options::ShellOptions;
-use super::{activation, exit_timeout, guest, neighbours, universe};
+use super::{activation, exit_timeout, guest, nested_flux, universe};
 use crate::output;
 
-/// Flux's own rc files point Open MPI at the job's directory with this, which is not the user's choice.
+/// Flux's own rc files set this variable to the job's directory. That value is dropped, as it is not
+/// the user's choice.
 const FLUXS_SETTING: &str = "OMPI_MCA_btl_vader_backing_directory";
 
 #[derive(Deserialize)]
@@ -48,7 +49,8 @@ pub struct Programs {
     pub activation: Activation,
 }
 
-/// `planned` are those of a job of our making.
+/// `planned` has the programs from `pmix-plan`, if mpiexec or a spawn has submitted the job.
+/// Otherwise it is empty, and the programs come from the jobspec.
 pub fn programs(
     shell: Shell,
     info: &Value,
@@ -67,7 +69,7 @@ pub fn programs(
     Ok(Programs { layout, variables, apps, links_open_mpi, activation })
 }
 
-/// The node, and the directory in memory that it must not outlive.
+/// Returns the node's spec, and the job's shared-memory directory, which must be kept while the node runs.
 pub fn node(
     shell: Shell,
     info: &Value,
@@ -91,7 +93,7 @@ pub fn node(
         options => (options?, None),
     };
     let mut options = if plan.origin.is_some() { options.for_child() } else { options };
-    // At Flux's own terminal, somebody may well type.
+    // With Flux's option `pty` the job may be interactive, so our line buffering is off by default.
     if !shell.option(c"pty")?.is_null() {
         options.line_buffered.get_or_insert(false);
     }
@@ -104,7 +106,7 @@ pub fn node(
     let name = plan.origin.as_ref().map_or(Namespace::of_leader(leader), |origin| origin.name);
     let (hosts, fault_tolerant) = (hostlist::distinct(hosts), options.fault_tolerant);
     let map = JobMap { id: info.jobid, name, layout, nodes, hosts, fault_tolerant };
-    // The other nodes wait for the leader's answer, so this precedes what may fail on one node alone.
+    // The other nodes wait for the leader's universe size, so this precedes what may fail on one node alone.
     let (universe, mode, broker) = (options.universe, options.spawn, shell.broker()?);
     let question = universe::Question { universe, mode, map: &map, allocation: &allocation };
     let universe_size =
@@ -129,8 +131,8 @@ pub fn node(
         universe_size,
         rules: exit_timeout::rules(shell, plan.rules)?,
         is_known_to_use_open_mpi_5: links_open_mpi || activation::names_open_mpi_5(&given.values),
-        host_defaults: neighbours::variables(&given.values, &variables, activation),
-        host_keys: neighbours::keys(broker, &map.layout),
+        host_defaults: nested_flux::variables(&given.values, &variables, activation),
+        host_keys: nested_flux::keys(broker, &map.layout),
         map: Arc::new(map),
         node: NodeIndex(info.rank),
         label: variables.get("FLUX_JOB_ID").cloned().unwrap_or_else(|| job_name(info.jobid)),
@@ -158,7 +160,8 @@ pub fn node(
         .map(|command| Some(format!("flux pmix {command} {}", job_name(info.jobid))));
     let topology = shell.topology();
     let node = NodeSpec {
-        // Without Flux's topology, binding takes libpmix's hwloc.
+        // Without Flux's topology, binding needs libpmix's hwloc, so the server has to start before
+        // the ranks.
         serves_at_once: links_open_mpi || job.is_bound_by_us() && topology.is_none(),
         refusal,
         is_guest: given.is_guest,
@@ -173,7 +176,7 @@ pub fn node(
     Ok((node, shm_dir))
 }
 
-/// A word after the first may as well be a file that the program copies.
+/// Checks only the command's first word, as a later one may be just a file that the program copies.
 fn links_open_mpi_5(app: &App, variables: &Variables) -> bool {
     let program =
         app.argv.first().and_then(|word| locate::executable(word, Path::new(&app.cwd), variables));

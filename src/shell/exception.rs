@@ -20,25 +20,25 @@ pub fn end_job(shell: Shell, job: JobId, Failure { status, note }: Failure) {
     }
 }
 
-/// Holds the shell until the exception is posted, or the job might end first, with another status.
+/// Keeps the shell running until the exception is posted, or the job might end first, with another status.
 fn raise(shell: Shell, job: JobId, status: u8, note: &str) -> Result<()> {
     let own_note = note.to_owned();
     shell.broker()?.raise(job, "pmix", note, Some(status))?.then(None, move |answer| {
         if let Err(error) = answer.get() {
             log_unraised(&own_note, &error);
         }
-        let_go(shell);
+        remove_completion_ref(shell);
     })?;
-    shell.hold()
+    shell.add_completion_ref()
 }
 
 fn log_unraised(note: &str, error: &Error) {
     output::log(Level::Error, &format!("{note} (and Flux would not end the job: {error:#})"));
 }
 
-/// Gives up one of our holds on the shell.
-pub fn let_go(shell: Shell) {
-    if let Err(error) = shell.let_go() {
+/// Drops one of the references that keep the shell running, and logs an error instead of returning it.
+pub fn remove_completion_ref(shell: Shell) {
+    if let Err(error) = shell.remove_completion_ref() {
         output::log(Level::Error, &format!("{error:#}"));
     }
 }

@@ -1,8 +1,9 @@
-//! Stands in for Flux's exit timer on the job's first node, once `exit_timeout` has put that out of reach.
+//! Stands in for Flux's exit timer on the job's first node, once `exit_timeout` has lifted that.
 //!
-//! It ends the job unless the protocol runs a timer by then: the job may never use PMIx, our start may
-//! have failed, or other nodes may lack the plugin. So it needs nothing of ours on any node, and learns of
-//! the first exit from the entry that Flux's own shell adds to the job's eventlog.
+//! When it expires, it ends the job, unless the protocol runs a timer of its own by then. The
+//! protocol may not: the job may never use PMIx, our start may have failed, or other nodes may lack
+//! the plugin. So this timer needs nothing of ours on any node, and learns of the first exit from the
+//! entry that Flux's own shell adds to the job's eventlog.
 
 use std::cell::RefCell;
 use std::time::Duration;
@@ -20,8 +21,8 @@ use super::exit_timeout::FLUXS_DEFAULT;
 use super::{exception, plugin};
 use crate::output;
 
-/// How long after the start, or after a failure, the eventlog is watched. A watch begins with the earlier
-/// entries, so a job that is shorter than this costs Flux none.
+/// The delay before the eventlog is watched, from the job's start or from a failed watch. A watch replays the
+/// earlier entries, so none is missed, and a job that is shorter than this costs Flux no watch.
 const WATCH_DELAY: Duration = Duration::from_secs(20);
 
 thread_local! {
@@ -49,7 +50,7 @@ pub fn start(shell: Shell, job: JobId) -> Result<()> {
     Ok(())
 }
 
-/// When all of the job's tasks have ended, and in any case before the shell destroys its reactor.
+/// Call this when all of the job's tasks have ended, and in any case before the shell destroys its reactor.
 pub fn stop() {
     EXIT_TIMER.set(None);
 }

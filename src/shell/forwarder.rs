@@ -21,18 +21,21 @@ use flux_pmix_flux::transfer::preload::Preload;
 use flux_pmix_server::rank::limits::without_file_size_limit;
 use flux_pmix_server::rank::redirection::{Ends, OutputEnds, Redirection, Taken, spawn_copier};
 
-/// About as much may be on its way from all of a job's nodes, and from one at the most.
+/// About how many bytes of output may be in flight from all of a job's nodes together, and the cap on
+/// one node's share.
 const IN_FLIGHT: usize = 32 << 20;
 const LARGEST_BATCH: usize = 512 << 10;
 
-/// What a job that is being ended may leave for a reader that does not keep up. More is dropped.
-const LAST_WORDS: usize = 16 << 20;
+/// How many bytes the outbox may hold while writers do not wait for room, as in a job that is being
+/// ended. Further output is dropped.
+const MAX_BUFFERED: usize = 16 << 20;
 
 /// How many pieces of input are on their way while the rank reads.
 const INPUT_AHEAD: usize = 4;
 
-/// How long a shell that exits waits for mpiexec, before it sends the rest unasked.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long an exiting shell waits for mpiexec to write the output. It then sends the rest without
+/// waiting for an answer.
+const FINAL_FLUSH_LIMIT: Duration = Duration::from_secs(1);
 
 pub struct Forwarder {
     forwarding: Forwarding,
@@ -41,7 +44,7 @@ pub struct Forwarder {
 
 struct Outbox {
     contents: Mutex<Contents>,
-    /// For the sender, and for those that wait for it.
+    /// `filled` wakes the sending thread, and `sent` wakes the threads that wait for it.
     filled: Condvar,
     sent: Condvar,
     capacity: usize,
@@ -54,7 +57,7 @@ struct Contents {
     /// How many frames have ever been added, and how many of those mpiexec has written.
     added: u64,
     written: u64,
-    /// Nothing may then wait for mpiexec, which may be gone.
+    /// The job is being ended. Nothing may then wait for mpiexec, which may be gone.
     is_ending: bool,
 }
 
@@ -77,7 +80,7 @@ impl Outbox {
     }
 
     fn add(&self, mut contents: MutexGuard<Contents>, frame: Frame) {
-        if contents.size < LAST_WORDS {
+        if contents.size < MAX_BUFFERED {
             (contents.size, contents.added) =
                 (contents.size + frame.bytes.len(), contents.added + 1);
             contents.frames.push(frame);
@@ -113,12 +116,13 @@ impl Forwarder {
         Ok(Self { forwarding, outbox })
     }
 
-    /// For a rank of the host's job.
+    /// Which streams of a rank of the host's job go through mpiexec, and not through Flux.
     pub fn streams_of(&self, rank: Rank) -> Taken {
         if self.forwarding.stdin == Some(rank) { Taken::OutputAndInput } else { Taken::Output }
     }
 
-    /// The output counts as that of `rank`. Flux learns of the process's end once it has been written.
+    /// Starts the threads that copy a process's streams, with its output labelled as that of `rank`.
+    /// Flux learns of the process's end only once that output has been written.
     fn attach(&self, rank: Rank, Ends { stdout, stderr, stdin }: Ends) -> Result<()> {
         for (OutputEnds { reader, of_flux }, stream) in
             [(stdout, Stream::Stdout), (stderr, Stream::Stderr)]
@@ -137,25 +141,26 @@ impl Forwarder {
         }
         let Some(stdin) = stdin else { return Ok(()) };
         let (spare, forwarding) = (SpareBroker::open(None)?, self.forwarding.clone());
-        // It fails if the rank closes its input, and mpiexec's is then read no further.
+        // The copy fails if the rank closes its input, and mpiexec's input is then read no further.
         spawn_copier(move || _ = copy_input(spare.into_broker(), &forwarding, stdin))
     }
 
-    /// For what a rank has sent through PMIx. It never waits.
+    /// Queues output that a rank has sent through PMIx. It never blocks.
     pub fn write(&self, rank: Rank, stream: Stream, bytes: &[u8]) {
         self.outbox
             .add(self.outbox.lock(), Frame { rank, stream, bytes: Bytes::copy_from_slice(bytes) });
     }
 
-    /// The job is being ended, which a reader that has stopped must not hold up.
-    pub fn hurry(&self) {
+    /// Call this when the job is being ended, so that a stalled reader of mpiexec's output cannot delay that.
+    pub fn stop_blocking(&self) {
         self.outbox.lock().is_ending = true;
         self.outbox.sent.notify_all();
     }
 
     pub fn finish(&self, broker: Broker) -> Result<()> {
         let is_unsent = |contents: &mut Contents| contents.written < contents.added;
-        let waited = self.outbox.sent.wait_timeout_while(self.outbox.lock(), PATIENCE, is_unsent);
+        let waited =
+            self.outbox.sent.wait_timeout_while(self.outbox.lock(), FINAL_FLUSH_LIMIT, is_unsent);
         let rest = std::mem::take(&mut waited.unwrap_or_else(PoisonError::into_inner).0.frames);
         if rest.is_empty() {
             return Ok(());
@@ -194,7 +199,7 @@ fn copy_input(broker: Broker, forwarding: &Forwarding, mut stdin: File) -> Resul
     Ok(())
 }
 
-/// It blocks, so it is for the time before tasks run.
+/// Fetches the files of `--preload-files` from mpiexec. It blocks, so call it before the tasks run.
 pub fn install_files(broker: Broker, forwarding: &Forwarding, files: &[Preload]) -> Result<()> {
     let remote =
         |index| RemoteFile { broker, forwarding, index, offset: 0, piece: io::Cursor::default() };

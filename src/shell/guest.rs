@@ -13,8 +13,9 @@ use nix::sys::signal::kill;
 use nix::unistd::{getppid, getuid};
 use serde_json::Value;
 
-/// `info` is what the shell says of its job. The broker's word there on who owns the instance is not
-/// enough. But a guest's shell is a child of flux-imp, which runs as root and so takes no signal of ours.
+/// `info` is what the shell says of its job. The instance's owner in there comes from the broker, and
+/// may be forged. So the parent is checked too: a guest's shell is a child of flux-imp, which runs as
+/// root, so that we may not signal it.
 pub fn is_guest(info: &Value) -> bool {
     let has_other_owner =
         info["instance_owner"].as_u64().is_some_and(|owner| owner != u64::from(getuid().as_raw()));

@@ -32,15 +32,15 @@ pub struct FluxHost {
     is_guest: bool,
     own_topic: String,
     pub children: Children,
-    /// In a job of mpiexec's.
+    /// Only in a job that mpiexec has started, or a descendant of one.
     pub forwarder: Option<Forwarder>,
     /// The users' commands that are under way, by their tickets.
     pub commands: BTreeMap<Ticket, KeptRequest>,
     forwards_signals: bool,
     watches: Watches,
     discovery: Discovery,
-    /// Whether we keep the shell from ending.
-    pub holding: bool,
+    /// Whether we hold the completion reference from `engage`, which keeps the shell from ending.
+    pub holds_completion_ref: bool,
     failed: bool,
 }
 
@@ -61,12 +61,12 @@ impl FluxHost {
             forwarder: None,
             watches: Watches::default(),
             discovery: Discovery::new(broker, job),
-            holding: false,
+            holds_completion_ref: false,
             failed: false,
         })
     }
 
-    /// Has children get what `flux job kill` sends.
+    /// Subscribes, once, to the signals of `flux job kill`, so that spawned jobs get them too.
     fn forward_signals(&mut self) -> Result<()> {
         if std::mem::replace(&mut self.forwards_signals, true) {
             return Ok(());
@@ -163,8 +163,8 @@ impl Host for FluxHost {
     }
 
     fn engage(&mut self, job: &JobSpec) -> Result<()> {
-        self.shell.hold()?;
-        self.holding = true;
+        self.shell.add_completion_ref()?;
+        self.holds_completion_ref = true;
         if job.map.fault_tolerant && job.is_leader() {
             // Flux ends a job when it loses a critical shell, and by default all are.
             self.broker.ask(
@@ -179,8 +179,8 @@ impl Host for FluxHost {
 
     fn release(&mut self) {
         output::do_without_leader();
-        if std::mem::take(&mut self.holding) {
-            exception::let_go(self.shell);
+        if std::mem::take(&mut self.holds_completion_ref) {
+            exception::remove_completion_ref(self.shell);
         }
     }
 }

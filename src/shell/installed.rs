@@ -21,7 +21,7 @@ pub fn client_plugin_dir() -> Option<PathBuf> {
     dir.join("pmix.so").is_file().then_some(dir)
 }
 
-/// Debian has a directory for the processor within `lib`.
+/// The path of `bin/flux-pmix`. Two prefixes are tried, as Debian has a multiarch directory within `lib`.
 pub fn command() -> Option<PathBuf> {
     let prefixes = flux_libdir()?.ancestors().skip(2).take(2);
     prefixes.map(|prefix| prefix.join("bin/flux-pmix")).find(|path| path.is_file())

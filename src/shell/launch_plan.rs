@@ -12,8 +12,8 @@ use serde::Deserialize;
 
 use super::forwarder;
 
-/// Reads the job's plan, which is empty for a job that is not of our making. Of its bindings, only
-/// this node's are left.
+/// Reads the job's plan, and applies its CPUs, umask and files to preload. The plan is empty unless
+/// mpiexec or a spawn has submitted the job. The result has only this node's bindings.
 pub fn follow(shell: Shell) -> Result<Plan> {
     let plan = Option::<Plan>::deserialize(shell.option(plan::OPTION)?).context("bad pmix-plan")?;
     let Some(mut plan) = plan else { return Ok(Plan::default()) };
@@ -25,7 +25,7 @@ pub fn follow(shell: Shell) -> Result<Plan> {
             .with_context(|| format!("cannot use CPUs {all}"))?;
     }
     if plan.ownership.is_some() {
-        // Flux keeps the answer, so that a spawn need not wait for it.
+        // Flux caches the attribute that this reads, so a later spawn need not block for it.
         bypass::lock_name(broker);
     }
     if let Some(mask) = plan.umask {

@@ -11,7 +11,7 @@ mod guest;
 mod host;
 mod installed;
 mod launch_plan;
-mod neighbours;
+mod nested_flux;
 mod options;
 mod plugin;
 mod requests;
@@ -52,7 +52,7 @@ thread_local! {
     static LOADS: Cell<u32> = const { Cell::new(0) };
 }
 
-/// Starts nothing: rc files may still change the options, or load us again.
+/// Registers the callbacks, and starts nothing: rc files may still change the options, or load us again.
 ///
 /// # Safety
 /// `plugin` must be a plugin that flux-shell is loading.
@@ -64,8 +64,9 @@ pub unsafe fn register(plugin: *mut Plugin) -> c_int {
     if or_die(load.and_then(on_load)) { 0 } else { -1 }
 }
 
-/// In Flux's own prefix the plugin is also loaded before any rc file. Those must find `exit-timeout` as
-/// the user left it, so it is lifted only for our own rc file, which hides that from the later ones.
+/// If the plugin is installed in Flux's own prefix, the shell also loads it before any rc file. rc
+/// files must find `exit-timeout` as the user left it. So the timer is lifted only when our own rc
+/// file loads the plugin, as that file hides the change from the later ones.
 fn on_load(Load { shell, configuration }: Load) -> Result<()> {
     LOADS.set(LOADS.get() + 1);
     let activation = ShellOptions::read(shell, &shell.info()?)?.activation;
@@ -89,7 +90,7 @@ fn init(shell: Shell) -> Result<()> {
         exit_timer::start(shell, info["jobid"].as_u64().context("no job id")?)?;
     }
     let options = ShellOptions::read(shell, &info)?;
-    FOR_ALL_TASKS.set(neighbours::changes_for_all(shell, &options)?);
+    FOR_ALL_TASKS.set(nested_flux::changes_for_all(shell, &options)?);
     if options.activation != Activation::Off && serve(shell, &info, &options)? {
         requests::serve(shell)?;
     } else {
@@ -98,17 +99,17 @@ fn init(shell: Shell) -> Result<()> {
     if options.activation == Activation::Off
         && info["rank"] == 0
         && !options.starts_flux
-        && let Some(key) = options.users_idle_key()
+        && let Some(key) = options.users_ineffective_key()
     {
         output::log(Level::Warning, &format!("pmix.{key} has no effect, as this job gets no PMIx"));
     }
-    // Flux has read it by now.
+    // Flux has read `exit-timeout` by now, so the option can be put back.
     exit_timeout::lift(shell, false)
 }
 
-/// Returns false if a job that may never use PMIx has to go without.
+/// Sets PMIx up for the job. If that fails for a job that is not known to use PMIx, warns and returns false.
 fn serve(shell: Shell, info: &Value, options: &ShellOptions) -> Result<bool> {
-    // A mistake of the site's fails only the jobs that use PMIx, and one of the user's any job.
+    // A bad `pmix.*` option from the user fails any job. One from the site fails only the jobs that use PMIx.
     if options.has_pmix_of_user() {
         options.parsed()?;
     }

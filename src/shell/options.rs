@@ -63,12 +63,13 @@ impl ShellOptions {
         Ok(options)
     }
 
-    /// Another user has chosen the environment of a guest's shell.
+    /// Reads a variable that the enclosing instance has set. A guest's shell ignores it, as another
+    /// user has chosen that shell's environment.
     fn of_instance(&self, variable: &str) -> Option<String> {
         env::var(variable).ok().filter(|_| !self.is_guest)
     }
 
-    /// It goes before the site's defaults, and gives way to a job's own `mpi` or `pmi`.
+    /// Applies the instance's `mpi`. That overrides the site's defaults, but not a job's own `mpi` or `pmi`.
     fn take_mpi_of_instance(&mut self) -> Result<()> {
         let is_given = |name| !self.values[name].is_null() && !self.submitted()[name].is_null();
         if let Some(mpi) = self.of_instance(MPI_OF_INSTANCE)
@@ -81,8 +82,8 @@ impl ShellOptions {
         Ok(())
     }
 
-    /// rc files change the shell's own copy of the jobspec. If Flux does not give the original, all
-    /// options count as the user's.
+    /// The shell options as submitted. They are asked of Flux, as rc files change the shell's own
+    /// copy of the jobspec. If Flux does not answer with them, all options count as the user's.
     fn submitted(&self) -> Value {
         let look_up = || {
             let request = jobspec::lookup_request(self.job);
@@ -106,12 +107,13 @@ impl ShellOptions {
     }
 
     /// One of the user's `pmix.*` options that means nothing to a job without PMIx.
-    pub fn users_idle_key(&self) -> Option<String> {
+    pub fn users_ineffective_key(&self) -> Option<String> {
         let users = self.has_pmix_of_user().then(|| self.submitted())?;
         users["pmix"].as_object()?.keys().find(|&key| key != "tracing").cloned()
     }
 
-    /// Options that cannot be read may have been meant to forbid it.
+    /// Whether `pmix.tracing` is on. It is off if the options do not parse, as they may have been
+    /// meant to forbid it.
     pub fn may_trace(&self) -> bool {
         self.parsed().is_ok_and(|options| options.tracing)
     }
@@ -120,7 +122,7 @@ impl ShellOptions {
         Options::parse(&self.pmix()?)
     }
 
-    /// The job's own `pmix.*` go before those of its instance, and those before the site's.
+    /// The merged `pmix.*` options. The job's own override those of its instance, which override the site's.
     fn pmix(&self) -> Result<Value> {
         let by_default = &self.values[BY_DEFAULT];
         ensure!(
@@ -161,7 +163,8 @@ impl ShellOptions {
     }
 }
 
-/// Whether any program among a command's first words does. The shell is in the job's directory.
+/// Whether any program among a command's first words links Open MPI 5. Relative paths work, as the
+/// shell runs in the job's directory.
 fn links_open_mpi_5(shell: Shell, argv: &[String]) -> bool {
     let variables = shell.environment().ok().and_then(|all| Variables::deserialize(all).ok());
     let variables = variables.unwrap_or_default();

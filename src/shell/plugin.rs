@@ -33,8 +33,8 @@ use crate::jobs::eventlog;
 use crate::mailbox::{self, Mail, Work};
 use crate::output;
 
-/// How long a shell without tasks waits for the leader's word before it also watches for a fatal
-/// exception, after which that word may never come. Most jobs thus spare Flux a watch per shell.
+/// How long a shell whose tasks have ended waits for the leader to release it, before it also watches for a
+/// fatal exception, after which the release may never come. Most jobs thus spare Flux a watch per shell.
 const WATCH_DELAY: Duration = Duration::from_millis(500);
 
 thread_local! {
@@ -45,25 +45,26 @@ thread_local! {
 pub struct Plugin {
     pub node: Node,
     pub host: FluxHost,
-    /// Whether the ranks' programs are others than the jobspec's.
+    /// Whether the ranks' programs come from `pmix-plan`, and replace the jobspec's command.
     sets_programs: bool,
     reactor_running: bool,
     tasks_running: u32,
     /// Work that is due at a time.
-    planned: Vec<(Time, Work)>,
+    delayed_work: Vec<(Time, Work)>,
     timer: Timer,
     timer_set_for: Option<Time>,
-    /// They call back for as long as they are kept.
+    /// Kept only because a watcher stops when it is dropped.
     _watchers: Vec<Watcher>,
-    /// Until the server has started.
+    /// Watches the port for the first connection, until the server has started.
     port_watcher: Option<Watcher>,
     /// libpmix's thread writes to this when there are upcalls.
     wakeups: Arc<EventFd>,
-    /// The CPUs to bind the task to which is being started, if Flux does not know of them.
+    /// The CPUs for the task that is being started, if we bind it and Flux does not.
     task_cpus: Option<IdSet>,
-    /// For that task too.
+    /// The streams of the task that is being started, if we take them over from Flux.
     redirection: Option<Redirection>,
-    /// Once the job uses PMIx. The reactor lets go of the descriptor before it is closed.
+    /// Notices the deletion of `shm_dir`, once the job uses PMIx. The `Watcher` comes first, so that
+    /// it is dropped before its descriptor is closed.
     shm_watch: Option<(Watcher, DeletionWatch)>,
     shm_dir: JobDir,
 }
@@ -119,12 +120,13 @@ pub fn start(
     ];
     let timer = Timer::new(host.broker, || with_plugin(Plugin::on_timer))?;
     mailbox::open(|| with_plugin(|_| Ok(())));
-    // The reactor starts only when all shells have started their tasks, and this shows when it has.
+    // The reactor starts only when all shells have started their tasks, so this first wake-up tells
+    // us that they have.
     wakeups.write(1)?;
 
-    let (tasks_running, bell) = (job.local_ranks().len(), wakeups.clone());
+    let (tasks_running, threads_wakeups) = (job.local_ranks().len(), wakeups.clone());
     // Writing fails only if the counter is full, and then the reactor is due to wake anyway.
-    let wake = Box::new(move || _ = bell.write(1));
+    let wake = Box::new(move || _ = threads_wakeups.write(1));
     let node = Node::new(spec, wake, &mut host)?;
     let on_connection = || with_plugin(Plugin::on_connection);
     let port_watcher = node
@@ -136,7 +138,7 @@ pub fn start(
         sets_programs: !shell.option(plan::OPTION)?.is_null(),
         reactor_running: false,
         tasks_running,
-        planned: Vec::new(),
+        delayed_work: Vec::new(),
         timer,
         timer_set_for: None,
         _watchers: watchers,
@@ -171,7 +173,7 @@ fn on_signal<const SIGNAL: i32>() {
 pub fn stop() {
     if let Some(mut plugin) = PLUGIN.with(|slot| slot.try_borrow_mut().ok()?.take()) {
         if plugin.node.activation().is_on() {
-            outlast_signals();
+            catch_late_signals();
         }
         (plugin.port_watcher, plugin.shm_watch) = (None, None);
         output::do_without_leader();
@@ -185,9 +187,10 @@ pub fn stop() {
     }
 }
 
-/// A signal that comes after the reactor has stopped would kill the shell as that unblocks it, just
-/// before it removes the job's directory. Flux sends one after each exception, as we are stopping.
-fn outlast_signals() {
+/// A signal that comes after the reactor has stopped would kill the shell when that unblocks signals,
+/// just before it removes the job's directory. Flux sends such a signal after each exception, while
+/// we are stopping.
+fn catch_late_signals() {
     // Unlike "ignore", a handler is not passed on to a program that another plugin may still run.
     extern "C" fn do_nothing(_: libc::c_int) {}
     let action =
@@ -198,7 +201,7 @@ fn outlast_signals() {
     }
 }
 
-/// In a task's own process, where nothing else of the plugin may run.
+/// Runs in a task's own process, between fork and exec, where nothing else of the plugin may run.
 pub fn before_exec() -> Result<()> {
     PLUGIN.with(|slot| {
         let Some(plugin) = &*slot.try_borrow()? else { return Ok(()) };
@@ -229,7 +232,7 @@ impl Plugin {
 
     pub fn handle(&mut self, input: Input) {
         if let Input::Signal { terminates: true, .. } = input {
-            self.host.forwarder.iter().for_each(Forwarder::hurry);
+            self.host.forwarder.iter().for_each(Forwarder::stop_blocking);
         }
         self.node.handle(input, &mut self.host);
     }
@@ -242,7 +245,7 @@ impl Plugin {
                 self.handle(Input::Signal { signal, terminates: false });
                 self.host.children.signal(signal)?;
             }
-            Mail::After(delay, work) => self.planned.push((self.host.now() + delay, work)),
+            Mail::After(delay, work) => self.delayed_work.push((self.host.now() + delay, work)),
             Mail::Engaged => self.on_engaged(),
             Mail::Release => self.host.release(),
             Mail::Failure(error) => return Err(error),
@@ -274,7 +277,8 @@ impl Plugin {
         let Some((_, app)) = self.node.job().app_of(rank).filter(|_| self.sets_programs) else {
             return Ok(());
         };
-        // Flux takes each argument for a template, once. This tag of ours stands for two braces.
+        // Flux expands each argument as a mustache template, once. Our tag `{{pmix-braces}}` expands
+        // to `{{`, so the user's braces survive.
         let argv = app.argv.iter().map(|word| word.replace("{{", "{{pmix-braces}}"));
         task.replace_command(&argv.collect::<Vec<_>>(), &app.cwd)
     }
@@ -310,7 +314,7 @@ impl Plugin {
     }
 
     fn await_release_or_exception(&self) {
-        if self.tasks_running == 0 && self.host.holding {
+        if self.tasks_running == 0 && self.host.holds_completion_ref {
             let (broker, job) = (self.host.broker, self.host.job);
             let watch = Box::new(move || release_on_fatal_exception(broker, job));
             mailbox::post(Mail::After(WATCH_DELAY, watch));
@@ -355,7 +359,7 @@ impl Plugin {
         Ok(())
     }
 
-    /// Flux tells the leader alone.
+    /// Called only on the leader, as Flux tells no other shell of a lost one.
     pub fn shell_lost(&mut self, node: NodeIndex) -> Result<()> {
         let broker = self.node.job().map.broker_of(node);
         self.handle(Input::NodeLost(
@@ -376,11 +380,12 @@ impl Plugin {
         self.timer_set_for = None;
         self.handle(Input::Tick);
         let now = self.host.now();
-        self.planned.extract_if(.., |(time, _)| *time <= now).try_for_each(|(_, work)| work())
+        self.delayed_work.extract_if(.., |(time, _)| *time <= now).try_for_each(|(_, work)| work())
     }
 
     fn set_timer(&mut self) {
-        let next = self.planned.iter().map(|&(time, _)| time).chain(self.node.deadline()).min();
+        let next =
+            self.delayed_work.iter().map(|&(time, _)| time).chain(self.node.deadline()).min();
         if let Some(time) = next
             && self.timer_set_for.replace(time) != next
         {

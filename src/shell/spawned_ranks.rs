@@ -1,5 +1,5 @@
-//! Starts the ranks of children that run on the job's own cores. They are no tasks, so what Flux does
-//! for those is done here.
+//! Starts the ranks of spawned jobs that run on the parent job's own cores. They are not Flux tasks,
+//! so what Flux does for a task is done here.
 
 use anyhow::{Context, Result};
 use flux_pmix_core::input::Input;
@@ -15,7 +15,7 @@ use flux_pmix_server::rank::redirection::{Redirection, Taken};
 use super::forwarder::{self, Forwarder};
 use crate::mailbox::{self, Mail};
 
-/// The shell stays for as long as the process does.
+/// Starts a rank, and returns its process id. The shell is kept running until the process has ended.
 pub fn start(shell: Shell, forwarder: Option<&Forwarder>, launch: RankLaunch) -> Result<i32> {
     let (job, cpus) = (launch.job, launch.cpus.map(cpu_set).transpose()?);
     let (proc, owner) =
@@ -42,7 +42,7 @@ pub fn start(shell: Shell, forwarder: Option<&Forwarder>, launch: RankLaunch) ->
         }
         Event::Ended(status) => {
             mailbox::deliver(Input::Exited(proc, Ending::from_wait_status(status)));
-            mailbox::or_fail(shell.let_go());
+            mailbox::or_fail(shell.remove_completion_ref());
         }
     };
     let subprocess = Subprocess {
@@ -55,7 +55,7 @@ pub fn start(shell: Shell, forwarder: Option<&Forwarder>, launch: RankLaunch) ->
     let pid = subprocess
         .start(shell.broker()?, on_event)
         .with_context(|| format!("rank {} on {} cannot run {program}", proc.rank, job.host()))?;
-    shell.hold()?;
+    shell.add_completion_ref()?;
     mailbox::or_fail(forwarder::connect(forwarder, owner.rank, redirection));
     Ok(pid)
 }
@@ -72,7 +72,7 @@ fn environment(
         ("FLUX_JOB_NNODES", job.map.nodes.len()),
     ];
     variables.extend(numbers.map(|(name, number)| (name.to_owned(), number.to_string())));
-    // Flux may have set this for each task alone.
+    // Flux may have set `CUDA_VISIBLE_DEVICES` only for each task, and not in the job's environment.
     let gpus: IdSet =
         shell.own_rank_info()?["resources"]["gpus"].as_str().unwrap_or_default().parse()?;
     if !gpus.is_empty() && shell.option(c"gpu-affinity")? != "off" {

@@ -46,7 +46,8 @@ impl Question<'_> {
         size
     }
 
-    /// No signal ends this wait. So the answer comes by the main eventlog, which also tells if none will.
+    /// No signal interrupts this wait. So the answer comes through the main eventlog, which also
+    /// shows a fatal exception, after which no answer will come.
     fn await_leader(&self, broker: Broker) -> Result<u32> {
         let mut watch = broker.watch_eventlog(self.map.id, events::MAIN)?;
         let answer = loop {
@@ -63,7 +64,8 @@ impl Question<'_> {
         }
     }
 
-    /// A spawn runs inside or as a job, and never partly as each.
+    /// The most ranks that one spawn could start now. A spawn runs either inside the allocation or as
+    /// a Flux job, and never partly as each.
     fn largest_spawn(&self, broker: Broker) -> Result<u32> {
         let inside = self.allocation.idle_cores(&self.map.layout);
         let status = broker.ask("resource.sched-status", 0, &json!({}))?;

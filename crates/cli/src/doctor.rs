@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::install::{HOW_TO_INSTALL, Installation};
 
-/// What a rank of the small job says when nothing has set PMIx up for it.
+/// The error of a rank of the test job that finds no PMIx server.
 const NO_SERVER: &str = "this rank was given no PMIx server";
 
 #[derive(Serialize)]
@@ -21,7 +21,7 @@ struct Finding {
     check: &'static str,
     ok: bool,
     detail: String,
-    /// For a problem, or for what is merely left out.
+    /// What to do about a problem, or about a feature that is missing although the check passed.
     cure: Option<String>,
 }
 
@@ -57,7 +57,7 @@ pub fn examine(json: bool, options: &[String], program: Option<&str>) -> Result<
         Some(program) => program_and_library(program, choice),
         None => open_mpi_and_library(choice),
     });
-    findings.extend(small_job(flux.is_some(), options, &probe)?);
+    findings.extend(run_test_job(flux.is_some(), options, &probe)?);
     let ok = findings.iter().all(|finding| finding.ok);
     if json {
         println!("{:#}", serde_json::json!({ "ok": ok, "findings": findings }));
@@ -80,8 +80,8 @@ fn print(Finding { check, ok, detail, cure }: &Finding) {
     }
 }
 
-/// Runs a command for a minute at most. The error is all that it has said, as a site's plugins and
-/// `flux run` itself may speak before the rank that gives the cause.
+/// Runs a command for a minute at most, and returns its standard output. The error holds all of its standard
+/// error, as a site's plugins and `flux run` itself may print before the rank that gives the cause.
 fn output(command: &[impl AsRef<OsStr>]) -> Result<String> {
     let output = Command::new("timeout")
         .args(["-k", "5", "60"])
@@ -116,7 +116,8 @@ fn flux_version(banner: Option<&str>) -> Finding {
     }
 }
 
-const MATCH: &str = "name the libpmix that your Open MPI 5 uses with -o pmix.library=PATH";
+const NAME_THE_LIBRARY: &str =
+    "name the libpmix that your Open MPI 5 uses with -o pmix.library=PATH";
 
 fn library(choice: Choice) -> Finding {
     match Loaded::new(choice) {
@@ -141,7 +142,11 @@ fn program_and_library(program: &Path, choice: Choice) -> Vec<Finding> {
         fine("program", format!("{name} links libpmix"))
     } else {
         let detail = format!("{name} links neither Open MPI 5 nor libpmix, but may load them");
-        limited("program", detail, &format!("if the libpmix below is not theirs, {MATCH}"))
+        limited(
+            "program",
+            detail,
+            &format!("if the libpmix below is not theirs, {NAME_THE_LIBRARY}"),
+        )
     };
     vec![finding, library(choice)]
 }
@@ -180,23 +185,24 @@ fn open_mpi_and_library(choice: Choice) -> Vec<Finding> {
         _ => limited(
             "features",
             "start-up, spawn and connect; Sessions only if ranks use this series",
-            MATCH,
+            NAME_THE_LIBRARY,
         ),
     });
     findings
 }
 
-/// What the ranks of the small job take after.
+/// How the ranks of the test job imitate the user's program.
 struct Probe {
-    /// They load this, and so the server does, as for a program that links it.
+    /// The libpmix that the ranks load. The server then loads it too, as for a program that links it.
     library: String,
-    /// It is only named on their command line, where the plugin looks for what a job will run.
+    /// The user's program. It is not run, but only named on the ranks' command line, where the plugin
+    /// looks for what a job will run.
     program: Option<String>,
 }
 
-/// Two ranks exchange a key, in the current Flux instance if there is one. They get only the user's own
-/// options, as any of ours would switch PMIx on where a site has not.
-fn small_job(has_flux: bool, options: &[String], probe: &Probe) -> Result<Vec<Finding>> {
+/// Runs the test job: two ranks exchange a key, in the current Flux instance if there is one. The job
+/// gets only the user's own options, as any of ours would switch PMIx on where a site has not.
+fn run_test_job(has_flux: bool, options: &[String], probe: &Probe) -> Result<Vec<Finding>> {
     let own = env::current_exe()?;
     let own = own.to_str().context("this command's path is not UTF-8")?;
     let flux_run = ["flux", "run", "-t30s", "-n2"];

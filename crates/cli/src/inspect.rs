@@ -91,7 +91,7 @@ pub fn why(Why { json, jobid }: Why) -> Result<u8> {
     if json { show(&[joined(reports)], as_json) } else { show(&reports, report::as_why) }
 }
 
-/// The jobs inside a batch job, for the forms that are one object.
+/// Merges the reports of the jobs inside a batch job, as JSON and Graphviz output must be one object.
 fn joined(reports: Vec<Report>) -> Report {
     let empty = Report { jobs: Vec::new(), silent: None, verdict: None };
     reports.into_iter().fold(empty, |all, next| Report {
@@ -127,13 +127,13 @@ fn as_json(data: &impl Serialize) -> String {
     format!("{}\n", json!(data))
 }
 
-/// The status is 1 if a node is missing.
+/// Prints the reports, and returns the exit status: 1 if a node has not answered.
 fn show(reports: &[Report], form: fn(&Report) -> String) -> Result<u8> {
     print(&reports.iter().map(form).collect::<String>())?;
     Ok(reports.iter().any(|report| report.silent.is_some()).into())
 }
 
-/// A reader such as `head` may have had enough.
+/// Ignores a closed pipe, as a reader such as `head` may exit early.
 fn print(text: &str) -> io::Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

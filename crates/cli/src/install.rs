@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 pub const HOW_TO_INSTALL: &str = "this command was installed without the Flux plugin. To get that, run \
     `./autogen.sh && ./configure --prefix=DIR && make && make install` in a checkout of flux-pmix";
 
-/// The real mpirun gives each rank's program to this script of ours, which warns under Flux.
+/// Our exec agent for Open MPI's own mpirun: a script that gets each rank's program, and warns under Flux.
 pub const AGENT_OF_OTHER_MPIRUN: &str = "libexec/flux-pmix/other-mpirun";
 
 pub struct Installation {
@@ -37,7 +37,7 @@ impl Installation {
     }
 }
 
-/// Lines for a POSIX shell to `eval`. They keep what the variables hold already.
+/// Prints `export` lines for a POSIX shell to `eval`. They keep what the variables hold already.
 pub fn print_exports(with_mpirun: bool) -> Result<()> {
     let installation = Installation::find().context(HOW_TO_INSTALL)?;
     let mpirun = with_mpirun.then(|| ("PATH", installation.prefix.join("libexec/flux-pmix/bin")));
@@ -51,7 +51,7 @@ pub fn print_exports(with_mpirun: bool) -> Result<()> {
         let dir = dir.to_str().with_context(|| format!("{} is not UTF-8", dir.display()))?;
         println!("export {name}={}\"${{{name}:+:${name}}}\"", shlex::try_quote(dir)?);
     }
-    // mpirun would split its path at a space.
+    // mpirun would split the agent's path at a space.
     let agent = installation.prefix.join(AGENT_OF_OTHER_MPIRUN).display().to_string();
     if with_mpirun && !agent.contains(' ') {
         const NAME: &str = "PRTE_MCA_odls_base_exec_agent";

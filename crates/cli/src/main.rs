@@ -78,7 +78,7 @@ fn main() -> ExitCode {
     }
 }
 
-/// mpirun's grammar is not one that clap can read.
+/// The arguments after `mpirun` or `mpiexec`, if we were called so. clap cannot parse mpirun's grammar.
 fn mpirun_words() -> Option<Vec<OsString>> {
     let words: Vec<_> = std::env::args_os().collect();
     let is_mpirun =
@@ -107,7 +107,7 @@ fn execute(command: Command) -> Result<u8> {
 }
 
 fn print_completion() -> Result<()> {
-    let all = Command::command().mut_subcommand("mpiexec", mpiexec::flags::described);
+    let all = Command::command().mut_subcommand("mpiexec", mpiexec::flags::add_to_command);
     let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
     let mut command =
         clap::Command::new("flux-pmix").version(env!("CARGO_PKG_VERSION")).subcommands(shown);

@@ -14,7 +14,7 @@ use crate::launch::signals;
 use crate::launch::supervisor::Supervisor;
 use crate::local::{self, Launch, Settings};
 
-/// Each node is a process with a server of its own.
+/// There is a limit, as each pretend node is a process with a PMIx server of its own.
 const MAX_NODES: u32 = 1024;
 
 /// The shell options that mean anything without Flux.

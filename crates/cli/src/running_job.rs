@@ -14,13 +14,13 @@ use nix::unistd::gethostname;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-/// How long a shell gets to show that it is there.
+/// How long a shell gets to answer a ping.
 const PING_LIMIT: Duration = Duration::from_millis(1200);
 
 /// How many of a job's first shells are tried, in case some are stuck.
 const SHELLS_TRIED: usize = 4;
 
-/// More than any command's gather can take.
+/// Longer than any command can take to gather the answers of the job's nodes.
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 
 /// How many instances within instances are searched for jobs.
@@ -40,7 +40,7 @@ pub struct RunningJob {
     pub ntasks: u32,
     userid: u32,
     state: u32,
-    /// Of its brokers.
+    /// The ranks of the job's brokers, and not its MPI ranks.
     ranks: String,
     /// A job that is a Flux instance gives its URI here.
     annotations: Value,
@@ -60,7 +60,7 @@ impl RunningJob {
         }
     }
 
-    /// The user's running jobs that use PMIx, or may: `false` for one whose first shell is silent.
+    /// The user's running jobs that use PMIx, or may, each with whether its first shell has answered.
     pub fn of_user(instance: Broker) -> Result<Vec<(Self, bool)>> {
         let mut listed = Vec::new();
         for job in Self::all_of_user(instance)? {
@@ -81,7 +81,7 @@ impl RunningJob {
         Ok(Vec::deserialize(&answer["jobs"])?)
     }
 
-    /// If the job is an instance, as one of `flux batch` is.
+    /// Connects to the Flux instance that this job is, if it is one, as a job of `flux batch` is.
     fn own_instance(&self) -> Result<Option<Broker>> {
         let Some(uri) = self.annotations["user"]["uri"].as_str() else { return Ok(None) };
         let here = gethostname()?.to_string_lossy().into_owned();
@@ -93,7 +93,7 @@ impl RunningJob {
     pub fn reports(&self, instance: Broker, command: &Command, depth: u32) -> Result<Vec<Report>> {
         let (mut reports, mut failure) = (Vec::new(), None);
         if let Some(inner) = self.own_instance()?.filter(|_| depth < DEEPEST_NESTING) {
-            // A job inside may end at any time, which is no reason to keep the others from the user.
+            // A job inside may end at any time, so one that fails must not hide the reports of the others.
             for job in Self::all_of_user(inner)?.iter().rev() {
                 match job.reports(inner, command, depth + 1) {
                     Ok(found) => reports.extend(found),
@@ -128,7 +128,8 @@ impl RunningJob {
         }
     }
 
-    /// The first shell that answers, and the brokers of those before it. `None` if the job gets no PMIx.
+    /// The broker of the first shell that answers, and the brokers tried before it. `None` if the job
+    /// gets no PMIx.
     fn find_shell(&self, instance: Broker) -> Result<Option<(u32, IdSet)>> {
         let (name, brokers) = (job_name(self.id), self.brokers()?);
         let (mut silent, mut lacks_service) = (IdSet::default(), false);
@@ -221,8 +222,9 @@ impl RunningJob {
     }
 }
 
-/// A job's URI comes from a broker. Its scheme chooses a library to load, and ssh gives its path to a
-/// remote shell, so only the two forms that Flux itself writes are taken. The host `here` needs no ssh.
+/// Checks a job's URI, which comes from a broker. Its scheme chooses a library to load, and ssh gives
+/// its path to a remote shell, so only the two forms that Flux itself writes are accepted. A URI on
+/// the host `here` is made local, as it needs no ssh.
 fn checked_uri(uri: &str, here: &str) -> Result<String> {
     let is_plain = |text: &str| {
         !text.starts_with('-')

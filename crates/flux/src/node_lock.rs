@@ -1,5 +1,5 @@
 //! Locks among one user's processes on a machine. Each is an abstract socket, so it has no file, and
-//! goes with its process.
+//! is released when its process ends.
 
 use std::io::{self, ErrorKind};
 use std::os::linux::net::SocketAddrExt;

@@ -1,4 +1,4 @@
-//! Writes the ranks' output where the user wants it, with its labels. All launchers end here.
+//! Writes the ranks' output where the user wants it, with its labels. Every launcher uses this.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
@@ -56,7 +56,7 @@ pub struct OutputWriter {
     options: OutputOptions,
     ranks: u32,
     files: HashMap<PathBuf, File>,
-    /// The streams whose last line has not ended.
+    /// The streams whose last line has no newline yet, by rank and whether the stream is stdout.
     within_line: HashSet<(Rank, bool)>,
 }
 
@@ -94,7 +94,7 @@ pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
 }
 
 impl OutputWriter {
-    /// Fails at once if the files have no place.
+    /// Fails at once if the directory for the output files cannot be created.
     pub fn new(options: OutputOptions, ranks: u32) -> Result<Self> {
         let dir = match &options.files {
             Some(Files::Named(name)) => name.parent(),
@@ -192,7 +192,7 @@ fn name_of(stream: Stream) -> &'static str {
     if stream == Stream::Stdout { "stdout" } else { "stderr" }
 }
 
-/// Another process that shares our output may have made it non-blocking.
+/// Waits on `EAGAIN`, as another process that shares our output may have made it non-blocking.
 fn write_all(to: BorrowedFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match nix::unistd::write(to, bytes) {

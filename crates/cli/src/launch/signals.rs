@@ -13,7 +13,7 @@ use Signal::*;
 
 pub const ENDING: [Signal; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 
-/// Those that mpirun passes on to its ranks.
+/// The signals that mpirun passes on to its ranks.
 pub const FORWARDED: [Signal; 14] = [
     SIGTRAP, SIGTSTP, SIGABRT, SIGCONT, SIGSYS, SIGXCPU, SIGXFSZ, SIGALRM, SIGVTALRM, SIGPROF,
     SIGPWR, SIGURG, SIGUSR1, SIGUSR2,
@@ -25,8 +25,9 @@ pub fn detach(command: &mut Command, mask: SigSet) {
     unsafe { command.process_group(0).pre_exec(move || Ok(mask.thread_set_mask()?)) };
 }
 
-/// For a thread of its own, as a process in another group may not read a terminal. Neither may we in
-/// the background, and with SIGTTIN blocked that is an error, not a stop.
+/// Copies our standard input to a child, as a process in another group may not read the terminal.
+/// Call it on a thread of its own. In the background we may not read the terminal either: with
+/// SIGTTIN blocked, the read then fails instead of stopping us.
 pub fn copy_input(mut to: impl Write) -> io::Result<u64> {
     SigSet::from(SIGTTIN).thread_block()?;
     io::copy(&mut io::stdin(), &mut to)
@@ -41,7 +42,7 @@ pub fn forward<E: Send + 'static>(
 ) -> Result<SigSet> {
     // SAFETY: this installs no handler. If SIGCHLD stayed ignored, no child could be waited for.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
-    // Once blocked, even one that is ignored, as under nohup, would be received.
+    // Leave out ignored signals, as under nohup: once blocked, they would be received.
     let signals: SigSet = signals.iter().copied().filter(|&signal| !is_ignored(signal)).collect();
     let before = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     thread::Builder::new().spawn(move || {

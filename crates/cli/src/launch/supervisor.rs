@@ -26,7 +26,7 @@ impl Supervisor {
         }
         if signal == Signal::SIGTSTP {
             signal_ranks(Signal::SIGSTOP);
-            // A process may always signal itself.
+            // This cannot fail, as a process may always signal itself.
             let _ = raise(Signal::SIGSTOP);
         } else {
             signal_ranks(signal);

@@ -23,17 +23,17 @@ use super::ranks::Ranks;
 pub struct LocalHost {
     pub link: UnixStream,
     pub ranks: Ranks,
-    /// How many each pretend node has: all of the machine's.
+    /// How many cores each pretend node has: all of the machine's.
     pub cores: u32,
     pub verbose: bool,
     pub started: Instant,
     pub released: bool,
-    /// Whether the node is owed a list of the user's other jobs.
+    /// Whether the node has called `list_jobs`, and still waits for `Input::JobsListed`.
     pub listing: bool,
 }
 
 impl LocalHost {
-    /// If the launcher is gone, the link's reader is about to say so.
+    /// Ignores a failed write: the launcher is then gone, which the link's reader thread is about to report.
     pub fn tell(&self, frame: &ToLauncher) {
         let _ = link::write(&self.link, frame);
     }
@@ -59,7 +59,7 @@ impl Host for LocalHost {
         self.ranks.write(&Frame { rank: owner.rank, stream, bytes: Bytes::copy_from_slice(lines) });
     }
 
-    /// No user's command reaches a pretend node.
+    /// Does nothing, as commands such as `flux-pmix ps` cannot reach a pretend node.
     fn report(&mut self, _: Ticket, _: &Report) {}
 
     fn fail(&mut self, failure: Failure) {
@@ -83,7 +83,7 @@ impl Host for LocalHost {
         Ok(true)
     }
 
-    /// Messages come only from the launcher, over a socket that has no name.
+    /// No signature is needed: messages come only from the launcher, over an unnamed socket pair.
     fn sign(&self, _: &[u8]) -> Result<String> {
         Ok(String::new())
     }
@@ -119,7 +119,7 @@ impl Host for LocalHost {
         Ok(std::env::current_exe()?)
     }
 
-    /// All nodes are of this launcher's own version, and it says when one is gone.
+    /// No probe is needed: all nodes run the launcher's own version, and the launcher reports a lost one.
     fn probe(&mut self, _: Address) -> Result<()> {
         Ok(())
     }

@@ -53,13 +53,13 @@ struct Launcher {
     events: Sender<Event>,
     /// The signal mask that we were started with.
     mask: SigSet,
-    /// That of the user's own job, and the model for those that it spawns.
+    /// The launch of the user's own job, and the template for the jobs that it spawns.
     plan: NodeLaunch,
     jobs: BTreeMap<JobId, Running>,
     /// The jobs that have ended badly.
     failed: BTreeMap<JobId, Failure>,
     writer: SharedWriter,
-    /// The nodes whose output has yet to be written.
+    /// How many nodes still have output to be written.
     undrained: usize,
     supervisor: Supervisor,
 }
@@ -72,9 +72,9 @@ struct Running {
     watchers: BTreeSet<Address>,
     /// The highest exit status of any rank.
     worst: u8,
-    /// What to say of a death by a signal, if no failure of the job has been named.
+    /// The message about the first rank that a signal killed. It is printed only if there is no `failure`.
     first_killed: Option<String>,
-    /// The first one, which overrides the ranks' statuses.
+    /// The job's first failure. Its status overrides those of the ranks.
     failure: Option<Failure>,
     kill_at: Option<Instant>,
 }
@@ -91,7 +91,7 @@ pub fn launch(launch: Launch) -> Result<u8> {
     let tmpdir = JobDir::inside(&std::path::absolute(env::temp_dir())?)?;
     let shm_dir = JobDir::in_memory(Some(tmpdir.path()))?;
 
-    // Jobs that it spawns add their index.
+    // A spawned job's id is this one plus the job's index; see `id_of`.
     let id = JobId::from(std::process::id()) * 100_000;
     let name = Namespace::of_leader(Address { job: id, node: 0 });
     let machine = gethostname()?.to_string_lossy().into_owned();
@@ -198,7 +198,7 @@ impl Launcher {
                 }
             }
         }
-        // Whoever has interrupted the job does not wait for a reader that has stopped.
+        // After an interrupt, the user should not have to wait for a stalled reader of our output.
         while self.undrained > 0 {
             match events.recv_timeout(if interrupted { KILL_DELAY } else { Duration::MAX }) {
                 Ok(Event::Output(outcome)) => self.on_output(outcome),
@@ -262,7 +262,8 @@ impl Launcher {
 
     fn rank_ended(&mut self, id: JobId, rank: Rank, ending: Ending) {
         let NodeLaunch { map, settings: Settings { rules, .. }, .. } = &self.plan;
-        // The leader names each death in a fault-tolerant job, and under mpirun they do not count.
+        // The leader already reports each death in a fault-tolerant job, and under mpirun such deaths
+        // do not count towards the exit status.
         if rules.ends_on_any_failure && (map.fault_tolerant || !rules.is_fatal(ending)) {
             return;
         }
@@ -335,7 +336,7 @@ impl Launcher {
         }
     }
 
-    /// If the node is gone, its link's reader is about to say so.
+    /// Ignores a failed write: the node is then gone, which its link's reader thread is about to report.
     fn tell(&self, to: Address, frame: &ToNode) {
         if let Some((_, link)) = self.jobs.get(&to.job).and_then(|job| job.nodes.get(&to.broker()))
         {
@@ -345,7 +346,8 @@ impl Launcher {
 }
 
 impl Running {
-    /// The nodes then kill their ranks, and do not wait for anyone to read what those wrote.
+    /// Closes our side of each link. The nodes then kill their ranks, and do not wait for the ranks'
+    /// output to be read.
     fn hang_up(&self) {
         self.nodes.values().for_each(|(_, link)| _ = link.shutdown(Shutdown::Write));
     }

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 pub enum ToNode {
     Start(Box<NodeLaunch>),
     Message(Bytes),
-    /// For all of the node's ranks. It `terminates` a job that is ending.
+    /// A signal for all of the node's ranks. `terminates` is set if it is sent to end the job.
     Signal {
         signal: i32,
         terminates: bool,
@@ -94,8 +94,8 @@ pub fn id_of(name: Namespace) -> JobId {
     name.home.job + JobId::from(name.index)
 }
 
-/// Turns each frame into an event, and the link's end into one of `None`. As both sides always
-/// read, neither can block the other's writes.
+/// Starts a thread that sends `event(Some(frame))` for each frame, and `event(None)` when the link
+/// closes. As both sides always read, neither can block the other's writes.
 pub fn listen<T: DeserializeOwned, E: Send + 'static>(
     link: &UnixStream,
     events: Sender<E>,
@@ -113,6 +113,6 @@ pub fn listen<T: DeserializeOwned, E: Send + 'static>(
 
 /// Whether the process at the other end is gone.
 pub fn is_closed(link: &UnixStream) -> bool {
-    // A hang-up is reported without being asked for.
+    // poll reports POLLHUP even if no events are requested.
     poll(&mut [PollFd::new(link.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
 }

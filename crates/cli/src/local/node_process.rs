@@ -61,7 +61,8 @@ pub fn serve(descriptor: RawFd) -> Result<()> {
     }
     dirs.iter().for_each(|dir| _ = fs::remove_dir_all(dir));
     if link::is_closed(&host.link) {
-        // The launcher has been killed. Its directories are empty when the last node comes here.
+        // The launcher has been killed, so the nodes remove its directories. That succeeds for the
+        // last node, when they are empty.
         for dir in [&plan.shm_dir, &plan.tmpdir] {
             let _ = fs::remove_dir(dir);
         }
@@ -124,7 +125,7 @@ fn describe(plan: &NodeLaunch, cores: u32, [tmpdir, shm_dir]: &[PathBuf; 2]) -> 
         affinity: settings.affinity.clone(),
         // A spawned job shares the machine with its parent.
         oversubscribed: plan.origin.is_some() || plan.map.size() > cpus.len(),
-        host_defaults: against_singletons(plan),
+        host_defaults: variables_against_singletons(plan),
         ..JobSpec::new(Arc::new(plan.map.clone()), plan.node)
     };
     let release = Some(format!("kill -USR1 {}", std::process::id()));
@@ -142,10 +143,11 @@ fn describe(plan: &NodeLaunch, cores: u32, [tmpdir, shm_dir]: &[PathBuf; 2]) -> 
     })
 }
 
-fn against_singletons(plan: &NodeLaunch) -> Vec<(&'static str, String)> {
+fn variables_against_singletons(plan: &NodeLaunch) -> Vec<(&'static str, String)> {
     // Open MPI 4 takes itself for a singleton under a launcher that it does not know.
     let mut variables = vec![("OMPI_MCA_schizo", "^orte".into())];
-    // An MPICH without PMIx would too. It fails over a port that has no colon, and prints it.
+    // So would an MPICH without PMIx. A `PMI_PORT` without a colon makes it fail instead, and print
+    // the value, which is our advice.
     if plan.map.size() > 1 {
         let advice = "(none; this MPICH has no PMIx, so run it under Flux or its own mpiexec)";
         variables.push(("PMI_PORT", advice.into()));
@@ -168,7 +170,7 @@ fn supervise(node: &mut Node, host: &mut LocalHost, events: &Receiver<Event>) {
     let mut ending = false;
     node.handle(Input::Launched(node.job().map.name), host);
     while !(host.ranks.running.is_empty() && (host.released || ending)) {
-        // A launcher knows of no job but its own.
+        // The list of other jobs is empty, as a launcher knows only its own.
         while std::mem::take(&mut host.listing) {
             node.handle(Input::JobsListed(Ok(Vec::new())), host);
         }

@@ -10,7 +10,7 @@ use flux_pmix_inspect::frames;
 
 use crate::launch::output_writer::OutputWriter;
 
-/// `None` once a write has failed, after which output is dropped.
+/// The writer that all nodes' threads share. `None` once a write has failed, after which output is dropped.
 #[derive(Clone)]
 pub struct SharedWriter(Arc<Mutex<Option<OutputWriter>>>);
 

@@ -73,7 +73,8 @@ pub fn inherited_link(descriptor: RawFd) -> Result<UnixStream> {
     }
 }
 
-/// Gives a rank its CPUs, a process group, no descriptor of ours, and death along with its node.
+/// Binds a rank to its CPUs, gives it a process group, closes our descriptors in it, and has the
+/// kernel kill it when its node process dies.
 pub fn prepare_rank(command: &mut Command, cpus: Option<&IdSet>, mask: SigSet) -> Result<()> {
     let (cpus, node) = (cpus.map(cpu_set).transpose()?, getpid());
     // SAFETY: the closure makes only system calls, which are safe after a fork.
@@ -94,7 +95,7 @@ pub fn prepare_rank(command: &mut Command, cpus: Option<&IdSet>, mask: SigSet) -
     Ok(())
 }
 
-/// In one piece, so that it does not mix with a rank's line.
+/// Prints a note to standard error in one write, so that it does not mix with a rank's line.
 pub fn say(note: &str) {
     let _ = io::stderr().write_all(format!("flux-pmix: {note}\n").as_bytes());
 }

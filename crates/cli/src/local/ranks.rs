@@ -26,9 +26,9 @@ type OnDrained = Arc<dyn Fn() + Send + Sync>;
 
 pub struct Ranks {
     pub running: HashMap<Pid, (Proc, Runner)>,
-    /// The streams that may still hold output that the launcher wants.
+    /// How many streams may still hold output that the launcher wants.
     pub undrained: usize,
-    /// To the launcher. A write waits while that does.
+    /// The socket to the launcher. A write blocks while the launcher's own output does.
     output: Arc<Mutex<UnixStream>>,
     is_raw: bool,
     on_drained: OnDrained,
@@ -36,7 +36,7 @@ pub struct Ranks {
     mask: SigSet,
 }
 
-/// If the launcher is gone, the node's link is about to say so.
+/// Ignores a failed write: the launcher is then gone, which the node's link is about to report.
 fn send(output: &Mutex<UnixStream>, frame: &Frame) {
     let _ = frames::write(&output.lock().unwrap_or_else(PoisonError::into_inner), frame);
 }
@@ -51,7 +51,8 @@ impl Ranks {
         send(&self.output, frame);
     }
 
-    /// Returns the process id. The user's own `words`, which need not be UTF-8, go before the job's.
+    /// Starts a rank, and returns its process id. `words` is the user's command, which need not be
+    /// UTF-8. Unless it is empty, it is run instead of the job's `argv`.
     pub fn start(
         &mut self,
         launch: RankLaunch,
@@ -69,7 +70,7 @@ impl Ranks {
             command.current_dir(&app.cwd);
         }
         let stdin = if reads_input { Stdio::inherit() } else { Stdio::null() };
-        // With no terminal to be had, the rank's output is only buffered more.
+        // If no pseudo-terminal can be opened, a pipe will do: the rank only buffers its output more.
         let (stdout, writer): (OwnedFd, OwnedFd) = match job.is_line_buffered().then(Terminal::open)
         {
             Some(Ok(Terminal { reader, writer })) => (reader, writer),
@@ -99,7 +100,7 @@ impl Ranks {
         Ok(pid.as_raw())
     }
 
-    /// For the ranks of the host's job. The node signals those of its children.
+    /// Signals the ranks of the host's job. Those of spawned jobs are signalled by the `Node`.
     pub fn signal(&self, number: i32) {
         let own = self.running.iter().filter(|(_, (_, runner))| *runner == Runner::Host);
         own.for_each(|(&group, _)| _ = killpg(group, Signal::try_from(number).ok()));

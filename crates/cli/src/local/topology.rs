@@ -5,7 +5,7 @@ use flux_pmix_core::job::Variables;
 use flux_pmix_libpmix::{locate, preload_needs_of, without_signals};
 use flux_pmix_server::pmix::{Library, Topology};
 
-/// As mpirun sees it, through hwloc. The node then need not look again.
+/// Discovers the topology through hwloc, as mpirun does. The node then need not discover it again.
 pub fn topology(environment: &Variables) -> Result<Topology> {
     let choice = locate::choose(None, environment);
     preload_needs_of(&choice.path, environment);

@@ -1,4 +1,4 @@
-//! `--display-allocation` and `--display-map`, in the lines of mpirun's that scripts look for.
+//! `--display-allocation` and `--display-map`. They print those lines of mpirun's that scripts look for.
 
 use std::fmt::Write;
 
@@ -48,7 +48,7 @@ pub fn text(invocation: &Invocation, placed: &Placed) -> Result<String, std::fmt
     Ok(text)
 }
 
-/// As in `package[0][core:L0-3]`.
+/// Writes a set of CPUs by logical numbers, as in `package[0][core:L0-3]`.
 fn logical(machine: &Machine, kind: Object, cpus: &IdSet) -> String {
     let packages = machine.objects.get(&Object::Package).into_iter().flatten().enumerate();
     let name = if kind == Object::Core { "core" } else { "hwt" };

@@ -10,9 +10,9 @@ pub enum Flag {
     Path,
     Pset,
     AppFile,
-    /// With the prefix of its variables.
+    /// Sets an MCA parameter. It holds the prefix of the parameter's environment variable.
     Mca(&'static str),
-    /// Its value, if it has one, stands for the `{}`.
+    /// Holds a `--map-by` policy. The flag's value, if it has one, replaces the `{}`.
     MapBy(&'static str),
     RankBy,
     BindTo(&'static str),
@@ -28,11 +28,11 @@ pub enum Flag {
     OutputFile,
     OutputDirectory,
     RuntimeOption(&'static str),
-    /// It stands for a parameter of Open MPI's.
+    /// Shorthand for the Open MPI parameter of this name.
     Parameter(&'static str),
     WaitForScheduler,
     Queue,
-    /// Hydra's `-hosts`, which have all of their cores.
+    /// Hydra's `-hosts`. Unlike with `--host`, a host without a count has a slot for each core.
     WholeHosts,
     /// Hydra's `-genv` and `-env`.
     SetVariable {
@@ -43,15 +43,15 @@ pub enum Flag {
     WithFaultTolerance,
     Help,
     Version,
-    /// It means nothing here.
+    /// Accepted, and has no effect.
     Ignored,
-    /// With the way to do that here.
+    /// Not supported. It holds what to use instead.
     Refused(&'static str),
 }
 
 pub struct Spec {
     pub names: &'static [&'static str],
-    /// A name for each word that follows it.
+    /// The names of the flag's arguments, one for each word that follows it.
     pub values: &'static [&'static str],
     pub flag: Flag,
     /// Empty for a flag that the help leaves out.
@@ -139,7 +139,7 @@ pub const SPECS: &[Spec] = &[
     spec(&["memory-alloc-kinds"], &["KINDS"], Parameter("mpi_memory_alloc_kinds"), ""),
     spec(&["stream-buffering"], &["0|1|2"], Parameter("ompi_stream_buffering"), ""),
 
-    // MPICH's and Intel MPI's.
+    // The flags of MPICH's and Intel MPI's mpiexec.
     spec(&["hosts", "hostlist"], &["HOST[:SLOTS],..."], WholeHosts, ""),
     spec(&["genv"], NAME_VALUE, SetVariable { for_all: true }, ""),
     spec(&["env"], NAME_VALUE, SetVariable { for_all: false }, ""),
@@ -160,8 +160,8 @@ pub const SPECS: &[Spec] = &[
     spec(&["dvm"], &[], Refused("flux alloc"), ""),
 ];
 
-/// A word that starts with a dash, and the value that it has attached, if any. mpirun takes one dash
-/// or two, `--flag=value`, and `-n4`.
+/// Finds the flag that a word names, and the value attached to it, if any. mpirun takes one dash or
+/// two, `--flag=value`, and `-n4`.
 pub fn find(word: &str) -> Option<(&'static Spec, Option<&str>)> {
     let bare = word.strip_prefix("--").or(word.strip_prefix('-'))?;
     let named = |name: &str| SPECS.iter().find(|spec| spec.names.contains(&name));
@@ -173,8 +173,8 @@ pub fn find(word: &str) -> Option<(&'static Spec, Option<&str>)> {
     })
 }
 
-/// The flags as clap knows them, for the help and for completion.
-pub fn described(command: clap::Command) -> clap::Command {
+/// Adds the flags to a clap command, which serves only for the help and for completion.
+pub fn add_to_command(command: clap::Command) -> clap::Command {
     let arguments = SPECS.iter().filter(|spec| !spec.help.is_empty()).map(
         |Spec { names, values, help, .. }| {
             let (short, long): (Vec<&str>, Vec<&str>) =

@@ -23,24 +23,25 @@ use super::invocation::Invocation;
 use crate::launch::signals;
 use crate::launch::supervisor::Supervisor;
 
-/// A job that has no resources by then is said to wait.
+/// If the job has no resources after this time, mpiexec tells the user that it is waiting.
 const PROMPT_START: Duration = Duration::from_secs(1);
 
 /// How long mpiexec stays for a job that a signal has ended. Flux kills the ranks after half of it.
 const ENDING_LIMIT: Duration = Duration::from_secs(10);
 
-/// Waits for a line from us. End of input instead means that we were killed.
+/// A shell script that cancels the job if mpiexec is killed. mpiexec writes it a line before a normal
+/// exit, so end of input means that mpiexec was killed.
 const CANCELLER: &str =
     r#"read -r _ || exec flux job raise --type=cancel "$1" 'mpiexec was killed'"#;
 
-/// A job that is about to be submitted. Signals are kept for it meanwhile.
-pub struct Unsubmitted {
+/// A job that is about to be submitted. Signals that come meanwhile are queued for it.
+pub struct UnsubmittedJob {
     shared: Arc<Shared>,
     signals: Receiver<Signal>,
     /// The signal mask that we were started with.
     mask: SigSet,
-    /// As under mpirun, ranks that fail and do not end the job do not count.
-    forgives_ranks: bool,
+    /// As under mpirun, a rank whose failure does not end the job does not affect the exit status.
+    ignores_rank_failures: bool,
 }
 
 #[derive(Default)]
@@ -51,19 +52,19 @@ struct Shared {
     has_started: OnceLock<()>,
 }
 
-pub struct Watched {
+pub struct WatchedJob {
     shared: Arc<Shared>,
-    forgives_ranks: bool,
+    ignores_rank_failures: bool,
     canceller: Child,
 }
 
-/// In one piece, and without a panic if nobody reads it.
+/// Prints a line to standard error in one write, and without a panic if the pipe is closed.
 fn say(line: &str) {
     let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 impl Shared {
-    /// Flux refuses this and the next only for a job that is not running, or is over.
+    /// Errors are ignored here and in `cancel`: Flux refuses only for a job that is not running, or is over.
     fn signal(&self, broker: Broker, signal: Signal) {
         let request = json!({ "id": self.job.wait(), "signum": signal as i32 });
         let _ = broker.ask("job-manager.kill", ANY_BROKER, &request);
@@ -77,23 +78,24 @@ impl Shared {
         }
     }
 
-    /// The main thread may be held up by a reader of our output, so this one can end the process.
+    /// Runs on the signal thread. It may exit the process itself, as the main thread may be blocked
+    /// by a slow reader of our output.
     fn on_signals(&self, broker: Broker, signals: &Receiver<Signal>) {
         // The status is set once a signal has ended the job.
-        let (mut patience, mut status) = (PROMPT_START, None::<u8>);
+        let (mut timeout, mut status) = (PROMPT_START, None::<u8>);
         let signal_ranks = |signal| self.signal(broker, signal);
         loop {
-            let received = signals.recv_timeout(patience);
+            let received = signals.recv_timeout(timeout);
             match (received.map(|it| Supervisor::LikeMpirun.on_signal(it, signal_ranks)), status) {
                 (Ok(None), _) => {}
                 (Ok(Some(failure)), None) => {
-                    (patience, status) = (ENDING_LIMIT, Some(failure.status));
+                    (timeout, status) = (ENDING_LIMIT, Some(failure.status));
                     self.cancel(broker, failure);
                 }
                 (Err(_) | Ok(Some(_)), Some(status)) => process::exit(status.into()),
                 (Err(RecvTimeoutError::Disconnected), None) => return,
                 (Err(RecvTimeoutError::Timeout), None) => {
-                    patience = Duration::MAX;
+                    timeout = Duration::MAX;
                     if self.has_started.get().is_none() {
                         let job = job_name(*self.job.wait());
                         say(&format!(
@@ -106,20 +108,20 @@ impl Shared {
     }
 }
 
-impl Unsubmitted {
+impl UnsubmittedJob {
     /// Takes the signals over, so no other thread may have been started.
     pub fn new(invocation: &Invocation, starts_at_once: bool) -> Result<Self> {
         let (sender, signals) = mpsc::channel();
         let handled = [&signals::ENDING[..], &invocation.forwarded_signals()].concat();
         let mask = signals::forward(&handled, sender, |signal| signal)?;
         let runtime = &invocation.runtime;
-        let forgives_ranks =
+        let ignores_rank_failures =
             runtime.fault_tolerant == Some(true) || runtime.fails_on_exit_code == Some(false);
         let shared = Shared {
             has_started: if starts_at_once { ().into() } else { OnceLock::new() },
             ..Shared::default()
         };
-        Ok(Self { shared: shared.into(), signals, mask, forgives_ranks })
+        Ok(Self { shared: shared.into(), signals, mask, ignores_rank_failures })
     }
 
     pub fn on_failed_output(&self) -> impl Fn(Broker, Error) + Clone + Send + use<> {
@@ -127,8 +129,8 @@ impl Unsubmitted {
         move |broker, error| shared.cancel(broker, Supervisor::LikeMpirun.on_failed_output(&error))
     }
 
-    pub fn watch(self, job: JobId) -> Result<Watched> {
-        let Self { shared, signals, mask, forgives_ranks } = self;
+    pub fn watch(self, job: JobId) -> Result<WatchedJob> {
+        let Self { shared, signals, mask, ignores_rank_failures } = self;
         shared.job.get_or_init(|| job);
         let mut command = Command::new("sh");
         // The terminal's signals are ours to act on.
@@ -143,11 +145,11 @@ impl Unsubmitted {
         let (spare, for_signals) = (SpareBroker::open(None)?, shared.clone());
         thread::Builder::new()
             .spawn(move || for_signals.on_signals(spare.into_broker(), &signals))?;
-        Ok(Watched { shared, forgives_ranks, canceller })
+        Ok(WatchedJob { shared, ignores_rank_failures, canceller })
     }
 }
 
-impl Watched {
+impl WatchedJob {
     /// Returns the job's exit status, and why it was ended if it was.
     pub fn wait(&self, broker: Broker) -> Result<(u8, Option<String>)> {
         let job = *self.shared.job.wait();
@@ -180,21 +182,22 @@ impl Watched {
         log.map(JoinHandle::join);
         Ok(match exception {
             Some((status, note)) => (status.unwrap_or(of_ranks.max(1)), Some(note)),
-            None => (if self.forgives_ranks { 0 } else { of_ranks }, None),
+            None => (if self.ignores_rank_failures { 0 } else { of_ranks }, None),
         })
     }
 
-    /// After the ranks' last output.
+    /// Prints why the job was ended, and returns mpiexec's exit status. Call it after the ranks' last output.
     pub fn finish(mut self, (status, cause): (u8, Option<String>)) -> Result<u8> {
         cause.iter().for_each(|cause| say(&format!("flux-pmix: {cause}")));
-        // A canceller that has been killed needs no word.
+        // This line has the canceller exit. The write fails only if it has been killed already.
         let _ = self.canceller.stdin.take().map(|mut input| input.write_all(b"\n"));
         self.canceller.wait()?;
         Ok(self.shared.own_status.get().copied().unwrap_or(status))
     }
 }
 
-/// The shells' own messages go through the KVS (RFC 24), as does the output of a job without our plugin.
+/// Starts a thread that prints the job's output eventlog (RFC 24). That has the shells' own messages,
+/// and the ranks' output if the job runs without our plugin.
 fn print_log(job: JobId) -> Result<JoinHandle<Result<()>>> {
     let spare = SpareBroker::open(None)?;
     Ok(thread::Builder::new().spawn(move || {

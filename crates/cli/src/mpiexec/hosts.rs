@@ -11,9 +11,9 @@ use nix::unistd::gethostname;
 
 use super::invocation::Invocation;
 
-/// Gives the nodes the other names that the user may have for them, and takes out this one, the `local`
-/// broker's, if no rank is to run here.
-pub fn name(invocation: &mut Invocation, pool: &mut Pool, local: u32) -> Result<()> {
+/// Gives the nodes the aliases by which the user may name them, such as `localhost` or an IP address.
+/// With `--nolocal`, also removes this node, whose broker is `local`.
+pub fn resolve_names(invocation: &mut Invocation, pool: &mut Pool, local: u32) -> Result<()> {
     for (index, node) in pool.nodes.iter_mut().enumerate() {
         node.aliases.push(format!("+n{index}"));
     }
@@ -80,7 +80,7 @@ fn is_own(address: IpAddr) -> Result<bool> {
     Ok(address.is_loopback() || own.any(|own| own == address))
 }
 
-/// With the broker of each.
+/// Resolves each node's host name, and returns pairs of its broker's rank and an address.
 fn addresses_of(pool: &Pool) -> Vec<(u32, IpAddr)> {
     let resolved = pool.nodes.iter().flat_map(|node| {
         let addresses = (node.resources.host.as_str(), 0).to_socket_addrs().into_iter().flatten();

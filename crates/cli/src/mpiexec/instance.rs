@@ -23,16 +23,17 @@ const TOPOLOGIES_AT_ONCE: usize = 64;
 pub struct Instance {
     pub broker: Broker,
     pub is_owner: bool,
-    /// The plain job that we are a task of, with its R. A batch script has an instance of its own.
+    /// The job that mpiexec is a task of, with its resource set (R). A batch script has none, as it
+    /// runs in an instance of its own.
     pub enclosing_job: Option<(JobId, Value)>,
 }
 
 /// The nodes that a launch can have.
 pub struct Resources {
     pub pool: Pool,
-    /// `None` if it has to wait for the scheduler.
+    /// `None` if the launch has to wait for the scheduler.
     pub ownership: Option<Ownership>,
-    /// When they have to be given back, or 0.
+    /// When the nodes' time limit ends, in seconds since the epoch, or 0 for never.
     pub expiration: f64,
     pub queue: Option<String>,
 }
@@ -69,7 +70,8 @@ impl Instance {
         if let Some((_, resources)) = &self.enclosing_job {
             status["all"] = resources.clone();
         }
-        // A queue that the user names limits the nodes. Any other is only where the job is listed.
+        // A queue that the user names limits the nodes. One that we chose only decides where the job
+        // is listed.
         let constraint = if invocation.queue.is_some() { constraint } else { Value::Null };
         let (mut cores, enclosing_job) =
             (Vec::new(), self.enclosing_job.as_ref().map(|&(id, _)| id));
@@ -96,8 +98,8 @@ impl Instance {
         }
     }
 
-    /// Where there are queues, every job needs one: the user's, the default, or the first that is open.
-    /// Also returns the constraint that its nodes meet.
+    /// Chooses the job's queue, as an instance with queues requires one: the user's, the default, or
+    /// the first that is open. Also returns the constraint that the queue's nodes meet.
     fn queue(&self, invocation: &Invocation) -> Result<(Option<String>, Value)> {
         let config = self.broker.ask("config.get", ANY_BROKER, &json!({}))?;
         let names: Vec<_> = config["queues"]
@@ -122,7 +124,7 @@ impl Instance {
         ))
     }
 
-    /// Of the nodes at these places in the pool. Those that are alike share one.
+    /// Fetches the topology of the nodes at these indexes in the pool. Nodes that are alike share one copy.
     pub fn hardware(&self, pool: &Pool, places: &[usize]) -> Result<Vec<Hardware>> {
         let (mut known, mut hardware) = (HashMap::<u128, Hardware>::new(), Vec::new());
         for some in places.chunks(TOPOLOGIES_AT_ONCE) {
@@ -137,7 +139,7 @@ impl Instance {
                 let machine = read().with_context(|| {
                     format!("the topology of {}", pool.nodes[place].resources.host)
                 })?;
-                // The XML itself holds the node's name and addresses.
+                // Hash the parsed objects, and not the XML, which holds the node's name and addresses.
                 let digest = xxh3_128(&postcard::to_stdvec(&machine.objects)?);
                 hardware
                     .push(known.entry(digest).or_insert_with(|| Hardware::whole(machine)).clone());

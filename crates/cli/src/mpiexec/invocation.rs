@@ -35,7 +35,7 @@ pub struct Invocation {
     pub queue: Option<String>,
 }
 
-/// What stands between two colons.
+/// One program and its flags: the part of the command line between two colons.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ProgramLine {
     pub ranks: Option<u32>,
@@ -44,7 +44,7 @@ pub struct ProgramLine {
     /// Whether `--map-by` has named a policy, and not just modifiers.
     pub is_mapped: bool,
     pub variables: Variables,
-    /// Those that later programs do not get.
+    /// The variables of Hydra's `-env`, which later programs do not inherit.
     pub own_variables: Variables,
     pub cwd: Option<String>,
     pub path: Option<String>,
@@ -60,7 +60,7 @@ pub struct Display {
     pub bindings: bool,
 }
 
-/// Each is `None` until it is given, so that a parameter can stand in.
+/// Each is `None` unless it is given, so that an MCA parameter can supply the default.
 #[derive(Debug, Default, PartialEq)]
 pub struct RuntimeOptions {
     /// Zero for none.
@@ -86,7 +86,7 @@ impl ProgramLine {
     }
 }
 
-pub fn truth(value: &str) -> Result<bool> {
+pub fn parse_bool(value: &str) -> Result<bool> {
     let word = match value.trim().to_lowercase().as_str() {
         "" | "t" | "enabled" => "1".to_owned(),
         "f" | "disabled" => "0".to_owned(),
@@ -139,26 +139,26 @@ impl RuntimeOptions {
                     self.ends_on_deadlock =
                         Some(as_pmix_option("on-deadlock", value)?.ends_on_deadlock)
                 }
-                "report-state-on-timeout" => self.reports_states = Some(truth(value)?),
-                "get-stack-traces" => self.reports_stacks = Some(truth(value)?),
+                "report-state-on-timeout" => self.reports_states = Some(parse_bool(value)?),
+                "get-stack-traces" => self.reports_stacks = Some(parse_bool(value)?),
                 "recoverable" | "continuous" | "notifyerrors" => {
-                    self.fault_tolerant = Some(truth(value)?)
+                    self.fault_tolerant = Some(parse_bool(value)?)
                 }
-                "error-nonzero-status" => self.fails_on_exit_code = Some(truth(value)?),
-                "donotlaunch" => self.is_dry_run = Some(truth(value)?),
-                "stop-in-init" | "stop-in-app" => self.holds = Some(truth(value)?),
+                "error-nonzero-status" => self.fails_on_exit_code = Some(parse_bool(value)?),
+                "donotlaunch" => self.is_dry_run = Some(parse_bool(value)?),
+                "stop-in-init" | "stop-in-app" => self.holds = Some(parse_bool(value)?),
                 "exec-agent" => {
                     self.exec_agent = Some(value.split_whitespace().map(str::to_owned).collect())
                 }
                 "default-exec-agent" => self.exec_agent = Some(Vec::new()),
                 // These are about mpirun's own messages, and the ranks get the whole environment anyway.
-                "show-progress" | "aggregate-help" | "fwd-environment" => _ = truth(value)?,
+                "show-progress" | "aggregate-help" | "fwd-environment" => _ = parse_bool(value)?,
                 "autorestart"
                 | "max-restarts"
                 | "stop-on-exec"
                 | "output-proctable"
                 | "report-child-jobs-separately" => {
-                    ensure!(truth(value).is_ok_and(|is_on| !is_on), "{name} is not supported")
+                    ensure!(parse_bool(value).is_ok_and(|is_on| !is_on), "{name} is not supported")
                 }
                 _ => bail!("{name} is no runtime option; see flux-pmix-mpiexec(1)"),
             }

@@ -1,4 +1,4 @@
-//! What a command line that has been placed gives either launcher to run.
+//! A placed command line, as the job that either Flux or the local host runs.
 
 use std::env;
 use std::io::{self, Write};
@@ -16,7 +16,7 @@ use super::place::Placed;
 use super::pmix_choices::PmixChoices;
 
 pub struct Job {
-    /// They have no mappings, as their ranks have their places.
+    /// The programs. They carry no mappings, as their ranks have been placed already.
     pub apps: Vec<App>,
     pub rules: Rules,
     pub pmix: PmixChoices,
@@ -24,7 +24,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// Prints what the user has asked to see. `None` if that is all.
+    /// Also prints the allocation and the map, if the user has asked for them. `None` for a dry run.
     pub fn new(
         invocation: &Invocation,
         placed: &Placed,

@@ -45,7 +45,7 @@ pub fn run(words: Vec<OsString>) -> Result<u8> {
     }
     let instance = Instance::open(&environment)?;
     match &instance.enclosing_job {
-        // A guest can start nothing on the other nodes of its job.
+        // A guest, who does not own the instance, can start nothing on the other nodes of the enclosing job.
         Some((_, resources)) if !instance.is_owner && !invocation.waits_for_scheduler => {
             let run = this_machine::run(&mut invocation, &environment);
             match ResourceSet::read(resources)?.nodes.len() {
@@ -57,7 +57,7 @@ pub fn run(words: Vec<OsString>) -> Result<u8> {
     }
 }
 
-/// Build scripts choose their flags by the first line, and ours are those of Open MPI 5.
+/// The first line imitates Open MPI 5's mpirun, whose flags we take, as build scripts choose flags by it.
 fn print_version(environment: &Variables) -> Result<u8> {
     let asked = locate::open_mpi(environment)
         .and_then(|info| Command::new(info).arg("--version").output().ok());
@@ -76,7 +76,7 @@ fn print_version(environment: &Variables) -> Result<u8> {
 fn print_help() -> Result<u8> {
     let usage = "mpiexec [FLAG]... PROGRAM [ARG]... [: [FLAG]... PROGRAM [ARG]...]...";
     let notes = "A flag may have one dash or two. See flux-pmix-mpiexec(1).";
-    flags::described(clap::Command::new("mpiexec").override_usage(usage).after_help(notes))
+    flags::add_to_command(clap::Command::new("mpiexec").override_usage(usage).after_help(notes))
         .print_help()?;
     Ok(0)
 }

@@ -10,15 +10,15 @@ use flux_pmix_core::job::{Mapping, Variables};
 use flux_pmix_core::placement::{hostfile, rankfile};
 use flux_pmix_libpmix::locate;
 
-use super::invocation::{Invocation, RuntimeOptions, read_signals, truth};
+use super::invocation::{Invocation, RuntimeOptions, parse_bool, read_signals};
 use super::parse::{read_host_file, read_text};
 use crate::install::AGENT_OF_OTHER_MPIRUN;
 
-/// What a parameter stands for. Its value takes the place of `{}`.
+/// What a parameter sets. In a pattern, the parameter's value replaces `{}`.
 #[derive(Clone, Copy)]
 enum Meaning {
     MapBy,
-    /// If it is true.
+    /// Adds this `--map-by` modifier if the parameter is true.
     Modifier(&'static str),
     HwThreads,
     RankBy,
@@ -32,13 +32,14 @@ enum Meaning {
     RuntimeOption(&'static str),
     Signals,
     EnvList,
-    /// Unless it has one of these values, which change nothing.
+    /// The parameter is an error, unless it has one of these values, which change nothing.
     Refused(&'static [&'static str]),
 }
 
 const OFF: &[&str] = &["0", "false", "no", "off", "none"];
 
-/// The rest are about mpirun's daemons and their network, of which there are none here.
+/// The parameters that mpiexec reads. mpirun's others are about its daemons and their network, which
+/// do not exist here.
 #[rustfmt::skip]
 const PARAMETERS: &[(&[&str], Meaning)] = {
     use Meaning::*;
@@ -74,7 +75,7 @@ const PARAMETERS: &[(&[&str], Meaning)] = {
 struct Setting {
     name: String,
     value: String,
-    /// Where the user can change it.
+    /// The variable, or the file and line, that sets it, for error messages.
     origin: String,
 }
 
@@ -93,7 +94,8 @@ pub fn apply(invocation: &mut Invocation, environment: &Variables) -> Result<()>
         if let Some(Setting { value, origin, .. }) =
             find(names).filter(|setting| !setting.value.is_empty())
         {
-            obey(invocation, meaning, value, delimiter).with_context(|| origin.clone())?;
+            apply_parameter(invocation, meaning, value, delimiter)
+                .with_context(|| origin.clone())?;
         }
     }
     let of_site = site_dirs.iter().map(|dir| dir.join("prte-default-hostfile"));
@@ -116,7 +118,8 @@ pub fn apply(invocation: &mut Invocation, environment: &Variables) -> Result<()>
     }
     let given = |name| environment.get(name).filter(|value: &&String| !value.is_empty());
     if let Some(value) = given("FLUX_PMIX_WAIT_FOR_SCHEDULER") {
-        invocation.waits_for_scheduler |= truth(value).context("FLUX_PMIX_WAIT_FOR_SCHEDULER")?;
+        invocation.waits_for_scheduler |=
+            parse_bool(value).context("FLUX_PMIX_WAIT_FOR_SCHEDULER")?;
     }
     invocation.queue = invocation.queue.take().or(given("FLUX_PMIX_QUEUE").cloned());
     Ok(())
@@ -126,7 +129,12 @@ fn mappings(invocation: &mut Invocation) -> impl Iterator<Item = &mut Mapping> {
     invocation.programs.iter_mut().map(|line| &mut line.mapping)
 }
 
-fn obey(invocation: &mut Invocation, meaning: Meaning, value: &str, delimiter: &str) -> Result<()> {
+fn apply_parameter(
+    invocation: &mut Invocation,
+    meaning: Meaning,
+    value: &str,
+    delimiter: &str,
+) -> Result<()> {
     match meaning {
         Meaning::MapBy => {
             let mut default = Mapping::default();
@@ -142,17 +150,17 @@ fn obey(invocation: &mut Invocation, meaning: Meaning, value: &str, delimiter: &
                 line.mapping.no_local |= default.no_local;
             }
         }
-        Meaning::Modifier(modifier) if truth(value)? => {
+        Meaning::Modifier(modifier) if parse_bool(value)? => {
             for mapping in mappings(invocation) {
                 let given = mapping.oversubscribe;
                 mapping.read_map_by(modifier)?;
                 mapping.oversubscribe = given.or(mapping.oversubscribe);
             }
         }
-        Meaning::BindToIfTrue(object) if truth(value)? => {
-            obey(invocation, Meaning::BindTo, object, delimiter)?
+        Meaning::BindToIfTrue(object) if parse_bool(value)? => {
+            apply_parameter(invocation, Meaning::BindTo, object, delimiter)?
         }
-        Meaning::HwThreads if truth(value)? => {
+        Meaning::HwThreads if parse_bool(value)? => {
             invocation.counts_hwthreads = true;
             mappings(invocation).for_each(|mapping| mapping.uses_hwthreads = true);
         }
@@ -204,14 +212,15 @@ fn obey(invocation: &mut Invocation, meaning: Meaning, value: &str, delimiter: &
     Ok(())
 }
 
-/// A name alone asks for nothing, as the ranks get the whole environment.
+/// Sets a variable from `NAME=VALUE`. A name alone has no effect, as the ranks get the whole environment.
 fn export(invocation: &mut Invocation, entry: &str) {
     if let Some((name, value)) = entry.split_once('=') {
         invocation.variables.entry(name.trim().to_owned()).or_insert(value.to_owned());
     }
 }
 
-/// Reads lines of `-x NAME=VALUE`, `--mca NAME VALUE` or `NAME = VALUE`. The command line goes first.
+/// Reads a `--tune` file: lines of `-x NAME=VALUE`, `--mca NAME VALUE` or `NAME = VALUE`. The command
+/// line takes precedence.
 fn tune(invocation: &mut Invocation, text: &str) -> Result<()> {
     for (number, line) in lines(text) {
         let is_flags = line.starts_with('-');
@@ -259,7 +268,7 @@ fn assignment(line: &str) -> Option<(&str, &str)> {
     Some((name.trim(), value.trim().trim_matches(['"', '\''])))
 }
 
-/// The `etc` of the Open MPI and the PRRTE that the real mpirun would be.
+/// The `etc` directories of the Open MPI and the PRRTE that the real mpirun would use.
 fn site_dirs(environment: &Variables) -> Vec<PathBuf> {
     let named = ["PRTE_PREFIX", "OPAL_PREFIX"]
         .iter()
@@ -280,7 +289,7 @@ fn site_dirs(environment: &Variables) -> Vec<PathBuf> {
     dirs
 }
 
-/// The strongest first, in mpirun's order.
+/// All MCA settings, in mpirun's order of precedence, highest first.
 fn settings(
     invocation: &Invocation,
     environment: &Variables,

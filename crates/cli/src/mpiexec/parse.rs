@@ -11,7 +11,7 @@ use super::flags::{self, Flag};
 use super::invocation::{Invocation, ProgramLine, read_signals};
 use crate::launch::output_writer::{Files, Label};
 
-/// mpirun ends its job at the next write after these to a pipe that nobody reads.
+/// mpirun drops this many writes to a closed pipe, and ends its job at the next.
 const CLOSED_WRITES: u32 = 10;
 
 pub enum Parsed {
@@ -48,7 +48,8 @@ pub fn parse(words: Vec<String>, environment: &Variables) -> Result<Parsed> {
 }
 
 impl Parser<'_> {
-    /// Returns what is to be done instead of running them, if anything.
+    /// Adds the programs in `words` to the invocation. Returns `Some` if a flag asks for the help or
+    /// the version.
     fn read_programs(
         &mut self,
         words: Vec<String>,
@@ -56,8 +57,11 @@ impl Parser<'_> {
     ) -> Result<Option<Parsed>> {
         let mut words = VecDeque::from(words);
         while !words.is_empty() {
-            let mut line =
-                self.invocation.programs.first().map_or(inherited.clone(), ProgramLine::handed_on);
+            let mut line = self
+                .invocation
+                .programs
+                .first()
+                .map_or(inherited.clone(), ProgramLine::inherited_by_later_programs);
             let mut app_file = None;
             while words.front().is_some_and(|word| word.starts_with('-'))
                 && let Some(word) = words.pop_front()
@@ -123,7 +127,7 @@ impl Parser<'_> {
         let (job, value) = (&mut self.invocation, values.last().map_or("", String::as_str));
         let filled = |pattern: &str| pattern.replace("{}", value);
         match flag {
-            // mpirun takes 0 for no number.
+            // mpirun treats `-n 0` as if no number were given.
             Flag::Count => {
                 line.ranks =
                     Some(value.parse().context("it is not a number of ranks")?).filter(|&n| n > 0)
@@ -192,7 +196,8 @@ impl Parser<'_> {
     }
 }
 
-/// A file that a user has typed, in which a stray byte can only be in a comment or a wrong name.
+/// Reads a file that a user has written. Bytes that are not UTF-8 are replaced, as they can only be
+/// in a comment or in a name that is wrong anyway.
 pub fn read_text(path: impl AsRef<std::path::Path>) -> std::io::Result<String> {
     Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned())
 }
@@ -203,7 +208,7 @@ pub fn read_host_file(path: &str) -> Result<Vec<HostSlots>> {
 
 impl ProgramLine {
     /// As under mpirun, the first program's variables and policies hold for the later ones too.
-    fn handed_on(&self) -> Self {
+    fn inherited_by_later_programs(&self) -> Self {
         let mut line =
             Self { ranks: None, argv: Vec::new(), cwd: None, pset: None, ..self.clone() };
         line.mapping.hosts.clear();

@@ -13,7 +13,7 @@ use flux_pmix_flux::formats::resource_request::{Pool, PoolNode};
 
 use super::invocation::{Invocation, ProgramLine};
 
-/// A node's topology, and the CPUs in it that can be had at all.
+/// A node's topology, and the CPUs in it that are usable, whether busy or not.
 #[derive(Clone)]
 pub struct Hardware {
     pub machine: Arc<Machine>,
@@ -61,8 +61,9 @@ impl Placed {
     }
 }
 
-/// `fetch` gives the hardware of the nodes at some places in the pool. That is a message from each, so
-/// it is asked only for the nodes that get ranks while the others are taken to be plain cores.
+/// `fetch` gives the hardware of the nodes at some indexes in the pool, which costs a message from
+/// each. So a node is first assumed to be plain cores. Those that get ranks are fetched, and the
+/// ranks are placed again, until every node with ranks is known.
 pub fn place(
     invocation: &Invocation,
     pool: &Pool,
@@ -117,7 +118,8 @@ fn place_on(invocation: &Invocation, pool: &Pool, hardware: &[Hardware]) -> Resu
         let is_given = mapping.bind_to.is_some();
         mapping.bind_to.get_or_insert(default_binding(mapping, size, &candidates));
         check(mapping, is_given)?;
-        // Ranks that outnumber the CPUs run unbound, unless the user has asked for some of their own.
+        // Ranks that outnumber the CPUs run unbound, unless the user has asked that they get CPUs of
+        // their own.
         let needs_cpus = is_given
             || mapping.cpus_per_rank() > 1 && mapping.oversubscribe != Some(true)
             || matches!(mapping.map_by, MapBy::PeList | MapBy::RankFile);
@@ -143,8 +145,8 @@ fn place_on(invocation: &Invocation, pool: &Pool, hardware: &[Hardware]) -> Resu
     Ok(Placed { programs, placement, candidates, hardware: hardware.to_vec() })
 }
 
-/// Beside other launches: on the cores that they have left if that will do, and else from the emptiest
-/// node on.
+/// Places ranks while other launches may be running: on the idle cores if those suffice, and else on
+/// all cores, starting with the emptiest node.
 fn on_idle_cores_first(programs: &[Program], candidates: &[Candidate]) -> Result<Placement> {
     let kind = programs.first().map_or(Object::Core, |program| program.mapping.cpu_kind());
     let idle_of = |node: &Candidate| {
@@ -160,7 +162,7 @@ fn on_idle_cores_first(programs: &[Program], candidates: &[Candidate]) -> Result
     if idle == candidates {
         return placement::place(programs, candidates, 0);
     }
-    // What mpirun refuses is refused here too, whatever else runs.
+    // This comes first, so that what mpirun refuses is refused here too, whatever else is running.
     let emptiest = (0..idle.len()).rev().max_by_key(|&place| idle[place].slots).unwrap_or(0);
     let shared = placement::place(programs, candidates, emptiest)?;
     let has_cpus = |placement: &Placement| {
@@ -169,8 +171,8 @@ fn on_idle_cores_first(programs: &[Program], candidates: &[Candidate]) -> Result
     Ok(placement::place(programs, &idle, 0).ok().filter(has_cpus).unwrap_or(shared))
 }
 
-/// A host has the slots that the user gives it, even beyond its cores. If all programs name hosts, no
-/// other has any.
+/// The pool's nodes with their slots. A host has the slots that the user gives it, even beyond its
+/// cores. If every program names hosts, the other hosts have no slots.
 fn candidates(
     invocation: &Invocation,
     mappings: &[Mapping],
@@ -212,7 +214,7 @@ fn candidates(
     Ok(candidates)
 }
 
-/// The mapping of a program with its `--map-by` and `--rank-by`.
+/// A program's mapping, with mpirun's defaults for `--map-by` and `--rank-by` filled in.
 fn with_policies(line: &ProgramLine) -> Mapping {
     let mut mapping = line.mapping.clone();
     let has_several_cpus = mapping.cpus_per_rank() > 1;
@@ -253,7 +255,8 @@ fn default_binding(mapping: &Mapping, size: u32, candidates: &[Candidate]) -> Bi
     }
 }
 
-/// Refuses the combinations that mpirun does. With `PE`, the binding says what a CPU is.
+/// Refuses the combinations that mpirun refuses. With `PE`, `--bind-to` also decides whether a CPU is
+/// a core or a hardware thread, and `mapping` is changed to match.
 fn check(mapping: &mut Mapping, is_binding_given: bool) -> Result<()> {
     let (mapped, cpus) = (mapping.map_by.object(), mapping.cpus_per_rank());
     if let MapBy::Object(object) = mapping.map_by {

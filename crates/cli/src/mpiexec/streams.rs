@@ -19,7 +19,8 @@ const PIECE: usize = 120 << 10;
 
 pub struct Streams(Forwarding);
 
-/// After the first failure, for which `on_failure` is called, output is dropped.
+/// Starts the services. `on_failure` is called when a write or a request fails. After a failed write,
+/// output is dropped.
 pub fn serve(
     forwarding: &Forwarding,
     writer: OutputWriter,
@@ -49,11 +50,12 @@ pub fn serve(
         Request::Input => Ok(Vec::new()),
     })?;
     if forwarding.stdin.is_some() {
-        // A shell asks ahead, and a terminal can be read again after its end.
+        // Remember the end of input: a shell has several requests under way, and a terminal can be
+        // read again after its end.
         let mut has_ended = false;
         answer_all(&forwarding.input_service(), on_failure, move |_, _| {
-            // Reading a terminal from the background is then an error, and not a stop. That ends the
-            // input, as does any other error under mpirun.
+            // With SIGTTIN blocked, reading a terminal from the background fails instead of stopping
+            // us. That ends the input, as does any other error under mpirun.
             SigSet::from(Signal::SIGTTIN).thread_block()?;
             let piece = (!has_ended).then(|| read_piece(|piece| io::stdin().read(piece)));
             let piece = piece.and_then(Result::ok).unwrap_or_default();

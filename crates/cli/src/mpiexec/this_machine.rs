@@ -24,9 +24,9 @@ pub fn run(invocation: &mut Invocation, environment: &Variables) -> Result<u8> {
     let (xml, machine) = (topology.xml, topology.machine);
     let (host, cores) =
         (gethostname()?.to_string_lossy().into_owned(), machine.touched(Object::Core, &cpus));
-    // Launches that share a directory for their files keep off each other's cores, by a lock for each.
+    // Launches with the same temporary directory avoid each other's cores, by holding a lock for each core.
     let scope = env::temp_dir().display().to_string();
-    let choosing = NodeLock::take(&scope)?;
+    let placement_lock = NodeLock::take(&scope)?;
     let lock_of = |core| NodeLock::try_take(&format!("{scope} {core}"));
     let mut busy_cores = IdSet::default();
     for core in cores.iter() {
@@ -36,12 +36,12 @@ pub fn run(invocation: &mut Invocation, environment: &Variables) -> Result<u8> {
     }
     let resources = NodeResources { host, cores, gpus: IdSet::default() };
     let mut pool = Pool { nodes: vec![PoolNode { resources, busy_cores, ..PoolNode::default() }] };
-    hosts::name(invocation, &mut pool, 0)?;
+    hosts::resolve_names(invocation, &mut pool, 0)?;
     let hardware = Hardware { machine, cpus };
     let placed = place::place(invocation, &pool, |_| Ok(vec![hardware.clone()]))?;
     let node = placed.placement.nodes.first().context("there is no slot for a rank")?;
     let _held = placed.cores_on(node).iter().map(lock_of).collect::<Result<Vec<_>, _>>()?;
-    drop(choosing);
+    drop(placement_lock);
 
     let Some(job) = Job::new(invocation, &placed, environment)? else { return Ok(0) };
     job.preloads.iter().try_for_each(|file| file.install(File::open(&file.source)?))?;

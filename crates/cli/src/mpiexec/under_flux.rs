@@ -18,7 +18,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::getuid;
 use serde_json::{Value, json};
 
-use super::flux_job::Unsubmitted;
+use super::flux_job::UnsubmittedJob;
 use super::instance::{Instance, Resources};
 use super::invocation::Invocation;
 use super::job::Job;
@@ -27,14 +27,15 @@ use super::{hosts, streams};
 use crate::install::Installation;
 use crate::launch::output_writer::OutputWriter;
 
-/// The plugin replaces this with each rank's program, so no rank runs without it.
+/// The jobspec's command. The plugin replaces it with each rank's program, so it runs only if the
+/// plugin is missing.
 const WITHOUT_PLUGIN: [&str; 3] = [
     "sh",
     "-c",
     "echo 'mpiexec: Flux does not find the PMIx plugin; run flux-pmix doctor' >&2; exit 1",
 ];
 
-/// By their names in the shell option `rlimit`.
+/// The resource limits that the ranks inherit, by their names in the shell option `rlimit`.
 const LIMITS: [(&str, Resource); 15] = [
     ("cpu", Resource::RLIMIT_CPU),
     ("fsize", Resource::RLIMIT_FSIZE),
@@ -55,7 +56,7 @@ const LIMITS: [(&str, Resource); 15] = [
 
 pub fn run(instance: &Instance, invocation: &mut Invocation, environment: Variables) -> Result<u8> {
     let (broker, local) = (instance.broker, instance.broker.rank()?);
-    let choosing = instance
+    let placement_lock = instance
         .starts_at_once(invocation)
         .then(|| NodeLock::take(&bypass::lock_name(broker)))
         .transpose()?;
@@ -66,7 +67,7 @@ pub fn run(instance: &Instance, invocation: &mut Invocation, environment: Variab
         .iter()
         .find(|node| node.broker == local)
         .map(|node| node.resources.gpus.clone());
-    hosts::name(invocation, &mut resources.pool, local)?;
+    hosts::resolve_names(invocation, &mut resources.pool, local)?;
     let placed = place::place(invocation, &resources.pool, |places| {
         instance.hardware(&resources.pool, places)
     })?;
@@ -91,7 +92,7 @@ pub fn run(instance: &Instance, invocation: &mut Invocation, environment: Variab
         // Flux would bind the shell to just the cores that the ranks take.
         options["cpu-affinity"] = "off".into();
     }
-    if !is_left_to_flux(instance, &resources, own_gpus, &environment) {
+    if !flux_sets_visible_gpus(instance, &resources, own_gpus, &environment) {
         options["gpu-affinity"] = "off".into();
     }
     let app = job.apps.first().context("no program was given")?;
@@ -119,21 +120,22 @@ pub fn run(instance: &Instance, invocation: &mut Invocation, environment: Variab
     resources.queue.into_iter().for_each(|queue| system["queue"] = queue.into());
     let jobspec = request.into_jobspec(&WITHOUT_PLUGIN.map(str::to_owned), system);
 
-    let unsubmitted = Unsubmitted::new(invocation, choosing.is_some())?;
+    let unsubmitted = UnsubmittedJob::new(invocation, placement_lock.is_some())?;
     let streams =
         streams::serve(&forwarding, writer, job.preloads, unsubmitted.on_failed_output())?;
     let id = broker.submit(&jobspec, DEFAULT_URGENCY)?.job_id().context("Flux refused the job")?;
     let job = unsubmitted.watch(id)?;
-    if choosing.is_some() {
+    if placement_lock.is_some() {
         broker.ask("job-list.list-id", ANY_BROKER, &bypass::listed_request(id))?;
     }
-    drop(choosing);
+    drop(placement_lock);
     let status = job.wait(broker)?;
     streams.flush(broker)?;
     job.finish(status)
 }
 
-/// A job that waits gets other cores than it was placed on, so its nodes bind it by its mappings.
+/// What to ask of Flux. A job that waits for the scheduler gets other cores than it was placed on, so
+/// its programs are given their mappings, by which its nodes bind the ranks.
 fn resource_request(
     resources: &Resources,
     placed: &Placed,
@@ -180,8 +182,8 @@ fn bindings(pool: &Pool, placed: &Placed) -> Vec<NodeBindings> {
 }
 
 /// Whether Flux is to set `CUDA_VISIBLE_DEVICES` to each node's GPUs, or to -1 for none. A value that
-/// just lists this node's is the enclosing job's, and not the user's own.
-fn is_left_to_flux(
+/// just lists this node's GPUs was set for the enclosing job, and is not the user's choice.
+fn flux_sets_visible_gpus(
     instance: &Instance,
     resources: &Resources,
     own_gpus: Option<IdSet>,
@@ -207,12 +209,12 @@ fn shell_options(job: &Job) -> Result<Value> {
         "pmix": job.pmix.to_shell_option(),
         "exit-timeout": "none",
         "rlimit": LIMITS.into_iter().map(soft_limit).collect::<Result<Value>>()?,
-        // Where it is installed, it would bind the ranks anew, and choose GPUs for them.
+        // Where the mpibind plugin is installed, it would bind the ranks anew, and choose GPUs for them.
         "mpibind": "off",
     }))
 }
 
-/// It can only be read by setting it. This command has no other thread yet.
+/// The umask can only be read by setting it. That is safe, as this command has no other thread yet.
 fn own_umask() -> u32 {
     let mask = umask(Mode::empty());
     umask(mask);

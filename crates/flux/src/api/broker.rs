@@ -18,7 +18,7 @@ type JobId = flux_jobid_t;
 
 pub const ANY_BROKER: u32 = ABI_NODEID_ANY;
 
-/// It is also the highest that a guest may give.
+/// Flux's default urgency, which is also the highest that a guest may give.
 pub const DEFAULT_URGENCY: u32 = ABI_JOB_URGENCY_DEFAULT;
 
 #[derive(Clone, Copy)]
@@ -43,7 +43,7 @@ impl Broker {
         Self::connect(None)
     }
 
-    /// Once libflux-core has been loaded. The default is `FLUX_URI`.
+    /// Connects to `uri`, or else to `FLUX_URI`. libflux-core must have been loaded.
     pub fn connect(uri: Option<&str>) -> Result<Self> {
         let text = uri.map(c_text);
         // SAFETY: the URI is a C string or null.
@@ -76,7 +76,7 @@ impl Broker {
         unsafe { flux_get_reactor(self.0) }
     }
 
-    /// It may wait for the broker, so it is for the time before tasks run.
+    /// Reads a broker attribute. This may block, so a shell should call it only before its tasks run.
     pub fn attribute(self, name: &CStr) -> Option<String> {
         // SAFETY: the handle is valid, and lends a C string or returns null.
         unsafe { owned_text((flux().flux_attr_get)(self.0, name.as_ptr())) }
@@ -87,7 +87,7 @@ impl Broker {
         self.send(topic, broker, bytes, ABI_RPC_NORESPONSE).map(drop)
     }
 
-    /// Sends bytes. It leads to [`Future::bytes`].
+    /// Sends bytes. Read the answer with [`Future::bytes`].
     pub fn call_raw(self, topic: &str, broker: u32, bytes: &[u8]) -> Result<Future> {
         self.send(topic, broker, bytes, 0)
     }
@@ -134,7 +134,7 @@ impl Broker {
         self.send(topic, broker, c_text(&request.to_string()).as_bytes_with_nul(), flags)
     }
 
-    /// Submits a job, signed as the user's own commands would. It leads to [`Future::job_id`].
+    /// Submits a job, signed as the user's own commands would. Read the answer with [`Future::job_id`].
     ///
     /// The scheduler may reject a job that it could not place, so one that bypasses it is not validated.
     pub fn submit(self, jobspec: &Value, urgency: u32) -> Result<Future> {
@@ -155,7 +155,7 @@ impl Broker {
         self.call("job-manager.raise", ANY_BROKER, &exception)
     }
 
-    /// Streams the entries of one of a job's eventlogs (RFC 41). It leads to [`Future::next_event`].
+    /// Streams the entries of one of a job's eventlogs (RFC 41). Read them with [`Future::next_event`].
     ///
     /// The stream ends at once if a job that has started lacks the eventlog. With `WAITCREATE`, Flux would
     /// instead wait for ever for a job that does not exist, or whose KVS namespace it has just removed.
@@ -167,7 +167,7 @@ impl Broker {
         self.send_json("job-info.eventlog-watch", broker, &request, ABI_RPC_STREAMING)
     }
 
-    /// Ends a watch of a main eventlog before that does.
+    /// Cancels the watch of a job's main eventlog before that eventlog has ended.
     pub fn cancel_watch(self, watch: Future) -> Result<()> {
         // SAFETY: the future is valid, and Flux checks that it is that of a request.
         let request = json!({ "matchtag": unsafe { (flux().flux_rpc_get_matchtag)(watch.0) } });
@@ -298,7 +298,7 @@ pub fn errno_of(error: &anyhow::Error) -> Option<c_int> {
     error.downcast_ref::<io::Error>()?.raw_os_error()
 }
 
-/// From any of the forms that Flux has.
+/// Parses a job id in any of the forms that Flux has.
 pub fn parse_job_id(text: &str) -> Result<JobId> {
     let mut id = 0;
     // SAFETY: the call reads the C string and writes the id.
@@ -382,7 +382,7 @@ pub struct SpareBroker(Broker);
 unsafe impl Send for SpareBroker {}
 
 impl SpareBroker {
-    /// With a `service`, requests for that go to [`Broker::next_request`].
+    /// With a `service`, registers that name. Read its requests with [`Broker::next_request`].
     pub fn open(service: Option<&str>) -> Result<Self> {
         let broker = Broker::connect(None)?;
         if let Some(service) = service {

@@ -30,7 +30,8 @@ impl<T> Outcome for *mut T {
     }
 }
 
-/// Calls a function of the shell's or of `flux()`, and makes its failure an error that names it.
+/// Calls a function that the shell exports, or one of `flux()`, and turns its failure into an error
+/// that names the function.
 macro_rules! checked {
     ($library:ident().$name:ident $arguments:tt) => {
         super::call::Outcome::or_errno(($library().$name) $arguments, stringify!($name))

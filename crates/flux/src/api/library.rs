@@ -11,7 +11,7 @@ use super::sys::FluxCore;
 
 static FLUX_CORE: OnceLock<FluxCore> = OnceLock::new();
 
-/// For the shell, which links the library.
+/// For the plugin: finds the functions in the shell's process, which links libflux-core.
 pub fn find_in_process() -> Result<()> {
     find_in(Handle::this())
 }

@@ -1,4 +1,5 @@
-//! The shell's log, and the panic guard around every call from Flux. Text goes through a `%s`.
+//! The shell's log, and the panic guard around every call from Flux. Text is passed as the argument
+//! of a `%s`, and never as the format.
 
 use std::ffi::c_int;
 

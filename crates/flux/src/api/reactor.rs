@@ -61,7 +61,8 @@ impl Timer {
             .map(|watcher| Self(Watcher(watcher)))
     }
 
-    /// Flux counts from the start of the reactor's turn, so the call may come early.
+    /// Flux counts the delay from the start of the reactor's current iteration, so the callback may
+    /// come early.
     pub fn set(&self, delay: Duration) {
         let Self(Watcher(watcher)) = *self;
         // SAFETY: the watcher is a valid timer, and is stopped while it is changed.

@@ -16,7 +16,8 @@ use super::log::catch_panic;
 use super::sys::*;
 use super::task::Task;
 
-/// The shell that loaded us. It outlives our callbacks, and the pointer keeps this on its thread.
+/// The shell that loaded us. It outlives our callbacks. The raw pointer makes this type not `Send`,
+/// which keeps it on the shell's thread.
 #[derive(Clone, Copy)]
 pub struct Shell(*mut flux_shell_t);
 
@@ -90,8 +91,9 @@ unsafe extern "C" fn on_message(
     })
 }
 
-/// Flux 0.70 stores an entry of the output as it is given, and so needs other bytes than UTF-8 encoded.
-/// Later ones ignore the encoding, and take the string's bytes as they do a task's.
+/// The data and the encoding of an output entry. Flux 0.70 stores an entry as it is given, so bytes
+/// that are not UTF-8 need base64. Later versions ignore the encoding, and take the string's bytes as
+/// they do a task's.
 fn output_data(bytes: &[u8]) -> (Cow<'_, [u8]>, &'static CStr) {
     let none = ptr::null_mut();
     // SAFETY: the call writes no number through a null pointer.
@@ -103,8 +105,9 @@ fn output_data(bytes: &[u8]) -> (Cow<'_, [u8]>, &'static CStr) {
 }
 
 impl Shell {
-    /// Names the plugin, and has the shell call `handler` for each of the topics. It calls `unloaded`
-    /// when a plugin of the same name replaces this one, and at its own end, when it is no longer valid.
+    /// Names the plugin, and has the shell call `handler` for each of the topics. The shell calls
+    /// `unloaded` when a plugin of the same name replaces this one, and at its own end, when the
+    /// `Shell` is no longer valid.
     ///
     /// # Safety
     /// `plugin` is one that the shell is loading.
@@ -157,7 +160,8 @@ impl Shell {
         unsafe { take_json("flux_shell_get_info", |out| flux_shell_get_info(self.0, out)) }
     }
 
-    /// Not before `shell.init`: the shell keeps its first answer, which the taskmap may outdate.
+    /// Do not call this before `shell.init`: the shell caches its first answer, and the taskmap may
+    /// still change until then.
     pub fn own_rank_info(self) -> Result<Value> {
         // SAFETY: the shell is valid, and the getter allocates its result.
         unsafe {
@@ -189,13 +193,14 @@ impl Shell {
         }
     }
 
-    /// Keeps the shell running after its tasks have ended, until a [`Self::let_go`] for each hold.
-    pub fn hold(self) -> Result<()> {
+    /// Keeps the shell running after its tasks have ended, until each call has been matched by one of
+    /// [`Self::remove_completion_ref`].
+    pub fn add_completion_ref(self) -> Result<()> {
         // SAFETY: the shell is valid, and the name holds no conversion.
         unsafe { checked!(flux_shell_add_completion_ref(self.0, NAME.as_ptr())) }.map(drop)
     }
 
-    pub fn let_go(self) -> Result<()> {
+    pub fn remove_completion_ref(self) -> Result<()> {
         // SAFETY: the shell is valid, and the name holds no conversion.
         unsafe { checked!(flux_shell_remove_completion_ref(self.0, NAME.as_ptr())) }.map(drop)
     }
@@ -205,7 +210,7 @@ impl Shell {
         unsafe { flux_shell_killall(self.0, signal) }
     }
 
-    /// Only the job's user and the instance's owner can reach the method.
+    /// Adds a method to the shell's service. Only the job's user and the instance's owner can call it.
     pub fn serve(self, method: &CStr, handler: fn(Request)) -> Result<()> {
         let (name, argument) = (method.as_ptr(), handler as _);
         // SAFETY: the shell is valid and copies the name. It only hands the argument back.
@@ -213,7 +218,7 @@ impl Shell {
             .map(drop)
     }
 
-    /// For the events that Flux sends to all of the job's shells.
+    /// Subscribes to one of the events that Flux sends to all of the job's shells.
     pub fn listen(self, event: &CStr, handler: fn(Request)) -> Result<()> {
         let (name, argument) = (event.as_ptr(), handler as _);
         // SAFETY: the shell is valid and copies the name. It only hands the argument back.

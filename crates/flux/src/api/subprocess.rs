@@ -1,5 +1,5 @@
-//! Processes that the shell starts and that are no tasks. The shell reaps all of its children, so
-//! only Flux can tell how one has ended.
+//! Child processes of the shell that are not Flux tasks. The shell reaps all of its children, so they
+//! are started through Flux, which alone can tell how one has ended.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
@@ -21,16 +21,17 @@ pub struct Subprocess<'a> {
 }
 
 pub enum Event<'a> {
-    /// Of `stdout` or `stderr`. Only the last, or a very long one, lacks its newline.
+    /// A stream's name, `stdout` or `stderr`, and a line. Only the last line, or a very long one,
+    /// lacks its newline.
     Line(&'a CStr, &'a [u8]),
-    /// With its wait status, once all of its output has been read.
+    /// The process's wait status. It comes once all of the output has been read.
     Ended(i32),
 }
 
 type Handler = Box<dyn FnMut(Event)>;
 
 impl Subprocess<'_> {
-    /// Starts it in a process group of its own, with empty input, and returns its id.
+    /// Starts the process in a group of its own, with empty input, and returns its process id.
     pub fn start(self, broker: Broker, on_event: impl FnMut(Event) + 'static) -> Result<i32> {
         let [argv, environment] = [self.argv, self.environment]
             .map(|list| list.iter().map(|text| c_text(text)).collect::<Vec<_>>());

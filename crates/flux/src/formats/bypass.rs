@@ -1,7 +1,7 @@
 //! Jobs that start at once on cores of their own choice, through Flux's jobtap plugin `alloc-bypass`.
 //!
-//! The scheduler knows nothing of them. So each has just the cores that its ranks take in its R, and
-//! the next one reads the R of all jobs that run.
+//! The scheduler knows nothing of them. So the resource set (R) of each has just the cores that its
+//! ranks take, and the next launch finds the busy cores by reading the R of all running jobs.
 
 use anyhow::Result;
 use flux_pmix_core::job::JobId;
@@ -12,21 +12,22 @@ use super::resource_set::{CoreSets, core_sets};
 use super::service::running_jobs_request;
 use crate::api::broker::{ANY_BROKER, Broker, Future};
 
-/// Held from reading which cores are busy until the job that takes others is listed.
+/// The name of the `NodeLock` that keeps two launches from choosing the same cores. A launch holds it
+/// from reading which cores are busy until its own job is listed.
 pub fn lock_name(broker: Broker) -> String {
     broker.attribute(c"local-uri").unwrap_or_default()
 }
 
-/// What mpiexec and the jobs that descend from it may use without asking.
+/// The cores that mpiexec and the jobs that descend from it may use without asking the scheduler.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Ownership {
     pub cores: CoreSets,
-    /// The plain job that mpiexec runs in. Those are its cores, so it does not keep them busy.
+    /// The job that mpiexec is a task of. `cores` are that job's, so it does not count as keeping them busy.
     pub enclosing_job: Option<JobId>,
 }
 
-/// Finds the cores that running jobs take. The command waits for each answer, and a shell may not, so
-/// the caller does the waiting: it gives each future of [`Self::next_awaited`] to [`Self::read`].
+/// Finds the cores that running jobs take. mpiexec can block for each answer, but a shell must not. So the
+/// caller waits for each future of [`Self::next_awaited`] in its own way, and gives it to [`Self::read`].
 pub struct BusyCoreSearch {
     broker: Broker,
     enclosing_job: Option<JobId>,

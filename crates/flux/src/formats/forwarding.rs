@@ -18,11 +18,11 @@ pub struct Forwarding {
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Answered once it has been written. A shell sends no more until then.
+    /// Answered once mpiexec has written the frames. A shell sends no more until then.
     Output(Vec<Frame>),
     /// Answered with the next bytes, or with none at the end.
     Input,
-    /// Likewise, of one of the files to preload.
+    /// Answered with the bytes at `offset` of one of the files to preload, or with none at its end.
     File { index: usize, offset: u64 },
 }
 

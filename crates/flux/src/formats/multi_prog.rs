@@ -9,7 +9,7 @@ use flux_pmix_core::notation::IdSet;
 /// `None` for any other command, or for a file that `flux multi-prog` will complain of itself.
 pub fn apps(whole: &App) -> Option<Vec<App>> {
     let path = Path::new(&whole.cwd).join(config_file(&whole.argv)?);
-    // Reading a pipe here would take its lines from Flux.
+    // If the file is a pipe, reading it here would leave no lines for `flux multi-prog`.
     if !path.is_file() {
         return None;
     }
@@ -119,7 +119,7 @@ mod tests {
     }
 
     #[test]
-    fn so_is_the_command() {
+    fn the_command_is_read_as_flux_reads_it() {
         let config = |command: &str| {
             let argv: Vec<_> = command.split(' ').map(str::to_owned).collect();
             config_file(&argv).map(str::to_owned)

@@ -1,4 +1,5 @@
-//! The shell option by which a job of our own making learns what its jobspec cannot say.
+//! The shell option `pmix-plan`. It tells a job that mpiexec or a spawn has submitted what the rest
+//! of its jobspec cannot express.
 
 use std::ffi::CStr;
 
@@ -19,12 +20,12 @@ pub struct Plan {
     pub rules: Rules,
     /// For a spawned job.
     pub origin: Option<Origin>,
-    /// The cores of the jobs that it descends from, which its own children cannot wait for.
+    /// The cores held by this job's ancestors. Its own children cannot wait for those to come free.
     pub held: CoreSets,
-    /// The rest is for a job of mpiexec's and its descendants.
+    /// This and the fields below are for a job of mpiexec's and its descendants.
     pub forwarding: Option<Forwarding>,
     pub umask: Option<u32>,
-    /// Unless they wait for the scheduler.
+    /// `None` if these jobs wait for the scheduler.
     pub ownership: Option<Ownership>,
     pub bindings: Vec<NodeBindings>,
     pub preloads: Vec<Preload>,
@@ -34,8 +35,8 @@ pub struct Plan {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct NodeBindings {
     pub brokers: IdSet,
-    /// All that mpiexec has there.
+    /// All CPUs that mpiexec may use on each of these nodes.
     pub all: IdSet,
-    /// Those of each local rank. Empty if the ranks are not bound.
+    /// The CPUs of each local rank. Empty if the ranks are not bound.
     pub of_ranks: Vec<IdSet>,
 }

@@ -15,10 +15,10 @@ pub struct Pool {
 #[derive(Clone, Default)]
 pub struct PoolNode {
     pub broker: u32,
-    /// With all the cores that could come free.
+    /// The node's resources, including cores that are busy now but could come free.
     pub resources: NodeResources,
     pub busy_cores: IdSet,
-    /// What else it may be called.
+    /// Other names for the host.
     pub aliases: Vec<String>,
 }
 
@@ -30,7 +30,7 @@ pub struct ResourceRequest {
     pub brokers: Option<IdSet>,
     /// The shell option `taskmap`.
     pub taskmap: Option<Value>,
-    /// Its R, if it is to bypass the scheduler.
+    /// The job's resource set (R), if it is to bypass the scheduler.
     pub chosen: Option<Value>,
 }
 
@@ -43,7 +43,7 @@ impl PoolNode {
         self.resources.cores.without(&self.busy_cores)
     }
 
-    /// So many of its cores, and the free ones first.
+    /// Up to `count` of the node's cores, the free ones first.
     pub fn first_cores(&self, count: u32) -> IdSet {
         let (free, all) = (self.free_cores(), &self.resources.cores);
         free.iter().chain(all.without(&free).iter()).take(count as usize).collect()
@@ -51,7 +51,8 @@ impl PoolNode {
 }
 
 impl Pool {
-    /// `status` is the answer to `resource.sched-status`. `narrow` takes out what is not to be had.
+    /// `status` is the answer to `resource.sched-status`. `narrow` removes the nodes and cores that
+    /// the job cannot have.
     pub fn new(
         status: &Value,
         narrow: impl FnOnce(&mut ResourceSet) -> Result<()>,
@@ -92,7 +93,7 @@ impl Pool {
         self.node_at(broker).into_iter().for_each(|node| node.aliases.push(name.to_owned()));
     }
 
-    /// On free cores, unless that would have the job share cores needlessly.
+    /// Places the ranks on the free cores if they fit without oversubscribing, and else on all cores.
     pub fn place(&self, programs: &[Program]) -> Result<Placement> {
         let place_on = |cores: fn(&PoolNode) -> u32| {
             let candidates =
@@ -127,7 +128,8 @@ impl Pool {
         }
     }
 
-    /// The scheduler gives all of a job's nodes alike, so each is asked for as much as the fullest needs.
+    /// For a job that waits for the scheduler. That gives a job the same amount on each node, so the
+    /// request is for as much as the fullest node needs.
     pub fn request(
         &self,
         programs: &[Program],

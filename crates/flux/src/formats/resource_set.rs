@@ -8,7 +8,7 @@ use flux_pmix_core::notation::{IdSet, hostlist};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-/// In the unit of an expiration.
+/// The time in seconds since the epoch, which is how Flux gives an expiration.
 pub fn now() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
@@ -33,14 +33,15 @@ pub struct NodeResources {
     pub gpus: IdSet,
 }
 
-/// Some brokers, and the cores of each.
+/// Pairs of a set of broker ranks and the cores on each of those brokers.
 pub type CoreSets = Vec<(IdSet, IdSet)>;
 
 fn idset(text: &Value) -> Result<IdSet> {
     text.as_str().unwrap_or_default().parse()
 }
 
-/// What `R_lite` says, which stays short for any number of nodes that are alike.
+/// The cores of a resource set, grouped as in its `R_lite`, which stays short for any number of nodes
+/// that are alike.
 pub fn core_sets(set: &Value) -> Result<CoreSets> {
     children(set, "core")
 }
@@ -87,7 +88,7 @@ impl ResourceSet {
         });
     }
 
-    /// As Flux writes it. A time of 0 is none.
+    /// The resource set as Flux writes it. An `expiration` of 0 means never.
     pub fn to_json(&self, expiration: f64) -> Value {
         let mut alike = BTreeMap::<_, IdSet>::new();
         for (&broker, node) in &self.nodes {

@@ -13,7 +13,7 @@ use crate::api::broker::job_name;
 /// Takes the protocol's messages.
 pub const MESSAGE: &CStr = c"pmix";
 
-/// Answers with our wire format, which shows that the plugin is running.
+/// Answers with the version of our wire format, which shows that the plugin is running.
 pub const PING: &CStr = c"pmix-ping";
 
 /// Takes what other shells cannot write to the job's output themselves.
@@ -35,7 +35,7 @@ pub struct TaskFindings {
     pub findings: Findings,
 }
 
-/// A method of the shells of a user's job.
+/// The topic of a method of the shells of a user's job.
 pub fn topic_of(user: u32, job: JobId, method: &CStr) -> String {
     format!("{user}-shell-{}.{}", job_name(job), method.to_string_lossy())
 }

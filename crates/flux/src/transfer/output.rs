@@ -19,18 +19,18 @@ pub struct Frame {
     pub bytes: Bytes,
 }
 
-/// Reads a rank's pipe or terminal to its end. Unless it is `raw`, each piece ends with a line, so
-/// that those of different ranks do not mix. `deliver` holds the rank up for as long as it takes.
+/// Reads a rank's pipe or terminal to its end. Unless `is_raw`, each piece ends with a newline, so that the
+/// lines of different ranks do not mix. Nothing is read while `deliver` blocks, which holds the rank up.
 pub fn pump(mut source: File, is_raw: bool, mut deliver: impl FnMut(Bytes)) {
     let (mut held, mut buffer) = (BytesMut::new(), [0; 1 << 14]);
     loop {
         match source.read(&mut buffer) {
             Ok(length @ 1..) => held.extend_from_slice(&buffer[..length]),
             Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-            // A terminal ends with an error.
+            // A pseudo-terminal reports its end as an error.
             Ok(0) | Err(_) => break,
         }
-        // A terminal gives 4 KiB at a time, which is little for a message.
+        // A terminal gives 4 KiB at a time, which is too little for one message, so read on.
         if held.len() < LONGEST_LINE && has_more(&source) {
             continue;
         }

@@ -16,7 +16,8 @@ pub struct Preload {
     pub source: PathBuf,
     target: PathBuf,
     mode: u32,
-    /// These two are in the signed jobspec, and vouch for the content, which comes through brokers.
+    /// The size and the digest are in the signed jobspec, and authenticate the content, which comes
+    /// through brokers.
     size: u64,
     digest: [u8; 32],
 }
@@ -54,7 +55,8 @@ impl Preload {
         read().with_context(|| format!("cannot preload {}", source.display()))
     }
 
-    /// Where nodes share a file system, the file is there already, or another node may be faster.
+    /// Writes `content` to the target, unless that exists, and checks its digest. Where nodes share a
+    /// file system, the file may be there already, or another node may create it first.
     pub fn install(&self, mut content: impl Read) -> Result<()> {
         let mut install = || {
             if !self.target.exists() {

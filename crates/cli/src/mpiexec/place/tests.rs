@@ -24,7 +24,7 @@ fn big_node() -> Hardware {
     Hardware::whole(Machine { objects: objects.collect(), format: None })
 }
 
-/// Each rank's `NODE:CPUS`, on nodes whose cores `busy` other launches have.
+/// Each rank's `NODE:CPUS`. `busy` has an entry for each node: the cores that other launches hold.
 fn placed(flags: &str, busy: &[&str]) -> Result<String> {
     let words = format!("{} app", flags.replace(" : ", " app : "));
     let Parsed::Run(invocation) = parse(shlex::split(&words).unwrap(), &Variables::new())? else {
@@ -67,7 +67,7 @@ fn is_listed_difference(flags: &str, of_mpirun: &str, ours: &str) -> bool {
     let refuses_overload = flags.contains("overload-allowed");
     let outgrows_list =
         flags.contains("pe-list") && flags.contains("OVERSUBSCRIBE") && ours == "refused";
-    // It fills the last object of a `ppr`, and then has too many ranks.
+    // mpirun fills the last object of a `ppr`, and then has too many ranks.
     let overshoots = flags.contains("-np")
         && (flags.contains("ppr:") || flags.contains("-npersocket"))
         && ours != "refused"
@@ -102,7 +102,7 @@ fn generated_lines_give_mpiruns_placement_on_one_node() {
 }
 
 #[test]
-fn and_on_two() {
+fn generated_lines_give_mpiruns_placement_on_two_nodes() {
     replay(include_str!("../../../../../t/placements/two-nodes.tsv"), 2);
 }
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::activation;
 use super::options::ShellOptions;
 
-/// The keys that a broker reads when it starts.
+/// The PMIx keys that the broker of a nested instance reads when it starts.
 pub fn keys(broker: Broker, layout: &Layout) -> Vec<(&'static CStr, String)> {
     let level = broker.attribute(c"instance-level").and_then(|level| level.parse::<u32>().ok());
     let keys = [
@@ -23,7 +23,7 @@ pub fn keys(broker: Broker, layout: &Layout) -> Vec<(&'static CStr, String)> {
     keys.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
 }
 
-/// What any task gets, whether or not its job is served.
+/// The changes to the environment of every task, whether or not its job gets PMIx.
 pub fn changes_for_all(shell: Shell, options: &ShellOptions) -> Result<Changes> {
     let mut changes = Changes { set: options.for_inner_jobs()?, unset: Vec::new() };
     if options.activation == Activation::Off {
@@ -48,7 +48,8 @@ pub fn variables(
 
 fn beside_pmi1(users: &Variables, activation: Activation) -> Vec<(&'static str, String)> {
     let mut variables = Vec::new();
-    // An MPICH without PMIx aborts when it is offered both. This name would override its two older ones.
+    // An MPICH without PMIx aborts when it is offered both PMI-1 and PMIx, so choose PMI-1. This variable
+    // would override its two older names, so it is left out if the user has set one of those.
     if !["MPICH_PMI_VERSION", "MPIR_PARAM_PMI_VERSION"].iter().any(|&name| users.contains_key(name))
     {
         variables.push(("MPIR_CVAR_PMI_VERSION", "1".into()));
@@ -61,8 +62,8 @@ fn beside_pmi1(users: &Variables, activation: Activation) -> Vec<(&'static str, 
     variables
 }
 
-/// A broker does not try PMIx by default, and would be an instance of one. Without our client plugin, it
-/// had better fail.
+/// A nested broker does not try PMIx by default, and would start an instance of its own, of size one.
+/// Without our client plugin the list omits `single`, so that the broker fails instead.
 fn for_brokers() -> Vec<(&'static str, String)> {
     const METHODS: &str = "FLUX_PMI_CLIENT_METHODS";
     match super::installed::client_plugin_dir() {
