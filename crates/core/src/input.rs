@@ -31,7 +31,7 @@ pub enum Input {
     CannotServe(Namespace, Failure),
     /// All of the job's local ranks have been started.
     Launched(Namespace),
-    /// With the process id.
+    /// A rank's process has been started, with this process id.
     Forked(Proc, i32),
     Connected(Proc),
     /// A digest of the command line with which a rank has connected.
@@ -39,7 +39,7 @@ pub enum Input {
     /// Another MPI process has tried to connect as a rank that is connected, and has been refused.
     SecondProcess(Proc),
     Finalized(Proc),
-    /// A connection ended without finalizing, during this collective if any.
+    /// A rank's connection has ended without `PMIx_Finalize`, with the kind of collective that it was in.
     Dropped(Proc, Option<Kind>),
     Exited(Proc, Ending),
     /// The result of `Effect::ReadCommitted`.
@@ -57,10 +57,10 @@ pub enum Input {
         event: Event,
         beyond_job: bool,
     },
-    /// A line about an event that a local rank has raised.
+    /// A line for the log about an event that a local rank has raised.
     Notified(String),
 
-    /// The result of `Effect::Sign`: its child and map, and the signature or why there is none.
+    /// The result of `Effect::Sign`: the spawned job and its map, and the signature or why there is none.
     Signed(Box<Child>, Arc<JobMap>, Result<String, Failure>),
     /// A result of `Effect::Submit`.
     Child(Namespace, ChildEvent),
@@ -72,7 +72,7 @@ pub enum Input {
     Probed(Address, Option<u8>),
     /// The result of the `Effect::Examine` with this number.
     Examined(u64, Box<Findings>),
-    /// For the leader alone: this node is gone.
+    /// The node on this broker is gone. Only the leader is told.
     NodeLost(BrokerRank),
     /// The host is sending a signal to the ranks that it runs. It `terminates` the job if that has
     /// been cancelled, or has run out of time.
@@ -82,7 +82,7 @@ pub enum Input {
     },
     /// The host will end the job this long from now, if ever.
     TimeLeft(Option<Duration>),
-    /// A rank has connected here, so there may be an MPI to watch for hangs.
+    /// Starts the watch for hangs: a rank has connected on this node, so the job may use MPI.
     Watch,
     /// A tool or the user ends `pmix.hold`.
     ReleaseHeld,

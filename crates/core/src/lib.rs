@@ -1,6 +1,6 @@
 //! Jobs, their placement, and the protocol between their nodes. Nothing here does I/O or reads a clock.
 //!
-//! What is public in this and the other crates is so for the project alone, and changes freely.
+//! The public items of this and the other crates are for the project's own use, and change freely.
 #![forbid(unsafe_code)]
 
 pub mod exchange;

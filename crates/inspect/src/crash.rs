@@ -15,13 +15,13 @@ use crate::unwinder::{Question, Unwinder};
 /// A trace has 32 frames at most.
 const LONGEST_TRACE: u64 = 64 << 10;
 
-/// How long the node waits for the lines.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long the node waits for the helper to look up the source lines.
+const LOOKUP_LIMIT: Duration = Duration::from_secs(2);
 
 const MOST_CALLERS: usize = 8;
 
-/// What Open MPI would have printed of this rank's crash, if it has had one. Without a rank, that of any
-/// process, as a task may run an mpirun of its own, which numbers its ranks itself.
+/// Reads and removes the backtrace that Open MPI has written if this rank has crashed. With no `rank`, it
+/// takes those of all processes, as a task may run an mpirun of its own, which numbers its ranks itself.
 pub fn take_trace(job: &JobSpec, rank: Option<Rank>) -> Option<String> {
     let rank = rank.map(|rank| format!("{rank}.")).unwrap_or_default();
     let (start, mut trace) = (format!("{}.{rank}", job.crash_file().display()), Vec::new());
@@ -38,7 +38,8 @@ pub fn take_trace(job: &JobSpec, rank: Option<Rank>) -> Option<String> {
     (!trace.is_empty()).then(|| String::from_utf8_lossy(&trace).into_owned())
 }
 
-/// `None` if the trace says all that is known, as for a program that was built without `-g`.
+/// A message with the source lines of the crash. `None` if there are none to add to the trace, as for a
+/// program that was built without `-g`.
 pub fn explain(
     job: &JobSpec,
     rank: Rank,
@@ -49,7 +50,7 @@ pub fn explain(
     let path = app.variables.get("PATH").or(job.variables.get("PATH")).map_or("", String::as_str);
     let directories =
         [""].into_iter().chain(path.split(':')).map(|dir| Path::new(&app.cwd).join(dir)).collect();
-    let mut unwinder = Unwinder::new(helper, Instant::now() + PATIENCE);
+    let mut unwinder = Unwinder::new(helper, Instant::now() + LOOKUP_LIMIT);
     let frames: Vec<Frame> = unwinder
         .ask(&Question::Crash { trace, directories }, &File::open("/dev/null").ok()?)
         .ok()?;

@@ -1,4 +1,5 @@
-//! Values between two of our own processes, each after its length.
+//! Framing for sockets between our own processes: each value is sent after its length. These are not stack
+//! frames.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;

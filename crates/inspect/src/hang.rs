@@ -15,34 +15,36 @@ use flux_pmix_core::notation::IdSet;
 
 use crate::memory::{self, Forbidden};
 use crate::processes::Status;
-use crate::snapshot::{self, Usage};
+use crate::snapshot::{self, CpuUsage};
 use crate::unwinder::{Counters, Question, Sample, Unwinder};
 use crate::{SAMPLING, other_threads, with_mpi_processes};
 
-/// What the last round has seen of each MPI process.
-static SEEN: Mutex<BTreeMap<i32, Seen>> = Mutex::new(BTreeMap::new());
+/// The counters of each MPI process, by pid, as the last call of [`add_signs`] has read them.
+static LAST_COUNTERS: Mutex<BTreeMap<i32, LastCounters>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Copy)]
-struct Seen {
+struct LastCounters {
     counters: Counters,
+    /// When the counters were first seen to have this value.
     since: Instant,
     has_been_sampled: bool,
 }
 
-/// One of the two looks at a rank.
-struct Look {
-    /// Before and after its threads were sampled.
+/// One of the two samples of a rank, with what is needed to compare them.
+struct Observation {
+    /// The rank's counters before and after its threads were sampled.
     counters: [Counters; 2],
     sample: Sample,
-    is_held: bool,
-    /// Of its main thread, unless that sleeps.
-    usage: Option<Usage>,
+    is_stopped: bool,
+    /// The CPU usage of the main thread, or `None` if that sleeps.
+    usage: Option<CpuUsage>,
 }
 
 fn counters_of(pid: i32, memory: &File, unwinder: &mut Unwinder) -> Result<Counters> {
     unwinder.ask(&Question::Counters { pid }, memory)
 }
 
+/// Adds for each rank whether its message counters have stood still for `quiet_for`. No rank is stopped.
 pub fn add_signs(
     findings: &mut Findings,
     ranks: Vec<LocalRank>,
@@ -50,7 +52,7 @@ pub fn add_signs(
     program: Result<PathBuf>,
 ) {
     let mut unwinder = Unwinder::new(program, Instant::now() + SAMPLING_LIMIT);
-    let mut seen = SEEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut seen = LAST_COUNTERS.lock().unwrap_or_else(PoisonError::into_inner);
     let before = std::mem::take(&mut *seen);
     for (LocalRank { proc, pid, state, group, .. }, _) in with_mpi_processes(ranks) {
         let read = |pid| Ok((pid, counters_of(pid, &memory::open(pid)?, &mut unwinder)?));
@@ -59,7 +61,8 @@ pub fn add_signs(
             None if is_starting => Finding::Sign(Sign::Moving),
             None | Some(Ok((_, Counters::UnknownLibrary))) => Finding::Sign(Sign::Unreadable),
             Some(Ok((pid, counters @ Counters::Read { .. }))) => {
-                let fresh = Seen { counters, since: Instant::now(), has_been_sampled: false };
+                let fresh =
+                    LastCounters { counters, since: Instant::now(), has_been_sampled: false };
                 let known = before
                     .get(&pid)
                     .copied()
@@ -76,7 +79,8 @@ pub fn add_signs(
     }
 }
 
-/// With `quiet_for`, a rank that has not been quiet for so long is left alone.
+/// Adds what each rank is doing, from two samples that are `gap` apart. With `quiet_for`, a rank whose
+/// counters have changed within that time is not sampled.
 pub fn add_activities(
     findings: &mut Findings,
     ranks: Vec<LocalRank>,
@@ -91,10 +95,10 @@ pub fn add_activities(
         let doing = match (rank.pid, &rank.state) {
             (_, RankState::Ended(_)) => Doing::Ended,
             (None, _) => Doing::OutsideMpi,
-            (Some(pid), state) => match quiet_for.map(|time| take_if_quiet(pid, time)) {
+            (Some(pid), state) => match quiet_for.map(|time| mark_sampled_if_quiet(pid, time)) {
                 Some(None) if *state != RankState::NotConnected => Doing::Communicating,
                 quiet => {
-                    let first = look(pid, rank.size, usage, &mut unwinder);
+                    let first = observe(pid, rank.size, usage, &mut unwinder);
                     sampled.push((pid, quiet.flatten(), first, rank));
                     continue;
                 }
@@ -106,14 +110,14 @@ pub fn add_activities(
         thread::sleep(gap);
     }
     for (pid, watched, first, LocalRank { proc, size, mut group, .. }) in sampled {
-        let looks = first.and_then(|first| {
-            let second = look(pid, size, first.usage, &mut unwinder)?;
+        let observations = first.and_then(|first| {
+            let second = observe(pid, size, first.usage, &mut unwinder)?;
             Ok((first, second))
         });
-        let (first, second) = match looks {
-            Ok(looks) => looks,
+        let (first, second) = match observations {
+            Ok(observations) => observations,
             Err(error) => {
-                let view = error.is::<Forbidden>().then(|| memory::outside_view(pid)).flatten();
+                let view = error.is::<Forbidden>().then(|| memory::state_from_proc(pid)).flatten();
                 let cause = view.map_or(format!("{error:#}"), |view| format!("{view} {error:#}"));
                 findings.add(proc.job, Finding::Unsampled(cause), group);
                 continue;
@@ -132,15 +136,21 @@ pub fn add_activities(
     }
 }
 
-/// The counters of a process that the watch has seen to stand still for so long.
-fn take_if_quiet(pid: i32, time: Duration) -> Option<Counters> {
-    let mut seen = SEEN.lock().unwrap_or_else(PoisonError::into_inner);
+/// If the counters of a process have stood still for `time`, notes that it is being sampled, and returns
+/// them.
+fn mark_sampled_if_quiet(pid: i32, time: Duration) -> Option<Counters> {
+    let mut seen = LAST_COUNTERS.lock().unwrap_or_else(PoisonError::into_inner);
     let seen = seen.get_mut(&pid).filter(|seen| seen.since.elapsed() >= time)?;
     seen.has_been_sampled = true;
     Some(seen.counters)
 }
 
-fn look(pid: i32, size: u32, usage: Option<Usage>, unwinder: &mut Unwinder) -> Result<Look> {
+fn observe(
+    pid: i32,
+    size: u32,
+    usage: Option<CpuUsage>,
+    unwinder: &mut Unwinder,
+) -> Result<Observation> {
     let memory = memory::open(pid)?;
     let before = counters_of(pid, &memory, unwinder)?;
     let others = if matches!(before, Counters::Read { has_threads: true, .. }) {
@@ -148,19 +158,29 @@ fn look(pid: i32, size: u32, usage: Option<Usage>, unwinder: &mut Unwinder) -> R
     } else {
         Vec::new()
     };
-    let is_held = Status::of(pid).is_some_and(|status| status.is_held());
+    let is_stopped = Status::of(pid).is_some_and(|status| status.is_stopped());
     let mut threads = Vec::new();
     for (thread, usage) in [(pid, usage)].into_iter().chain(others) {
         ensure!(Instant::now() < unwinder.deadline, "its node ran out of time");
         threads.push(snapshot::take(pid, thread, &memory, usage)?);
     }
-    let usage = Usage::of(pid, pid).filter(|_| !threads[0].registers.is_empty());
+    let usage = CpuUsage::of(pid, pid).filter(|_| !threads[0].registers.is_empty());
     let sample = unwinder.ask(&Question::Sample { pid, threads, size }, &memory)?;
-    Ok(Look { counters: [before, counters_of(pid, &memory, unwinder)?], sample, is_held, usage })
+    Ok(Observation {
+        counters: [before, counters_of(pid, &memory, unwinder)?],
+        sample,
+        is_stopped,
+        usage,
+    })
 }
 
-/// A rank is blocked only if all is as it was, and it has had the CPU meanwhile to notice a message.
-fn compare(watched: Option<Counters>, first: Look, second: Look) -> (Activity, IdSet) {
+/// The activity that two observations show, and the ranks that it needs. A rank is blocked only if its
+/// counters and samples are unchanged, and it has had the CPU in between to notice a message.
+fn compare(
+    watched: Option<Counters>,
+    first: Observation,
+    second: Observation,
+) -> (Activity, IdSet) {
     let counters = watched.into_iter().chain(first.counters).chain(second.counters);
     let are_still = counters.clone().all(|it| it == second.counters[1]);
     let is_starved =
@@ -168,7 +188,7 @@ fn compare(watched: Option<Counters>, first: Look, second: Look) -> (Activity, I
     let is_same = first.sample == second.sample;
     let Sample { mut activity, needs, .. } = second.sample;
     activity.doing = match activity.doing {
-        _ if first.is_held || second.is_held => Doing::Stopped,
+        _ if first.is_stopped || second.is_stopped => Doing::Stopped,
         _ if !are_still => return (Activity::just(Doing::Communicating), IdSet::default()),
         Doing::Blocked | Doing::Finalizing if !is_same || is_starved => Doing::InMpi,
         Doing::OutsideMpi if first.sample.activity.doing != Doing::OutsideMpi => Doing::InMpi,

@@ -1,8 +1,9 @@
-//! Looks at the processes of local ranks. All of it may block, so it runs on a thread of its own.
+//! Inspects the processes of local ranks. Any of this may block, so the caller runs it on a thread of its
+//! own.
 //!
-//! The shell copies a thread's registers and stack, because Yama lets only an ancestor trace a
-//! process. A helper process, `flux-pmix unwind`, turns the copies into calls, and reads MPI's requests:
-//! reading programs and their debugging data is slow, and may crash.
+//! The shell copies a thread's registers and stack, because Linux's Yama module lets only an ancestor trace
+//! a process. A helper process, `flux-pmix unwind`, turns the copies into calls, and reads MPI's requests,
+//! because reading programs and their debugging data is slow, and may crash.
 
 pub mod crash;
 pub mod frames;
@@ -23,12 +24,12 @@ use flux_pmix_core::inspection::{
 
 use memory::Forbidden;
 use processes::MpiProcesses;
+use snapshot::CpuUsage;
 pub use snapshot::Snapshot;
-use snapshot::Usage;
 use unwinder::Unwinder;
 pub use unwinder::{Counters, Question, Sample, next_question};
 
-/// A thread can have only one tracer.
+/// Held while ranks are sampled, because a thread can have only one tracer.
 static SAMPLING: Mutex<()> = Mutex::new(());
 
 /// Adds the ranks' states, with the ids of their MPI processes.
@@ -61,9 +62,9 @@ pub fn add_stacks(
                 .into_iter()
                 .for_each(|frames| findings.add(proc.job, Finding::Stack(frames), group.clone())),
             Err(error) => {
-                // /proc is then all that there is.
+                // If tracing is forbidden, the state that /proc shows stands in for the stack.
                 if let Some(view) =
-                    pid.filter(|_| error.is::<Forbidden>()).and_then(memory::outside_view)
+                    pid.filter(|_| error.is::<Forbidden>()).and_then(memory::state_from_proc)
                 {
                     findings.add(proc.job, Finding::Stack(vec![Frame::named(view)]), group.clone());
                 }
@@ -73,28 +74,29 @@ pub fn add_stacks(
     }
 }
 
-/// Each rank with the id of its MPI process, nothing of its waits in PMIx, and its main thread's use of
-/// the CPU. All are then watched in the same time.
-fn with_mpi_processes(ranks: Vec<LocalRank>) -> Vec<(LocalRank, Option<Usage>)> {
+/// Prepares ranks for sampling: replaces each pid by that of the MPI process, drops what the group says of
+/// waits in PMIx, and reads the main thread's CPU usage. That is read for all ranks first, so that the
+/// times for which `snapshot::take` must watch them overlap.
+fn with_mpi_processes(ranks: Vec<LocalRank>) -> Vec<(LocalRank, Option<CpuUsage>)> {
     let processes = MpiProcesses::default();
     let prepared = ranks.into_iter().map(|rank| {
         let (pid, RankGroup { ranks, brokers, .. }) =
             (rank.pid.map(|pid| processes.of(pid)), rank.group);
         let group = RankGroup { ranks, brokers, ..RankGroup::default() };
-        (LocalRank { pid, group, ..rank }, pid.and_then(|pid| Usage::of(pid, pid)))
+        (LocalRank { pid, group, ..rank }, pid.and_then(|pid| CpuUsage::of(pid, pid)))
     });
     prepared.collect()
 }
 
-/// All but the main one, each with its use of the CPU.
-fn other_threads(pid: i32) -> Vec<(i32, Option<Usage>)> {
+/// All threads of a process but the main one, each with its CPU usage.
+fn other_threads(pid: i32) -> Vec<(i32, Option<CpuUsage>)> {
     let others = processes::threads_of(pid).into_iter().filter(|&thread| thread != pid);
-    others.map(|thread| (thread, Usage::of(pid, thread))).collect()
+    others.map(|thread| (thread, CpuUsage::of(pid, thread))).collect()
 }
 
 fn stacks_of(
     pid: i32,
-    usage: Option<Usage>,
+    usage: Option<CpuUsage>,
     options: &StackOptions,
     unwinder: &mut Unwinder,
 ) -> Result<Vec<Vec<Frame>>> {

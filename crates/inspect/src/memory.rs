@@ -10,7 +10,7 @@ use crate::processes::Status;
 
 pub const HAS_ENDED: &str = "it has just ended";
 
-/// Marks the errors that last, and that the user can do something about.
+/// The kernel forbids tracing. Unlike other errors, this one lasts, and the user can do something about it.
 #[derive(Debug)]
 pub struct Forbidden(String);
 
@@ -20,7 +20,8 @@ impl std::fmt::Display for Forbidden {
     }
 }
 
-/// Root could open anyone's, and must not.
+/// Opens the memory of a process of our own user. The owner is checked here, as the kernel would let root
+/// open anyone's.
 pub fn open(pid: i32) -> Result<File> {
     let (status, own) = (Status::of(pid).context(HAS_ENDED)?, geteuid().to_string());
     ensure!(
@@ -61,8 +62,8 @@ fn refusal(yama_scope: &str) -> &'static str {
     }
 }
 
-/// What anyone may see of a process, as in `(sleeping in do_epoll_wait)`.
-pub fn outside_view(pid: i32) -> Option<String> {
+/// The state of a process as /proc shows it without tracing, as in `(sleeping in do_epoll_wait)`.
+pub fn state_from_proc(pid: i32) -> Option<String> {
     let state = Status::of(pid)?.field("State")?.split(['(', ')']).nth(1)?.to_owned();
     let waits_in =
         fs::read_to_string(format!("/proc/{pid}/wchan")).ok().filter(|name| name.len() > 1);

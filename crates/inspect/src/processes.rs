@@ -1,4 +1,5 @@
-//! A rank's processes: which is its MPI program, when the rank is a script that has started that.
+//! A rank's processes, as /proc shows them. If the rank is a script, its MPI program is one of its
+//! descendants.
 
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -6,7 +7,8 @@ use std::fs;
 
 use memchr::memmem;
 
-/// Finds the MPI processes of ranks. Most are their own, which spares reading all of /proc.
+/// Finds the MPI processes of ranks. Most ranks are their own MPI process, so all of /proc is read only
+/// when one is not.
 #[derive(Default)]
 pub struct MpiProcesses(OnceCell<ProcessTree>);
 
@@ -46,14 +48,14 @@ impl ProcessTree {
         self.0.get(&pid).into_iter().flatten().copied()
     }
 
-    /// The nearest to the rank's own process that has loaded MPI or PMIx, or else the farthest,
-    /// which is what all the others wait for.
+    /// The rank's nearest descendant that has loaded MPI or PMIx. If none has, the deepest one, which is
+    /// what its ancestors wait for.
     fn mpi_process(&self, rank_pid: i32) -> i32 {
         if !self.0.contains_key(&rank_pid) {
             return rank_pid;
         }
         let (mut queue, mut farthest) = (VecDeque::from([rank_pid]), rank_pid);
-        // The bound holds even if ids were reused while the tree was read.
+        // The loop is bounded, as pids that were reused while the tree was read could form a cycle.
         for _ in 0..=self.0.values().map(Vec::len).sum() {
             let Some(pid) = queue.pop_front() else { break };
             let maps = maps_of(pid);
@@ -70,7 +72,8 @@ impl ProcessTree {
     }
 }
 
-/// A process and its descendants, the nearest first. Where the kernel lists no children, it is alone.
+/// A process and its descendants, the nearest first. If the kernel does not list children, only the process
+/// itself.
 pub fn family_of(pid: i32) -> impl Iterator<Item = i32> {
     const MOST: usize = 4096;
     let (mut queue, mut last) = (VecDeque::from([pid]), None);
@@ -89,7 +92,8 @@ pub fn family_of(pid: i32) -> impl Iterator<Item = i32> {
     std::iter::from_fn(next).take(MOST)
 }
 
-/// As under mpirun, what a rank has started gets the signal too, if the rank leads a process group.
+/// Signals a rank, or its whole process group if it leads one. As under mpirun, the processes that it has
+/// started then get the signal too.
 pub fn signal(rank_pid: i32, signal: i32) {
     // SAFETY: the calls touch no memory. nix's wrappers lack the real-time signals.
     unsafe {
@@ -125,8 +129,8 @@ impl Status {
         self.field("TracerPid").is_some_and(|tracer| tracer != "0")
     }
 
-    /// By a signal or a debugger.
-    pub fn is_held(&self) -> bool {
+    /// Whether a signal has stopped the process, or a debugger is attached to it.
+    pub fn is_stopped(&self) -> bool {
         self.is_traced() || self.field("State").is_some_and(|state| state.starts_with(['T', 't']))
     }
 }

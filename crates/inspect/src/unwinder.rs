@@ -19,24 +19,25 @@ use serde::{Deserialize, Serialize};
 use crate::frames;
 use crate::snapshot::Snapshot;
 
-/// Each comes with a file: the memory of the process, which Yama lets only an ancestor open. Its answer
-/// is a `Result` of what is named here, or of a reason.
+/// A request to the helper. Each is sent with a descriptor of the process's memory, which Yama lets only an
+/// ancestor open. The answer is the value that the variant names, or an error text.
 #[derive(Serialize, Deserialize)]
 pub enum Question {
     /// For each thread, its frames with the outermost first, or why there are none.
     Stacks { pid: i32, threads: Vec<Snapshot>, full_depth: bool },
     /// [`Counters`].
     Counters { pid: i32 },
-    /// A [`Sample`] of a rank in a job of so many.
+    /// A [`Sample`] of a rank in a job of `size` ranks.
     Sample { pid: i32, threads: Vec<Snapshot>, size: u32 },
-    /// The frames, with the innermost first, of what Open MPI has written of a crash. The paths in that
-    /// are relative to the `directories`.
+    /// The frames, with the innermost first, of the `trace` that Open MPI has written at a crash. Relative
+    /// paths in the trace are searched for in `directories`.
     Crash { trace: String, directories: Vec<PathBuf> },
 }
 
+/// A rank's message counters, as the helper has read them from its MPI library.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Counters {
-    /// A digest that changes when a message does. With `has_threads`, any thread may call MPI.
+    /// `digest` changes whenever a message moves. With `has_threads`, any thread may call MPI.
     Read {
         digest: u64,
         has_threads: bool,
@@ -48,10 +49,12 @@ pub enum Counters {
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Sample {
-    /// As far as one sample shows.
+    /// What the rank is doing, as far as one sample shows.
     pub activity: Activity,
+    /// The ranks that could release it.
     pub needs: IdSet,
-    /// Of the program's own part of the stacks that are in MPI, which stands still while they are blocked.
+    /// A hash of the program's own stack frames in the threads that are in MPI. It does not change while
+    /// they are blocked.
     pub stack_digest: u64,
 }
 
@@ -61,7 +64,7 @@ pub struct Unwinder {
     running: Option<(Child, UnixStream)>,
 }
 
-/// For the helper.
+/// The helper's side of [`Unwinder::ask`]: receives a question and its file.
 pub fn next_question(mut link: &UnixStream) -> Result<(Question, File)> {
     let (mut byte, mut space) = ([0], cmsg_space!(i32));
     let mut parts = [IoSliceMut::new(&mut byte)];
@@ -79,7 +82,8 @@ impl Unwinder {
         Self { program, deadline, running: None }
     }
 
-    /// Also after a crash, so that one odd program costs no other its stack.
+    /// Starts the helper unless it runs. It is started again after a crash, so that one rank which it
+    /// cannot read does not cost the others their stacks.
     fn start(&mut self) -> Result<&UnixStream> {
         let running = match self.running.take() {
             Some(running) => running,
@@ -125,7 +129,8 @@ impl Unwinder {
             .map_err(anyhow::Error::msg)
     }
 
-    /// The host may reap the helper first. Its id is not used again unless it still runs.
+    /// Kills the helper only if it still runs: the host may have reaped it, and its pid may have been
+    /// reused.
     fn stop(&mut self) {
         if let Some((mut child, _link)) = self.running.take()
             && matches!(child.try_wait(), Ok(None))

@@ -1,7 +1,7 @@
 //! What a rank is doing, from one sample of its threads and its requests.
 //!
-//! It is blocked only if all is understood: the call, the messages that this waits for, and their peers.
-//! In any doubt it is just in MPI, and so may yet release others.
+//! A rank counts as blocked only if we understand its call, the messages that the call waits for, and their
+//! peers. In any doubt it is `InMpi`, which means that it may yet release others.
 
 use std::collections::BTreeSet;
 
@@ -13,12 +13,12 @@ use flux_pmix_inspect::{Sample, Snapshot};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::process::words_of;
-use crate::requests::{Library, Reading, Request, Requests};
+use crate::requests::{Library, MpiRequest, MpiRequests, Reading};
 use crate::stack::{Owner, Stack, c_name};
 
 const MOST_MESSAGES: usize = 3;
 
-/// Words below its return address, in which a function saves its caller's registers.
+/// How many words below its return address a function may use to save its caller's registers.
 const SAVED_REGISTERS: usize = 6;
 
 pub struct Thread {
@@ -28,20 +28,22 @@ pub struct Thread {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Call {
+enum BlockingCall {
     Send,
     Receive,
     SendAndReceive,
     Probe,
-    /// For all of some requests, or for any.
+    /// `MPI_Wait` or `MPI_Waitall`.
     WaitAll,
+    /// `MPI_Waitany` or `MPI_Waitsome`.
     WaitAny,
     Collective,
     Finalize,
 }
 
-impl Call {
-    /// `None` for one that does not wait, or waits for more than messages, as `MPI_Comm_accept` does.
+impl BlockingCall {
+    /// `None` for a function that does not wait, or waits for more than messages, as `MPI_Comm_accept`
+    /// does.
     #[rustfmt::skip]
     fn named(function: &str) -> Option<Self> {
         Some(match function.strip_prefix("MPI_")?.trim_start_matches("Neighbor_").to_lowercase().as_str() {
@@ -63,17 +65,20 @@ impl Call {
 }
 
 impl Thread {
-    /// Whether it is the program's, and not one that a library keeps for itself.
+    /// Whether the thread runs the program's code, and is not one that a library keeps for itself.
     fn runs_program(&self) -> bool {
         self.stack.calls.iter().any(|call| matches!(call.owner, Owner::Program | Owner::Python))
     }
 
-    /// The innermost, as a tool or a callback may call MPI from within MPI.
-    fn call(&self) -> Option<Call> {
-        Call::named(self.stack.calls.iter().rev().find_map(|call| c_name(&call.frame.function))?)
+    /// The thread's innermost MPI call, as a tool or a callback may call MPI from within MPI.
+    fn call(&self) -> Option<BlockingCall> {
+        BlockingCall::named(
+            self.stack.calls.iter().rev().find_map(|call| c_name(&call.frame.function))?,
+        )
     }
 
-    /// The words of the stack that MPI uses, with the registers, and those that the program does.
+    /// Splits the stack where the thread has entered MPI. Returns the words in MPI's frames and the
+    /// registers, which may hold request handles, and the words in the program's frames.
     fn words(&self) -> Option<(BTreeSet<u64>, Vec<u64>)> {
         let (words, entry) =
             (words_of(&self.snapshot.stack), self.stack.calls[self.stack.entry()?].depth);
@@ -85,13 +90,14 @@ impl Thread {
         }
         let boundary = (*return_slots.get(entry)?)?;
         let of_mpi = words[..boundary].iter().chain(&self.snapshot.registers).copied().collect();
-        // Above a frame that is larger than the copy, the rest of the copy is that frame's.
+        // If the outermost return address is not in the copy of the stack, the program's frames fill the
+        // rest of the copy.
         let end = return_slots.last().copied().flatten().unwrap_or(words.len());
         Some((of_mpi, words[boundary.saturating_sub(1 + SAVED_REGISTERS)..end].to_vec()))
     }
 }
 
-/// The main thread comes first.
+/// What a rank is doing, given its `threads` with the main one first, and the `size` of its job.
 pub fn sample(threads: &[Thread], reading: &Reading, size: u32) -> Result<Sample> {
     let (main, others) = threads.split_first().context("it has no thread")?;
     let own: Vec<_> =
@@ -108,7 +114,7 @@ pub fn sample(threads: &[Thread], reading: &Reading, size: u32) -> Result<Sample
     };
     let unblocked = Sample { activity, needs: IdSet::default(), stack_digest: 0 };
     match reading {
-        // Another thread may yet send what this one waits for.
+        // With `MPI_THREAD_MULTIPLE`, a thread outside MPI may yet send what the others wait for.
         Reading::Read(library, requests)
             if !inside.is_empty() && (outside.is_empty() || !library.is_thread_multiple()) =>
         {
@@ -118,18 +124,18 @@ pub fn sample(threads: &[Thread], reading: &Reading, size: u32) -> Result<Sample
     }
 }
 
-/// It fails unless all of these threads are blocked.
+/// The sample of a rank whose `threads` are all blocked. It fails if any may not be.
 fn blocked(
     threads: &[&Thread],
     library: &Library,
-    requests: &Requests,
+    requests: &MpiRequests,
     size: u32,
     seen: &Activity,
 ) -> Result<Sample> {
     ensure!(!requests.is_transferring && !library.has_file_requests(), "it moves data");
     if let ([thread], false) = (threads, requests.pending.iter().any(|request| request.is_send))
-        && thread.call() == Some(Call::Finalize)
-        // Before it waits for the other ranks, it may run the program's callbacks.
+        && thread.call() == Some(BlockingCall::Finalize)
+        // `MPI_Finalize` may run the program's callbacks before it waits for the other ranks.
         && thread.stack.calls.iter().skip_while(|call| call.owner != Owner::Mpi).all(|call| matches!(call.owner, Owner::Mpi | Owner::Runtime))
     {
         return Ok(Sample {
@@ -147,7 +153,7 @@ fn blocked(
             .into_iter()
             .map(|request| request.envelope.zip(Some(request.is_send)))
             .collect();
-        if call == Call::Probe || call == Call::Send && requests.hides_sends {
+        if call == BlockingCall::Probe || call == BlockingCall::Send && requests.hides_sends {
             awaited.push(None);
         }
         ensure!(!awaited.is_empty(), "it waits for no message");
@@ -186,40 +192,42 @@ fn blocked(
     })
 }
 
-/// The requests that a call waits for. It has marked them, or else holds them in its frames or registers.
+/// The requests that a call may be waiting for. It has marked them (`is_awaited`), or else has their
+/// handles among `of_mpi`, the words in its frames and registers.
 fn awaited<'a>(
-    call: Call,
-    requests: &'a Requests,
+    call: BlockingCall,
+    requests: &'a MpiRequests,
     of_mpi: &BTreeSet<u64>,
-) -> Result<Vec<&'a Request>> {
+) -> Result<Vec<&'a MpiRequest>> {
     // With UCX, a large send that is under way looks like one that nobody receives.
     ensure!(
-        call != Call::WaitAny
+        call != BlockingCall::WaitAny
             || !requests.hides_sends
             || requests.pending.iter().all(|it| !it.is_send),
         "a send may end it"
     );
-    let is_collective = |request: &Request| {
+    let is_collective = |request: &MpiRequest| {
         request.envelope.is_some_and(|envelope| envelope.tag.is_some_and(|tag| tag < 0))
     };
-    let is_held = |request: &Request| request.is_awaited || of_mpi.contains(&request.handle);
+    let is_held = |request: &MpiRequest| request.is_awaited || of_mpi.contains(&request.handle);
     let possible = requests.pending.iter().filter(|request| match call {
-        Call::Send => request.is_send && !is_collective(request) && !requests.hides_sends,
-        Call::Receive => !request.is_send && !is_collective(request),
-        Call::SendAndReceive => !is_collective(request),
-        Call::WaitAll | Call::WaitAny => is_held(request) || is_collective(request),
-        Call::Collective => is_collective(request),
-        Call::Probe | Call::Finalize => false,
+        BlockingCall::Send => request.is_send && !is_collective(request) && !requests.hides_sends,
+        BlockingCall::Receive => !request.is_send && !is_collective(request),
+        BlockingCall::SendAndReceive => !is_collective(request),
+        BlockingCall::WaitAll | BlockingCall::WaitAny => is_held(request) || is_collective(request),
+        BlockingCall::Collective => is_collective(request),
+        BlockingCall::Probe | BlockingCall::Finalize => false,
     });
-    let (held, others): (Vec<&Request>, Vec<_>) = possible.partition(|request| is_held(request));
-    // A frame may hold a handle that an earlier call has left there, so only a mark rules others out.
+    let (held, others): (Vec<&MpiRequest>, Vec<_>) = possible.partition(|request| is_held(request));
+    // A frame may hold a stale handle from an earlier call, so only a request that is marked as awaited
+    // rules out the others.
     let is_sure = held.iter().any(|request| request.is_awaited)
         && !others.iter().any(|request| is_collective(request));
     Ok(if is_sure { held } else { [held, others].concat() })
 }
 
-/// Open MPI's `han` runs a collective on communicators of its own, named `... FROM INDEX` after the
-/// program's.
+/// The name of the communicator as the user knows it. Open MPI's `han` component runs a collective on
+/// communicators of its own, named `... FROM INDEX` after the index of the program's.
 fn name_for_user(
     library: &Library,
     thread: &Thread,

@@ -10,10 +10,11 @@ use crate::stack::{Owner, owner_of};
 use crate::symbols;
 use crate::types::Symbols;
 
-/// The program's own, the innermost first.
+/// The frames of the trace that are in the program's own code, the innermost first.
 pub fn frames(libdw: &'static Libdw, trace: &str, directories: &[PathBuf]) -> Vec<Frame> {
     let lines = trace.lines().filter_map(|line| line.split_once("] [")?.1.split_once("] "));
-    // Frame 0 is the return from the signal's handler, and 1 the instruction that has failed.
+    // Frame 0 is the return from the signal's handler, and 1 the instruction that has failed. So all but
+    // frame 1 are return addresses.
     let calls = lines
         .filter_map(|(number, place)| calls_at(libdw, place, number.trim() != "1", directories));
     calls.flat_map(|calls| calls.into_iter().rev()).collect()

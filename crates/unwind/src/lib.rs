@@ -1,4 +1,5 @@
-//! `flux-pmix unwind`: the helper that a shell asks about its ranks, on standard input.
+//! `flux-pmix unwind`: the helper process that reads ranks' stacks and MPI requests for a shell. It answers
+//! [`Question`]s on the socket that is its standard input.
 
 mod activity;
 mod crash;

@@ -83,7 +83,7 @@ functions!(pub Libdw {
     fn elf_memory(*mut u8, usize) -> Opaque;
 });
 
-/// For callbacks, which have no other way to it.
+/// The loaded library, for the callbacks that get no argument of ours.
 pub static LOADED: OnceLock<Libdw> = OnceLock::new();
 
 impl Libdw {

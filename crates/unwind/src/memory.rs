@@ -6,7 +6,8 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 
-/// What one question may read. Each read counts for a page at least, which bounds every walk.
+/// How many bytes may be read to answer one question. Each read counts as a page at least, so that a walk
+/// along a looping list ends soon.
 const BUDGET: u64 = 256 << 20;
 const PAGE: u64 = 4096;
 
@@ -50,7 +51,8 @@ impl Memory {
     }
 }
 
-/// A rank's text must not start a line of its own in a report, nor steer a terminal.
+/// Shortens text from a rank and replaces its control characters, so that it cannot start a line of its own
+/// in a report, nor steer a terminal.
 pub fn printable(text: &str) -> String {
     text.chars().take(4 * LONGEST_TEXT).map(|c| if c.is_control() { '?' } else { c }).collect()
 }

@@ -17,9 +17,10 @@ use flux_pmix_libpmix::{catch_panic, owned_text};
 use crate::libdw::{FileCallbacks, LOADED, Libdw, Opaque, ThreadCallbacks};
 use crate::memory::Memory;
 
-/// Endless recursion is one way to hang.
+/// The most frames that are unwound, as a rank may hang in endless recursion.
 pub const MAX_DEPTH: usize = 256;
 
+/// How many guesses at the frame pointer of a sleeping thread [`Process::unwind`] tries.
 const FRAMES_TRIED: usize = 64;
 
 /// DWARF's numbers for the stack pointer and the frame pointer.
@@ -36,7 +37,8 @@ pub struct Process {
     libdw: &'static Libdw,
     session: Opaque,
     _callbacks: Box<FileCallbacks>,
-    /// libdw takes the argument of its callbacks once, so that points here, and this to each walk in turn.
+    /// Points to the [`Walk`] that is under way. libdw takes the argument of its callbacks only once for a
+    /// session, so it is given the address of this cell.
     walk: Box<Cell<Opaque>>,
 }
 
@@ -58,7 +60,7 @@ struct Walk<'a> {
     libdw: &'static Libdw,
     snapshot: &'a Snapshot,
     memory: &'a Memory,
-    /// For a thread that sleeps, of which the kernel does not tell it.
+    /// A guess, for a sleeping thread: the kernel does not show its frame pointer.
     frame_pointer: u64,
     addresses: Vec<u64>,
 }
@@ -114,8 +116,9 @@ impl Process {
 
     /// An address within each call, the innermost first.
     ///
-    /// Code that is not optimized needs its frame pointer to be unwound, which a sleeper lacks. Its frame
-    /// is then the lowest on the stack that leads to the thread's beginning.
+    /// Unoptimized code cannot be unwound without its frame pointer, which the snapshot of a sleeping
+    /// thread lacks. So stack slots are tried as the frame pointer, from the lowest up, until one gives a
+    /// walk that reaches the thread's beginning.
     pub fn unwind(self: &Rc<Self>, snapshot: &Snapshot, memory: &Memory) -> Result<Vec<u64>> {
         let mut addresses = self.walk(snapshot, memory, 0);
         if snapshot.registers.is_empty() && !self.is_whole(&addresses) {
@@ -132,7 +135,8 @@ impl Process {
         Ok(addresses)
     }
 
-    /// Every thread begins in the C library, which for the main one is called from the program's entry.
+    /// Whether a walk has reached the thread's beginning. Every thread begins in the C library, which in
+    /// the main thread is called from the program's entry point.
     fn is_whole(self: &Rc<Self>, addresses: &[u64]) -> bool {
         let is_of_libc = |&address: &u64| {
             self.module_at(address).is_some_and(|it| {
@@ -176,7 +180,8 @@ impl Process {
             let name = dwfl_module_info(handle, none, &mut start, &mut end, none, none, none, none);
             (handle, owned_text(name)?)
         };
-        // libdw puts the process id into this one's name.
+        // libdw puts the process id into the vDSO's name. It is left out, so that ranks' stacks compare
+        // equal.
         let path = if path.starts_with("[vdso") { "[vdso]".to_owned() } else { path };
         let module = Module { handle, path, start, _process: self.clone() };
         (start..end).contains(&address).then_some(module)
@@ -229,7 +234,7 @@ unsafe extern "C" fn find_elf(
     .map_or(-1, |descriptor| descriptor.unwrap_or(-1))
 }
 
-/// libdw requires this, but has no use for it when it is given the thread.
+/// libdw requires this callback, but does not use it, as we always name the thread.
 unsafe extern "C" fn next_thread(_: Opaque, _: Opaque, _: *mut Opaque) -> c_int {
     catch_panic(|| 0).unwrap_or(0)
 }

@@ -10,7 +10,8 @@ use crate::memory::printable;
 pub struct Script(Vec<StackTrace>);
 
 impl Script {
-    /// It has no frames if py-spy does not know this Python, or may not read it, as under Yama.
+    /// Reads the Python frames of all threads. There are none if py-spy does not know this version of
+    /// Python, or may not read the process, as under Yama.
     pub fn of(pid: i32) -> Self {
         let config = Config {
             blocking: LockingStrategy::NonBlocking,
@@ -24,8 +25,8 @@ impl Script {
         )
     }
 
-    /// The outermost first. Before 3.11, Python does not know the kernel's id of a thread, and the main
-    /// one is the last.
+    /// A thread's frames, the outermost first. Before 3.11, Python does not record the kernel's id of a
+    /// thread, so only the main thread is found, as the last one.
     pub fn frames_of(&self, pid: i32, thread: i32) -> Vec<Frame> {
         let known = self.0.iter().find(|trace| trace.os_thread_id == Some(thread as u64));
         let frames = known

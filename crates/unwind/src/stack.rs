@@ -12,11 +12,11 @@ use crate::memory::Memory;
 use crate::process::{self, Module, Process};
 use crate::symbols;
 
-/// The starts of the names of the libraries that are MPI's own.
+/// The prefixes of the file names of MPI's own libraries.
 const MPI_LIBRARIES: [&str; 7] =
     ["libmpi", "liboshmem", "libopen-pal", "libopen-rte", "libopen_mpi", "libpmix", "mca_"];
 
-/// Those that call no MPI by themselves, unless the program's own code is on the stack too.
+/// The prefixes of runtime libraries, which call no MPI unless the program's own code is on the stack too.
 #[rustfmt::skip]
 const RUNTIME_LIBRARIES: [&str; 24] = [
     "libc.", "libc-", "libm.", "libm-", "libpthread", "ld-linux", "[vdso", "libstdc++", "libgfortran", "libevent",
@@ -29,14 +29,14 @@ pub enum Owner {
     Program,
     Mpi,
     Runtime,
-    /// Its own calls say little, and the frames of the script are shown instead.
+    /// The interpreter or mpi4py. Their C frames say little, so the script's frames are shown instead.
     Python,
 }
 
 pub struct Call {
     pub frame: Frame,
     pub owner: Owner,
-    /// The place in [`Stack::addresses`] of the function that it is, or was inlined into.
+    /// The index in [`Stack::addresses`] of this call, or of the one that it was inlined into.
     pub depth: usize,
 }
 
@@ -74,8 +74,8 @@ pub fn owner_of(file_name: &str, function: &str) -> Owner {
     }
 }
 
-/// If it is one of MPI's functions for C. They also have a name for profilers, which is often the one in
-/// the symbol table. The standard keeps both prefixes to itself.
+/// The `MPI_` name of `function`, if it belongs to MPI's C interface. The symbol table often has the
+/// profiling name, `PMPI_`, instead. The standard reserves both prefixes.
 pub fn c_name(function: &str) -> Option<&str> {
     // Open MPI's `MPI_Finalize` jumps to this, and so leaves no frame of its own.
     let function = if function == "ompi_mpi_finalize" { "MPI_Finalize" } else { function };
@@ -119,12 +119,13 @@ impl Files {
 }
 
 impl Stack {
-    /// Where the thread has entered MPI. MPI's own threads begin there.
+    /// The index in `calls` at which the thread has entered MPI. MPI's own threads begin there.
     pub fn entry(&self) -> Option<usize> {
         self.calls.iter().position(|call| call.owner == Owner::Mpi)
     }
 
-    /// The name for C of the call at the entry, which for Fortran is that of a later one.
+    /// The name of the MPI function that the program has called. For a Fortran binding, it is the name of
+    /// the C function that the binding calls, if that is on the stack.
     pub fn entry_name(&self) -> Option<&str> {
         let within = &self.calls[self.entry()?..];
         let mut functions = within
@@ -149,7 +150,8 @@ impl Stack {
         self.calls.iter().any(|call| call.owner == Owner::Python)
     }
 
-    /// The frames of a `script` take the place of its interpreter's, or in `full_depth` follow them.
+    /// The frames to show to the user. Those of a Python `script` replace the interpreter's, or with
+    /// `full_depth` follow them.
     pub fn shown(&self, script: Vec<Frame>, full_depth: bool) -> Vec<Frame> {
         let entry = self.entry().filter(|_| !full_depth);
         let calls = &self.calls[..entry.unwrap_or(self.calls.len())];
@@ -175,7 +177,8 @@ impl Stack {
         shown
     }
 
-    /// The innermost call of the program's own, and if that has no line, best one that has.
+    /// The innermost call in the program's own code that has a source line, or else the innermost without
+    /// one.
     pub fn place(&self, script: Vec<Frame>) -> Option<Frame> {
         let outside = &self.calls[..self.entry().unwrap_or(self.calls.len())];
         let after_script = outside

@@ -35,7 +35,8 @@ pub fn calls_at(libdw: &Libdw, module: &Module, offset: u64) -> Vec<Frame> {
     calls
 }
 
-/// Fortran compilers each have their own way with symbols, such as `MAIN__` for any program.
+/// The name of a Fortran procedure, from the debugging data. Symbols will not do, as each compiler mangles
+/// them in its own way, such as `MAIN__` for any program.
 fn name_in_fortran(libdw: &Libdw, module: &Module, address: u64) -> Option<String> {
     let (mut bias, mut scopes) = (0, null_mut());
     // SAFETY: the module is alive and owns the unit and the name. The array is ours to free, and has
@@ -102,7 +103,7 @@ fn inlined_at(libdw: &Libdw, module: &Module, address: u64) -> Vec<Frame> {
         if unit.is_null() || (libdw.dwarf_getscopes)(unit, address - bias, &mut innermost) <= 0 {
             return Vec::new();
         }
-        // The first call follows an inlined function to its definition, and this one to its caller.
+        // `dwarf_getscopes` follows an inlined function to its definition, and this call to its caller.
         let count = (libdw.dwarf_getscopes_die)(innermost, &mut scopes);
         (libdw.dwarf_getsrcfiles)(unit, &mut files, &mut 0);
         let string = |die: *mut Die, name| {

@@ -17,7 +17,7 @@ const DW_AT_TYPE: c_uint = 0x49;
 pub struct Symbols(HashMap<String, (u64, u64)>);
 
 impl Symbols {
-    /// Only those whose names have one of these starts.
+    /// Reads the symbols whose names begin with one of `starts`.
     pub fn of(libdw: &Libdw, module: &Module, starts: &[&str]) -> Self {
         // SAFETY: the module is alive.
         let count = unsafe { (libdw.dwfl_module_getsymtab)(module.handle) };
@@ -60,7 +60,7 @@ impl Symbols {
     }
 }
 
-/// A structure of a module, which must outlive it.
+/// The debugging data of a C structure in a module. The module must outlive it.
 #[derive(Clone, Copy)]
 pub struct Structure<'a> {
     libdw: &'a Libdw,
@@ -108,18 +108,18 @@ impl<'a> Structure<'a> {
         .ok()
     }
 
-    /// 0 if it is only declared.
+    /// The size in bytes, or 0 if the structure is only declared.
     pub fn size(&self) -> u64 {
         // SAFETY: the entry is one of the module's.
         unsafe { (self.libdw.dwarf_bytesize)(&mut { self.die }) }.try_into().unwrap_or(0)
     }
 
-    /// Of a member, or of a member's member as in `recv.tag.sn`.
+    /// The offset of a member, or of a member's member as in `recv.tag.sn`.
     pub fn offset(&self, path: &str) -> Result<u64> {
         self.member(path).map(|(offset, _)| offset)
     }
 
-    /// With its type.
+    /// The offset of a member, and its type.
     pub fn member(&self, path: &str) -> Result<(u64, Self)> {
         let step = |(offset, within): (u64, Self), name| {
             within.direct_member(name, 0).map(|(inner, kind)| (offset + inner, kind))
@@ -129,7 +129,7 @@ impl<'a> Structure<'a> {
             .with_context(|| format!("there is no member {path}"))
     }
 
-    /// It may be within a union or structure that has no name.
+    /// Finds a member by name, also within anonymous unions and structures.
     fn direct_member(self, name: &str, depth: u32) -> Option<(u64, Self)> {
         self.children()
             .filter(|member| member.name().map_or(depth < 8, |known| known == name))

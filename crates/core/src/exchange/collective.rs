@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::job::{Namespace, Proc, Rank};
 use crate::notation::IdSet;
 
-/// All that tells one collective from another: PMIx gives them no id.
+/// Identifies a collective by its kind and members, because PMIx gives it no id.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Collective {
     pub kind: Kind,
@@ -35,7 +35,7 @@ impl fmt::Display for Kind {
     }
 }
 
-/// Ranks of one job or of several.
+/// Ranks of one job or of several. `None` stands for all ranks of a job.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Members(BTreeMap<Namespace, Option<IdSet>>);
 
@@ -83,7 +83,7 @@ pub struct Wait {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Awaited {
     Collective(Collective),
-    /// A fence that is recognisably this part of an MPI program.
+    /// A fence that is recognised as part of MPI's start-up or of `MPI_Finalize`.
     Stage(Stage, Collective),
     Get(Proc),
 }

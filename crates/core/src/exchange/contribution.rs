@@ -1,11 +1,11 @@
 //! A node's data for a fence, in the forms that libpmix 4.2 to 6.1 give it.
 //!
-//! It is one byte object. That holds a byte of flags, perhaps a table of keys, and a byte object for each
-//! rank, which holds the rank's number and its keys and values. A count goes before each item. Numbers
-//! are LEB128, and signed ones, such as counts and the lengths of strings, are doubled.
+//! The data is one PMIx byte object. That holds a byte of flags, perhaps a table of keys, and a byte object
+//! for each rank, which holds the rank's number and its keys and values. A count goes before each item.
+//! Numbers are LEB128, and signed ones, such as counts and the lengths of strings, are doubled.
 //!
-//! libpmix 6 has no table, and puts the namespace before a rank's number. It wraps all in one more byte
-//! object, after a byte that tells whether zlib has compressed it.
+//! libpmix 6 has no table of keys, and puts the namespace before a rank's number. It wraps the data in one
+//! more byte object, after a byte that tells whether zlib has compressed it.
 
 use std::borrow::Cow;
 use std::io::Read;
@@ -18,15 +18,16 @@ const NOT_COLLECTED: u8 = 0;
 const COLLECTED: u8 = 1;
 const COLLECTED_WITH_KEY_TABLE: u8 = 3;
 
-/// The count of one item.
+/// A count of 1 as libpmix encodes it: signed, and so doubled.
 const ONE: u8 = 2;
 
-/// The series of libpmix that wraps its data. Later ones may give the same form another meaning.
+/// The major version of libpmix that wraps its data. The data of later versions is not parsed, as they may
+/// give the same bytes another meaning.
 const WRAPPING_SERIES: u8 = 6;
 
 pub struct Contribution<'a> {
     series: u8,
-    /// The flags and the table.
+    /// The flags and the table of keys, as libpmix has encoded them.
     head: &'a [u8],
     pub collects: bool,
     pub ranks: Vec<RankData<'a>>,
@@ -38,12 +39,14 @@ pub struct RankData<'a> {
     pub pairs: Vec<Pair<'a>>,
 }
 
-/// A key and its value, which are the same whether the key has come by name or by its place in the table.
+/// A key and its value. Both compare equal whether libpmix has sent the key by name or as an index into the
+/// table of keys.
 pub struct Pair<'a> {
-    /// `None` stands for all of a rank's keys, if one has a type that is not known here. The value is
-    /// then the table and the rank's bytes.
+    /// `None` if the rank has a value of a type that is not known here, so that its data cannot be split.
+    /// This one pair then stands for all of its keys, and `value` is the `head` and the rank's bytes.
     pub key: Option<&'a [u8]>,
     pub value: Cow<'a, [u8]>,
+    /// The pair as libpmix has encoded it, to be written back unchanged.
     as_given: &'a [u8],
 }
 
@@ -55,14 +58,14 @@ impl<'a> Reader<'a> {
         self.0.split_off(..length.try_into().ok()?)
     }
 
-    /// Beyond eight bytes libpmix departs from LEB128.
+    /// Reads a LEB128 number of up to eight bytes. libpmix encodes longer ones differently.
     fn number(&mut self) -> Option<u64> {
         let number;
         (number, self.0) = postcard::take_from_bytes(self.0).ok()?;
         (number < 1 << 56).then_some(number)
     }
 
-    /// Passes the count before an item.
+    /// Skips the count that goes before an item, and fails unless it equals `count`.
     fn item(&mut self, count: u64) -> Option<&mut Self> {
         (self.number()? == 2 * count).then_some(self)
     }
@@ -82,7 +85,7 @@ impl<'a> Reader<'a> {
         &start.0[..start.0.len() - self.0.len()]
     }
 
-    /// With its `pmix_data_type_t`.
+    /// Reads a value, and returns its bytes with the `pmix_data_type_t` that goes before them.
     fn value(&mut self) -> Option<&'a [u8]> {
         let start = *self;
         match self.number()? {
@@ -98,7 +101,7 @@ impl<'a> Reader<'a> {
         Some(self.since(start))
     }
 
-    /// With the table of keys, if there is one.
+    /// Reads the flags, and the table of keys if they announce one.
     fn flags(&mut self) -> Option<(u8, Option<Vec<&'a [u8]>>)> {
         match *self.item(1)?.bytes(1)? {
             [flags @ (NOT_COLLECTED | COLLECTED)] => Some((flags, None)),
@@ -111,7 +114,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// All that is left.
+    /// Reads the remaining bytes as keys and values.
     fn pairs(mut self, table: Option<&[&'a [u8]]>) -> Option<Vec<Pair<'a>>> {
         let mut pairs = Vec::new();
         while !self.0.is_empty() {
@@ -127,7 +130,7 @@ impl<'a> Reader<'a> {
         Some(pairs)
     }
 
-    /// A byte object with nothing after it.
+    /// Reads a byte object, and fails if anything follows it.
     fn last_object(mut self) -> Option<&'a [u8]> {
         self.item(1)?.byte_object().filter(|_| self.0.is_empty())
     }
@@ -140,7 +143,8 @@ fn as_byte_object(parts: &[&[u8]]) -> Option<Vec<u8>> {
 }
 
 impl<'a> Contribution<'a> {
-    /// What [`Self::read`] takes, from what libpmix of this series gives.
+    /// Strips the outer byte objects and any compression from the data that libpmix of major version
+    /// `series` gives, to make the input of [`Self::read`].
     pub fn unwrapped(data: &[u8], series: u8) -> Option<Cow<'_, [u8]>> {
         let mut reader = Reader(Reader(data).last_object()?);
         if series != WRAPPING_SERIES {
@@ -178,7 +182,8 @@ impl<'a> Contribution<'a> {
         Some(Self { series, head, collects: flags == COLLECTED, ranks })
     }
 
-    /// With the pairs that are left. Without any it is empty, which libpmix takes in any fence.
+    /// Encodes the pairs that the caller has not removed. If there are none, the result is empty, which
+    /// libpmix accepts in any fence.
     pub fn write(&self) -> Option<Bytes> {
         let ranks = self.ranks.iter().filter(|rank| !rank.pairs.is_empty()).map(|rank| {
             let pairs = rank.pairs.iter().map(|pair| pair.as_given);

@@ -1,7 +1,9 @@
-//! A collective's data as it travels between nodes: a row of blocks, each compressed where that pays.
+//! A collective's data as it travels between nodes: a list of blocks, each compressed if that makes it
+//! smaller.
 //!
-//! A block is its own length and that of its content, in three bytes each, and then LZ4's form of the
-//! content, or the content itself if the two lengths are equal. Two rows in a row are a row.
+//! A block begins with its stored length and its expanded length, in three bytes each. Then comes the
+//! content in LZ4, or uncompressed if the two lengths are equal. Two lists of blocks can be joined by
+//! appending one to the other, without decoding either.
 
 use std::collections::VecDeque;
 
@@ -10,17 +12,19 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 const LENGTH_BYTES: usize = 3;
 
-/// The most that a block may expand to. LZ4 cannot make more than 255 bytes of one.
+/// The most bytes that a block may expand to.
 const LARGEST_CONTENT: usize = 1 << 20;
+/// LZ4 cannot expand one byte to more than this many.
 const BEST_RATIO: usize = 255;
 
 /// Blocks up to this size gain from being compressed together, as addresses repeat between nodes.
 const SMALL_CONTENT: usize = 32 << 10;
 
-/// The most that a node compresses anew for its branch, as all nodes wait meanwhile.
-const LARGEST_MERGER: usize = 4 << 20;
+/// The most bytes of its children's data that a node expands and compresses again. All nodes wait while it
+/// does so.
+const LARGEST_RECOMPRESSED: usize = 4 << 20;
 
-/// A row, in the pieces in which it has arrived.
+/// A list of blocks, in the pieces in which it has arrived. A block may span several pieces.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Packed(pub Vec<Bytes>);
 
@@ -29,17 +33,17 @@ struct Block {
     length: usize,
 }
 
-fn pack(content: &[u8], row: &mut Vec<u8>) {
+fn pack(content: &[u8], list: &mut Vec<u8>) {
     for content in content.chunks(LARGEST_CONTENT) {
         let compressed = lz4_flex::block::compress(content);
         let stored = if compressed.len() < content.len() { &compressed } else { content };
-        row.put_uint(stored.len() as u64, LENGTH_BYTES);
-        row.put_uint(content.len() as u64, LENGTH_BYTES);
-        row.extend_from_slice(stored);
+        list.put_uint(stored.len() as u64, LENGTH_BYTES);
+        list.put_uint(content.len() as u64, LENGTH_BYTES);
+        list.extend_from_slice(stored);
     }
 }
 
-/// It copies only what lies across two pieces.
+/// Removes the first `length` bytes from `pieces`. They are copied only if they span several pieces.
 fn take(pieces: &mut VecDeque<Bytes>, length: usize) -> Result<Bytes> {
     let mut taken = BytesMut::new();
     loop {
@@ -59,17 +63,17 @@ fn take(pieces: &mut VecDeque<Bytes>, length: usize) -> Result<Bytes> {
 }
 
 impl Packed {
-    /// One row of a node's `own` data and its children's rows.
+    /// Makes one list of blocks from a node's `own` raw data and the lists that its children have sent.
     pub fn merge(own: &[u8], children: &Self) -> Bytes {
-        let mut row = Vec::new();
+        let mut list = Vec::new();
         if let Some(theirs) = children.expand_if_small() {
-            pack(&[own, &theirs].concat(), &mut row);
+            pack(&[own, &theirs].concat(), &mut list);
         } else {
-            pack(own, &mut row);
-            row.reserve_exact(children.size());
-            children.0.iter().for_each(|piece| row.extend_from_slice(piece));
+            pack(own, &mut list);
+            list.reserve_exact(children.size());
+            children.0.iter().for_each(|piece| list.extend_from_slice(piece));
         }
-        row.into()
+        list.into()
     }
 
     pub fn size(&self) -> usize {
@@ -95,7 +99,7 @@ impl Packed {
         let mut total = 0;
         for block in self.blocks() {
             total += block.ok().map(|block| block.length).filter(|&it| it <= SMALL_CONTENT)?;
-            if total > LARGEST_MERGER {
+            if total > LARGEST_RECOMPRESSED {
                 return None;
             }
         }
@@ -129,14 +133,14 @@ mod tests {
         bytes
     }
 
-    fn row(content: &[u8]) -> Bytes {
+    fn list(content: &[u8]) -> Bytes {
         Packed::merge(content, &Packed::default())
     }
 
     #[test]
-    fn a_row_comes_back_whole_however_it_is_cut() {
+    fn a_list_comes_back_whole_however_it_is_cut() {
         let contents = [vec![7; LARGEST_CONTENT + 9], noise(40_000), vec![], vec![1]];
-        let all = Packed::merge(b"own", &Packed(contents.iter().map(|it| row(it)).collect()));
+        let all = Packed::merge(b"own", &Packed(contents.iter().map(|it| list(it)).collect()));
         for size in [1, 5, 4096, all.len()] {
             let pieces = Packed(all.chunks(size).map(|piece| all.slice_ref(piece)).collect());
             assert_eq!(pieces.expand().unwrap(), [b"own", &contents.concat()[..]].concat());
@@ -146,17 +150,17 @@ mod tests {
     #[test]
     fn what_repeats_between_nodes_is_sent_once_and_noise_hardly_grows() {
         let address = noise(500);
-        assert!(Packed::merge(&address, &Packed(vec![row(&address); 32])).len() < 700);
-        assert_eq!([0, 500, 3 << 20].map(|length| row(&noise(length)).len() - length), [0, 6, 18]);
+        assert!(Packed::merge(&address, &Packed(vec![list(&address); 32])).len() < 700);
+        assert_eq!([0, 500, 3 << 20].map(|length| list(&noise(length)).len() - length), [0, 6, 18]);
     }
 
     #[test]
     fn a_block_that_is_damaged_or_would_expand_too_far_is_refused() {
         let error =
-            |row: &[u8]| Packed(vec![row.to_vec().into()]).expand().unwrap_err().to_string();
+            |list: &[u8]| Packed(vec![list.to_vec().into()]).expand().unwrap_err().to_string();
         assert_eq!(error(&[0, 0, 1, 0, 1, 0, 9]), "a block of 1 bytes claims to hold 256");
         assert_eq!(error(&[255; 6]), "a block of 16777215 bytes claims to hold 16777215");
-        let mut zeros = row(&[0; 1000]).to_vec();
+        let mut zeros = list(&[0; 1000]).to_vec();
         assert_eq!(error(&zeros[..zeros.len() - 1]), "it is cut short");
         zeros[5] += 1;
         assert_eq!(error(&zeros), "a block holds less than it claims to");

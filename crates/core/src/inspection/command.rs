@@ -1,5 +1,6 @@
-//! What a user or a tool has all nodes of a job do, and what they find. Findings merge by kind, so
-//! their size depends on how many different things the ranks do, and not on how many ranks there are.
+//! The commands that a user or a tool sends to all nodes of a job, and what the nodes find. Equal findings
+//! are merged, so their size depends on how many different things the ranks do, and not on how many ranks
+//! there are.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -17,30 +18,31 @@ pub const SAMPLING_LIMIT: Duration = Duration::from_secs(25);
 /// How many process ids a group keeps, unless ranks were asked for by number.
 const SAMPLE_PIDS: usize = 3;
 
-/// For how many of its ranks a group keeps whom exactly each needs.
+/// For how many of its ranks a group keeps the exact peers, in [`RankGroup::peers`].
 const SAMPLE_PEERS: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
     /// Only shows which nodes answer.
     RollCall,
-    /// With `ranks`, those alone, and all of their process ids.
+    /// Lists the ranks' states. With `ranks`, it lists only those, and all of their process ids.
     Ps {
         ranks: Option<IdSet>,
     },
     Stacks(StackOptions),
     /// Ends `pmix.hold`.
     Release,
-    /// Of the server on a host, or else of the one that is asked.
+    /// Asks for the URI of the PMIx server on `host`, or else of the server that has got the command.
     ServerUri {
         host: Option<String>,
     },
-    /// Reads the ranks' message counters, and stops nothing. Those count as quiet that have stood still
-    /// for so long.
+    /// Reads the ranks' message counters without stopping any rank. A rank is quiet if its counters have
+    /// not changed for `quiet_for`.
     Signs {
         quiet_for: Duration,
     },
-    /// Samples ranks twice, so far apart, to find what they do. With `quiet_for`, only the quiet ones.
+    /// Samples ranks twice, `gap` apart, to find what they do. With `quiet_for`, it samples only the ranks
+    /// whose counters have not changed for that long.
     Why {
         gap: Duration,
         quiet_for: Option<Duration>,
@@ -51,7 +53,7 @@ impl Command {
     /// What `flux pmix why` asks.
     pub const WHY: Self = Self::Why { gap: Duration::from_secs(2), quiet_for: None };
 
-    /// Whether a node may take up to [`SAMPLING_LIMIT`] over it.
+    /// Whether the command reads the ranks' memory, which may take a node up to [`SAMPLING_LIMIT`].
     pub fn reads_ranks(&self) -> bool {
         matches!(self, Self::Stacks(_) | Self::Signs { .. } | Self::Why { .. })
     }
@@ -61,7 +63,7 @@ impl Command {
 pub struct StackOptions {
     pub ranks: Option<IdSet>,
     pub all_threads: bool,
-    /// Whether to keep MPI's own insides, and what comes before `main`.
+    /// Whether to keep the frames inside the MPI library, and those that lead to `main`.
     pub full_depth: bool,
 }
 
@@ -70,7 +72,7 @@ pub enum RankState {
     NotConnected,
     Held,
     StartUp,
-    /// `key` tells apart the collectives that have one `call`.
+    /// In a PMIx call. `key` tells apart the collectives that have the same `call`.
     Waiting {
         call: String,
         key: u128,
@@ -79,7 +81,7 @@ pub enum RankState {
     },
     Running,
     Finalized,
-    /// How, in words.
+    /// With the way that it has ended, in words.
     Ended(String),
 }
 
@@ -102,11 +104,11 @@ pub struct RankGroup {
     pub ranks: IdSet,
     pub brokers: IdSet,
     pub pids: BTreeMap<Rank, i32>,
-    /// For a wait: the living ranks of this job that it needs, and the other jobs.
+    /// If the ranks wait: the living ranks of this job, and the other jobs, that they wait for.
     pub needs: IdSet,
     pub needs_jobs: BTreeSet<Namespace>,
     pub longest_wait: Duration,
-    /// What its lowest ranks need, each by itself.
+    /// For each of the group's lowest ranks, the ranks that this one alone waits for.
     pub peers: BTreeMap<Rank, IdSet>,
 }
 
@@ -129,12 +131,12 @@ impl RankGroup {
 #[derive(Clone, Debug, PartialEq)]
 pub struct LocalRank {
     pub proc: Proc,
-    /// Of its job.
+    /// The number of ranks in its job.
     pub size: u32,
     /// `None` unless its process runs.
     pub pid: Option<i32>,
     pub state: RankState,
-    /// Of this rank alone.
+    /// A group that holds only this rank, to be merged into the findings.
     pub group: RankGroup,
 }
 
@@ -150,7 +152,7 @@ pub enum Relation {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RelatedJob {
     pub relation: Relation,
-    /// The host's job that it runs in, its size and its hosts, once it has started.
+    /// Once it has started: the id of the host's job that it runs in, its size, and its host list.
     pub place: Option<(JobId, u32, String)>,
 }
 
@@ -182,7 +184,7 @@ impl Findings {
         self.server_uri = self.server_uri.take().or(other.server_uri);
     }
 
-    /// A child counts as spawned, even on the nodes that have only connected to it.
+    /// Records a related job. A child counts as spawned, even if some nodes have only connected to it.
     pub fn relate(&mut self, name: Namespace, job: RelatedJob) {
         let ours = self.related.entry(name).or_insert_with(|| job.clone());
         ours.relation = ours.relation.min(job.relation);

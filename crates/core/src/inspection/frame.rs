@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Frame {
-    /// Without a symbol, the program or library and an offset into it.
+    /// The function's name. If there is no symbol, the name of the program or library and an offset into
+    /// it.
     pub function: String,
     pub file: Option<String>,
     pub line: Option<u32>,

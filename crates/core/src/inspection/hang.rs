@@ -4,32 +4,34 @@ use serde::{Deserialize, Serialize};
 
 use super::frame::Frame;
 
-/// What can be told of a rank from its message counters alone.
+/// Whether a rank makes progress, judged by its message counters alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Sign {
-    /// Or it is starting, or has not been watched for long enough.
+    /// The counters change, or the rank is still starting, or it has not been watched for long enough.
     Moving,
-    /// Its counters stand still. It `is_new` until its stack has been looked at.
+    /// The counters do not change. `is_new` holds until the rank's stack has been sampled.
     Quiet { is_new: bool },
-    /// Its MPI has no counters that we know.
+    /// The rank's MPI library has no counters that we can read.
     Unreadable,
 }
 
-/// From two samples of a rank. Ranks that do the same merge, whichever peers they have.
+/// What a rank is doing, judged by two samples. The peers are kept in the `RankGroup`, so that ranks which
+/// do the same with different peers are merged.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Activity {
     pub doing: Doing,
-    /// The MPI function that it is in, and the innermost call of the program's own.
+    /// The MPI function that the rank is in.
     pub call: Option<String>,
+    /// The innermost call in the program's own code.
     pub place: Option<Frame>,
-    /// The first few that it is blocked on.
+    /// The first few messages that the rank is blocked on.
     pub messages: Vec<Message>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Doing {
-    /// Nothing but one of the ranks that its group `needs` can make it go on.
+    /// Blocked in MPI: only one of the ranks in its group's `needs` can release it.
     Blocked,
     /// It waits in `MPI_Finalize`, and will send no more.
     Finalizing,
@@ -37,9 +39,9 @@ pub enum Doing {
     /// In MPI, and not known to be blocked: it may move data, or wait for a file, a thread or another job.
     InMpi,
     OutsideMpi,
-    /// By a signal or a debugger.
+    /// Stopped by a signal or a debugger.
     Stopped,
-    /// Its counters move.
+    /// Its message counters change.
     Communicating,
 }
 
@@ -59,7 +61,7 @@ pub enum Direction {
     To,
     /// Its peer is not known.
     Unknown,
-    /// It is one of a collective's own.
+    /// A message that MPI uses inside a collective.
     Collective,
 }
 
@@ -68,7 +70,8 @@ impl Activity {
         Self { doing, call: None, place: None, messages: Vec::new() }
     }
 
-    /// A server that waits for any client is not kept waiting by one.
+    /// Whether the rank is blocked on specific peers only. A rank that receives from any source, as a
+    /// server does, is not held up by any one client.
     pub fn names_its_peers(&self) -> bool {
         let is_vague = |message: &Message| {
             matches!(message.direction, Direction::FromAny | Direction::Unknown)

@@ -1,4 +1,5 @@
-//! What is found when a job is looked into, the verdict on that, and the report that users read.
+//! Inspecting a running job: the commands, what nodes find, the verdict on a hang, and the report that
+//! users read.
 
 pub mod command;
 mod frame;

@@ -1,8 +1,8 @@
 //! The verdict on a job in which no message moves.
 //!
-//! A deadlock is a set of ranks that are all blocked in MPI, and of which only others in the set could
-//! release any. A rank counts as released by any one of those that it waits for, even where it needs
-//! them all. That finds some deadlocks late, and never one that is none.
+//! A deadlock is a set of ranks that are all blocked in MPI, and that only ranks in the same set could
+//! release. A rank counts as released by any one of the ranks that it waits for, even if it needs them all.
+//! So some deadlocks are found late, but a job is never wrongly called deadlocked.
 
 use super::command::RankGroup;
 use super::hang::{Activity, Doing};
@@ -19,8 +19,9 @@ pub enum Verdict {
     None,
 }
 
-/// On one job. Ranks of which nothing is known can release anyone. In a job that `is_fault_tolerant`, so
-/// can all that are not blocked, by revoking a communicator.
+/// Judges one job of `size` ranks. A rank of which nothing is known may release any rank that waits for it.
+/// In a job that `is_fault_tolerant`, any rank that can still run may release all others, by revoking a
+/// communicator.
 pub fn verdict(groups: &[(&Activity, &RankGroup)], size: u32, is_fault_tolerant: bool) -> Verdict {
     let ranks_of = |groups: &mut dyn Iterator<Item = &(&Activity, &RankGroup)>| {
         let mut ranks = IdSet::default();
@@ -30,19 +31,19 @@ pub fn verdict(groups: &[(&Activity, &RankGroup)], size: u32, is_fault_tolerant:
     let doing =
         |doing: Doing| ranks_of(&mut groups.iter().filter(|(activity, _)| activity.doing == doing));
     let (finalizing, ended) = (doing(Doing::Finalizing), doing(Doing::Ended));
-    let mut able =
+    let mut can_run =
         IdSet::below(size).without(&doing(Doing::Blocked)).without(&finalizing).without(&ended);
     let mut blocked: Vec<_> =
         groups.iter().filter(|(activity, _)| activity.doing == Doing::Blocked).collect();
     loop {
         let may_go_on = |(_, group): &mut &(_, &RankGroup)| {
-            group.needs.overlaps(&able) || is_fault_tolerant && !able.is_empty()
+            group.needs.overlaps(&can_run) || is_fault_tolerant && !can_run.is_empty()
         };
         let released = ranks_of(&mut blocked.extract_if(.., may_go_on));
         if released.is_empty() {
             break;
         }
-        able.insert_all(&released);
+        can_run.insert_all(&released);
     }
     if !blocked.is_empty() {
         let mut ranks = ranks_of(&mut blocked.into_iter());
@@ -50,12 +51,16 @@ pub fn verdict(groups: &[(&Activity, &RankGroup)], size: u32, is_fault_tolerant:
         return Verdict::Deadlock(ranks);
     }
     let (outside, mut busy) = (doing(Doing::OutsideMpi), IdSet::default());
-    let mut kept: Vec<_> =
+    let mut with_known_peers: Vec<_> =
         groups.iter().filter(|(activity, _)| activity.names_its_peers()).collect();
-    kept.iter().for_each(|(_, group)| busy.insert_all(&group.needs.intersection(&outside)));
+    with_known_peers
+        .iter()
+        .for_each(|(_, group)| busy.insert_all(&group.needs.intersection(&outside)));
     let (mut waiting, mut awaited) = (IdSet::default(), busy.clone());
     while !awaited.is_empty() {
-        let next = ranks_of(&mut kept.extract_if(.., |(_, group)| group.needs.overlaps(&awaited)));
+        let next = ranks_of(
+            &mut with_known_peers.extract_if(.., |(_, group)| group.needs.overlaps(&awaited)),
+        );
         waiting.insert_all(&next);
         awaited = next;
     }
@@ -67,7 +72,7 @@ mod tests {
     use super::Doing::*;
     use super::*;
 
-    /// Of four ranks. Each group is what it does, its ranks, and those that it needs.
+    /// The verdict on a job of four ranks. Each group is what it does, its ranks, and those that it needs.
     fn judged(groups: &[(Doing, &str, &str)], is_fault_tolerant: bool) -> String {
         let group = |ranks: &str, needs: &str| RankGroup {
             ranks: ranks.parse().unwrap(),

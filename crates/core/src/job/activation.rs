@@ -1,18 +1,18 @@
-//! How far PMIx is on in a job.
+//! Whether a job gets PMIx, and for what reason.
 
-/// The host chooses the value that a job starts with, in its `JobSpec`. From then on the protocol owns
-/// it, and makes the only change there is: from `Standby` to `Connected`.
+/// The host chooses the value that a job starts with, in its `JobSpec`. After that only the protocol
+/// changes it, and only from `Standby` to `Connected`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     /// The job gets no server, and has no `JobSpec`.
     Off,
-    /// A rank is served if it connects. Until then nothing of ours may end the job, or print in it.
+    /// The server starts if a rank connects. Until then we must not end the job, or print in its output.
     Standby,
-    /// The job has stood by, and this node has learned that a rank has connected.
+    /// The job was in `Standby`, and this node has learned that a rank has connected.
     Connected,
-    /// Nobody has asked, but a program of the job links Open MPI 5.
+    /// Nobody has asked for PMIx, but a program of the job links Open MPI 5.
     Linked,
-    /// By an option, by mpiexec, or by a spawn.
+    /// PMIx was asked for: by an option, by mpiexec, or by a spawn.
     Asked,
 }
 

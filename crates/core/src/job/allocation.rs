@@ -7,7 +7,7 @@ use crate::notation::IdSet;
 pub struct Allocation {
     /// For each of the job's nodes, its name as the host knows it and its number of cores.
     pub nodes: Vec<(String, u32)>,
-    /// How many of them each of the job's own ranks was given.
+    /// How many cores each rank of the host's job was given.
     pub cores_per_rank: u32,
 }
 
@@ -20,7 +20,7 @@ impl Allocation {
     ) -> impl Iterator<Item = i64> + 'a {
         (0..).zip(&self.nodes).map(|(node, &(_, cores))| {
             let ranks = i64::from(layout.ranks_on(node).intersection(ranks).len());
-            // Flux gives a rank less than it has asked for where the node has no more.
+            // Flux gives a rank fewer cores than it has asked for if the node has too few.
             let each = i64::from(self.cores_per_rank).min(i64::from(cores) / ranks.max(1)).max(1);
             i64::from(cores) - ranks * each
         })

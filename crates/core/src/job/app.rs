@@ -16,7 +16,7 @@ pub struct App {
     pub ranks: IdSet,
     pub argv: Vec<String>,
     pub cwd: String,
-    /// What a spawned program gets beyond the job's environment.
+    /// The variables that a spawned program gets in addition to the job's environment.
     pub variables: Variables,
     pub mapping: Mapping,
     /// The process set that its ranks form.

@@ -1,4 +1,4 @@
-//! What processes and jobs print, and how they end.
+//! How processes and jobs end, and the output streams and log levels that they print to.
 
 use std::fmt;
 
@@ -67,7 +67,8 @@ impl Failure {
         Self { status: 1, note: note.into() }
     }
 
-    /// Of a job whose ranks ended by themselves, the worst with this status.
+    /// The failure of a job whose ranks have ended by themselves, given their worst exit status. `None` for
+    /// 0.
     pub fn of_status(status: u8) -> Option<Self> {
         (status != 0).then(|| Self { status, note: format!("it ended with status {status}") })
     }

@@ -11,7 +11,8 @@ pub type Rank = u32;
 /// The host's number for a job. Under Flux, the job id.
 pub type JobId = u64;
 
-/// A node's number in the whole instance: its broker's rank, or a pretend node's number.
+/// A node's number in the whole Flux instance: its broker's rank. Under `flux-pmix run`, the number of the
+/// simulated node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct BrokerRank(pub u32);
 
@@ -38,7 +39,7 @@ impl Address {
 pub struct JobKey {
     /// The host's job.
     pub id: JobId,
-    /// That of the namespace.
+    /// The same as [`Namespace::index`].
     pub index: u16,
 }
 
@@ -70,8 +71,8 @@ impl Endpoint {
 
 /// A job's PMIx namespace, `flux-JOB-NODE@INDEX`.
 ///
-/// Open MPI hashes the text before the `@` to 16 bits, so a job shares it with the jobs that it
-/// spawns. It spells out an address, so anyone who has the name can ask about the job.
+/// Open MPI hashes the text before the `@` to 16 bits, so a job shares that hash with the jobs that it
+/// spawns. The text is the address of the home, so anyone who has the name knows whom to ask about the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Namespace {
     /// The leader of the job that the user started.

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::ids::Rank;
 use crate::notation::IdSet;
 
-/// `repeat` times over, `nodes` nodes from `first_node` on get `per_node` ranks each.
+/// One block of a taskmap: `nodes` consecutive nodes from `first_node` get `per_node` ranks each, and this
+/// is done `repeat` times.
 #[derive(Clone, Debug, PartialEq)]
 struct Block {
     first_rank: Rank,
@@ -67,8 +68,8 @@ impl Layout {
         ranks
     }
 
-    /// The layout as MPICH and its kin read it from `PMI_process_mapping`. They repeat the blocks
-    /// until all ranks are placed. `None` if it is longer than they accept.
+    /// The layout as MPICH and its derivatives read it from `PMI_process_mapping`. They repeat the blocks
+    /// until all ranks are placed. `None` if the text is longer than they accept.
     pub fn process_mapping(&self) -> Option<String> {
         const MAX_BYTES: usize = 1023;
         let mut text = "(vector".to_owned();

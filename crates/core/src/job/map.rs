@@ -6,7 +6,8 @@ use super::ids::{Address, BrokerRank, Endpoint, JobId, JobKey, Namespace, NodeIn
 use super::layout::Layout;
 use crate::notation::IdSet;
 
-/// It is the same on every node, and all that another job needs to know.
+/// A job's name, nodes and layout. The map is the same on every node, and is all that another job needs to
+/// know of this one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobMap {
     pub id: JobId,
@@ -30,7 +31,7 @@ impl JobMap {
         IdSet::below(self.size())
     }
 
-    /// Of a job that is spawned on some of this one's nodes.
+    /// The map of a job that is spawned `on` some of this job's nodes.
     pub fn for_child(
         &self,
         name: Namespace,

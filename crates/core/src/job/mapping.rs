@@ -36,7 +36,7 @@ pub struct Mapping {
     pub oversubscribe: Option<bool>,
     pub rank_by: Option<RankBy>,
     pub bind_to: Option<BindTo>,
-    /// `overload-allowed`: several ranks may be bound for the same CPU.
+    /// `overload-allowed`: several ranks may be bound to the same CPU.
     pub overload: bool,
     /// The entries of `pe-list=`, as logical numbers. `ORDERED` gives each rank one of them.
     pub pe_list: Vec<IdSet>,
@@ -53,9 +53,10 @@ pub enum MapBy {
     #[default]
     Slot,
     Node,
-    /// As `Slot`, and within a node the ranks are shared out among these.
+    /// As `Slot`, and within a node the ranks are shared out among the objects of this kind.
     Object(Object),
-    /// `ppr`: so many ranks on each object, or on each node. A node has `objects_per_node` of them.
+    /// `ppr`: `ranks` ranks on each `object`, or with `None` on each node. A node has `objects_per_node`
+    /// such objects.
     PerResource {
         ranks: u32,
         object: Option<Object>,
@@ -129,7 +130,7 @@ impl MapBy {
         matches!(self, Self::PerResource { .. })
     }
 
-    /// What the ranks of one node are shared out among.
+    /// The kind of object among which the ranks of one node are shared out.
     pub fn object(self) -> Option<Object> {
         match self {
             Self::Object(object) => Some(object),
@@ -144,7 +145,7 @@ impl Mapping {
         self.cpus_per_rank.unwrap_or(1)
     }
 
-    /// What a rank takes `cpus_per_rank` of.
+    /// The unit of `cpus_per_rank`: cores or hardware threads.
     pub fn cpu_kind(&self) -> Object {
         match self.uses_hwthreads || self.map_by.object() == Some(Object::HwThread) {
             true => Object::HwThread,
@@ -159,7 +160,7 @@ impl Mapping {
         }
     }
 
-    /// Completes a `ppr`, given how many objects of a kind a node has.
+    /// Fills in `objects_per_node` of a `ppr`. `count` gives the number of objects of a kind on a node.
     pub fn count_objects(&mut self, count: impl FnOnce(Object) -> u32) {
         if let MapBy::PerResource { object: Some(object), objects_per_node, .. } = &mut self.map_by
         {
@@ -171,7 +172,7 @@ impl Mapping {
         !(self.hosts.is_empty() && self.added_hosts.is_empty())
     }
 
-    /// Whether any cores will do, wherever they are.
+    /// Whether the mapping leaves open which nodes the ranks run on, so that any free cores will do.
     pub fn is_indifferent(&self) -> bool {
         !self.names_hosts()
             && matches!(self.map_by, MapBy::Slot | MapBy::Object(_))

@@ -12,16 +12,16 @@ use crate::notation::IdSet;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     pub library: Option<PathBuf>,
-    /// Whether SIGSEGV belongs to the ranks' language runtime.
+    /// Whether UCX is told to leave SIGSEGV to the ranks' language runtime.
     pub runtime_signals: bool,
-    /// For these two, `Duration::MAX` is never.
+    /// For this and `spawn_timeout`, `Duration::MAX` means never.
     pub stall_warning: Duration,
     pub spawn_timeout: Duration,
     pub fault_tolerant: bool,
     pub universe: Universe,
     pub remote_keys: RemoteKeys,
     pub spawn: SpawnMode,
-    /// `None` leaves it to the host.
+    /// With `None`, `JobSpec::is_line_buffered` applies the default.
     pub line_buffered: Option<bool>,
     pub hold: bool,
     pub stacks: bool,
@@ -34,7 +34,7 @@ pub struct Options {
 /// Whether ranks get keys about each rank on other nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RemoteKeys {
-    /// Unless the job is large, and its MPI is known to do without.
+    /// All keys, unless the job is large and its MPI is known to do without them.
     Auto,
     All,
     Omitted,
@@ -43,7 +43,7 @@ pub enum RemoteKeys {
 /// Where spawned ranks run.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SpawnMode {
-    /// Inside if they fit, and else as a job.
+    /// `Inside` if the ranks fit there, and else `Job`.
     Auto,
     /// On the job's idle cores.
     Inside,
@@ -51,6 +51,7 @@ pub enum SpawnMode {
     Job,
 }
 
+/// The value of `pmix.universe-size`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Universe {
     Size(u32),
@@ -80,10 +81,11 @@ impl Default for Options {
     }
 }
 
+/// One `pmix.*` option: its key, the values that it accepts in words, and how to store one.
 pub struct Spec {
     pub key: &'static str,
     accepted: &'static str,
-    /// `None` if the value is not accepted.
+    /// Stores the value, or returns `None` if it is not accepted.
     set: fn(&mut Options, &Value) -> Option<()>,
 }
 
@@ -183,8 +185,8 @@ pub const SPECS: &[Spec] = &[
 ];
 
 impl Options {
-    /// For a job of `size` ranks, which the universe always holds. `count` is asked for the two
-    /// universes that only the host knows.
+    /// The universe size of a job of `size` ranks, which is never less than `size`. `count` is called for
+    /// `Instance` and `Allocation`, whose sizes only the host knows.
     pub fn universe_size(&self, size: u32, count: impl FnOnce() -> Result<u32>) -> Result<u32> {
         Ok(size.max(match self.universe {
             Universe::Size(asked) => asked,
@@ -212,7 +214,8 @@ impl Options {
     }
 }
 
-/// Whether `pmix.KEY` is about looking into a job, and so says nothing of whether that uses PMIx.
+/// Whether `pmix.KEY` only configures inspection and the watch for hangs. Such an option is no sign that
+/// the job uses PMIx.
 pub fn is_of_watch(key: &str) -> bool {
     ["on-deadlock", "stacks", "stall-warning", "tracing"].contains(&key)
 }

@@ -9,7 +9,8 @@ use std::iter;
 
 use crate::notation::IdSet;
 
-/// Where a broker has more branches than this, they form a tree among themselves.
+/// The most children that a node gets at one level. If a broker has more branches than this, their
+/// representatives form a tree among themselves.
 const MAX_FANOUT: u32 = 64;
 
 /// The shape of the host's network, whose nodes are numbered from 0, the root.
@@ -76,14 +77,15 @@ impl Overlay {
         brokers * (1 + fanout.saturating_sub(1).max(1).ilog(MAX_FANOUT))
     }
 
-    /// For each branch below `top`, the one of `nodes` that speaks for it: the lowest. So the root
-    /// of any tree is its lowest node, which can be told without knowing the overlay. The work does
-    /// not grow with the brokers that are not among `nodes`.
+    /// For each branch below the broker `top`, the node that represents it: the lowest of `nodes` in that
+    /// branch. So the root of any tree is its lowest node, which can be told without knowing the overlay.
+    /// The work does not grow with the number of brokers that are not among `nodes`.
     fn representatives(&self, nodes: &IdSet, top: u32) -> IdSet {
         let (top, size) = (u64::from(top), u64::from(self.size));
         let mut lowest = BTreeMap::new();
         match self.shape {
-            // Each broker of a flat overlay is a branch, and they may be too many for each node to list.
+            // In a flat overlay each broker is a branch of its own. There may be too many for every node to
+            // go through them, so this works on ranges.
             Shape::Kary(k) if top == 0 && k >= self.size.saturating_sub(1) => {
                 return nodes.without(&IdSet::one(0));
             }
@@ -166,7 +168,7 @@ mod tests {
         assert_eq!(Overlay::parse("binomial", 8).parent(7), Some(6));
     }
 
-    /// A walk of this many brokers would not end within any test's patience.
+    /// The instance is so large that the test would not end if `links` went through all brokers.
     #[test]
     fn a_few_nodes_are_joined_without_a_walk_of_the_instance() {
         let nodes = IdSet::from_iter([70_000, 2_000_000_000]);

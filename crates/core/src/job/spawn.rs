@@ -8,7 +8,7 @@ use super::app::App;
 use super::ending::Failure;
 use super::ids::{Address, Endpoint, Namespace, Proc, Rank};
 
-/// What a rank asks for.
+/// The arguments of a rank's `PMIx_Spawn`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spawn {
     pub parent: Proc,
@@ -27,14 +27,14 @@ pub struct HostFile {
     pub adds: bool,
 }
 
-/// A spawned job that has its name, and may yet run on the allocation's cores or as a job of its own.
+/// A spawned job that has been named. It may run on the allocation's cores, or as a job of its own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Child {
     pub origin: Origin,
     pub apps: Vec<App>,
 }
 
-/// What a spawned job knows of its making.
+/// A spawned job's name, and what it knows of its parent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Origin {
     pub name: Namespace,
@@ -56,14 +56,15 @@ pub struct OutputOwner {
 /// What the host reports of a job that it was asked to spawn.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ChildEvent {
-    /// It has its resources.
+    /// The job has been given its resources.
     Placed,
-    /// It is over, or never began, and its output has been passed on.
+    /// The job is over, or never began, and its output has been passed on.
     Ended(Option<Failure>),
 }
 
 impl Spawn {
-    /// The start of the names by which Open MPI's parent and children find each other.
+    /// Open MPI's parent port: the prefix of the published names by which parent and children find each
+    /// other.
     pub fn port(&self) -> Option<String> {
         self.apps.first()?.variables.get("OMPI_PARENT_PORT").cloned()
     }

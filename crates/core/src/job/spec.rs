@@ -18,7 +18,8 @@ use super::overlay::Overlay;
 use super::spawn::{Child, Origin, OutputOwner};
 use crate::notation::IdSet;
 
-/// Each rank with keys costs about 2 KiB and 10 µs, in the server and again in every local rank.
+/// The largest job in which `RemoteKeys::Auto` always gives keys about every rank. The keys of one rank
+/// cost about 2 KiB and 10 µs, in the server and again in every local rank.
 const LARGEST_WITH_ALL_KEYS: u32 = 1024;
 
 #[derive(Clone)]
@@ -29,20 +30,21 @@ pub struct NodeSpec {
     pub allocation: Allocation,
     /// The CPUs that this node's ranks inherit.
     pub cpus: IdSet,
-    /// The logical numbers of the allocation's cores here, if they are not all that have those CPUs.
+    /// The logical numbers of the allocation's cores on this node, if `cpus` covers other cores too.
     pub cores: Option<IdSet>,
     /// The machine as hwloc XML, if the host has that already.
     pub topology: Option<String>,
     pub user_commands: UserCommands,
     /// Whether the server starts before the ranks do, and not at the first connection.
     pub serves_at_once: bool,
-    /// Why no rank can be served, in a job that may well never ask to be.
+    /// Why no rank can be served. This is no error until a rank connects, as the job may not use PMIx.
     pub refusal: Option<String>,
     /// Whether another user has started the host, and so has chosen its environment.
     pub is_guest: bool,
 }
 
-/// What the user types to look into the job or release it, where the host has a way.
+/// The command lines that messages suggest for inspecting or releasing the job, if the host has such
+/// commands.
 #[derive(Clone, Default)]
 pub struct UserCommands {
     pub ps: Option<String>,
@@ -63,9 +65,9 @@ pub struct JobSpec {
     /// For a job that a rank of another has spawned.
     pub origin: Option<Origin>,
     pub runner: Runner,
-    /// At the job's start.
+    /// The value at the job's start. The protocol keeps the current one.
     pub activation: Activation,
-    /// If not, the user's settings for Open MPI 4 may be meant.
+    /// If not, the user's settings that select Open MPI 4's Flux support are kept, as they may be intended.
     pub is_known_to_use_open_mpi_5: bool,
     /// Whether `-o pmi=off` would make each rank a job of its own, as it does for `flux run`.
     pub may_be_independent_tasks: bool,
@@ -80,8 +82,9 @@ pub struct JobSpec {
     pub shm_dir: PathBuf,
     pub affinity: Affinity,
     pub oversubscribed: bool,
-    /// Variables of the host's for ranks whose user has not set them, and string keys for all.
+    /// Variables that the host gives the ranks, unless the user has set them.
     pub host_defaults: Vec<(&'static str, String)>,
+    /// PMIx keys with string values that the host adds to the job's.
     pub host_keys: Vec<(&'static CStr, String)>,
 }
 
@@ -89,7 +92,7 @@ pub struct JobSpec {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Runner {
     Host,
-    /// For a child on the idle cores of the allocation.
+    /// The node itself, for a child on the idle cores of the allocation.
     Node,
 }
 
@@ -99,13 +102,14 @@ pub enum Affinity {
     /// Each rank gets all of the node's CPUs.
     Inherited,
     PerTask,
-    /// The local ranks get these in turn.
+    /// The local ranks get these CPU sets in turn.
     Map(Vec<IdSet>),
-    /// Likewise, but mpiexec has chosen them, and the host knows nothing of that.
+    /// As `Map`, but mpiexec has chosen the sets. The host does not know of them, so we bind the ranks.
     Planned(Vec<IdSet>),
 }
 
-/// How a job is run: above all when it is ended, beyond the failures that leave ranks waiting.
+/// Settings from Flux and mpirun for running a job. Most say when to end it, in addition to the failures
+/// that leave ranks waiting.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rules {
     pub exit_timeout: Option<ExitTimeout>,
@@ -116,7 +120,7 @@ pub struct Rules {
     pub spares_survivors: bool,
     /// As under mpirun, any rank that fails ends the job.
     pub ends_on_any_failure: bool,
-    /// mpirun's `error-nonzero-status=false`: to exit with a code is no such failure.
+    /// mpirun's `error-nonzero-status=false`: a nonzero exit code does not count for `ends_on_any_failure`.
     pub ignores_exit_codes: bool,
     /// mpirun's `--oversubscribe`: a child that fits nowhere shares cores.
     pub children_oversubscribe: bool,
@@ -186,7 +190,7 @@ impl JobSpec {
         }
     }
 
-    /// A child on the cores of this job, which inherits all that is not named here.
+    /// The spec of a child that runs on this job's cores. It inherits every field that is not set here.
     pub fn for_child(&self, Child { origin, apps }: Child, map: Arc<JobMap>) -> Self {
         let directory = format!("spawned-{}", map.name.index);
         Self {
@@ -225,7 +229,8 @@ impl JobSpec {
         self.map.ranks_of(self.node)
     }
 
-    /// Whether ranks do without keys about each rank on other nodes, given whether their MPI can.
+    /// Whether to leave out the keys about each rank on other nodes. `can_do_without` tells whether the
+    /// job's MPI works without them.
     pub fn omits_remote_keys(&self, can_do_without: impl FnOnce() -> bool) -> bool {
         self.map.nodes.len() > 1
             && match self.options.remote_keys {
@@ -235,8 +240,8 @@ impl JobSpec {
             }
     }
 
-    /// Whether to say so if the ranks' arguments differ, as nobody has asked for one MPI job. The
-    /// programs of `flux multi-prog` differ on purpose.
+    /// Whether to warn if the ranks' arguments differ: nobody has asked for one MPI job, so they may be
+    /// meant as independent tasks. The programs of `flux multi-prog` differ on purpose.
     pub fn compares_arguments(&self) -> bool {
         self.activation != Activation::Asked && self.apps.len() == 1
     }
@@ -252,7 +257,7 @@ impl JobSpec {
         self.apps.iter().any(|app| app.mapping.bound_to().is_some())
     }
 
-    /// Whether the host would start the ranks without the CPUs that they are to have.
+    /// Whether we must bind the ranks, because the host does not know which CPUs they are to have.
     pub fn is_bound_by_us(&self) -> bool {
         matches!(self.affinity, Affinity::Planned(_)) || self.is_bound_by_mapping()
     }
@@ -262,7 +267,7 @@ impl JobSpec {
         self.affinity != Affinity::Inherited || self.is_bound_by_mapping()
     }
 
-    /// Whose output a local rank's becomes.
+    /// The rank of the host's job under which the output of a local `rank` appears.
     pub fn output_owner(&self, rank: Rank) -> OutputOwner {
         match (&self.origin, self.runner) {
             (Some(origin), Runner::Node) => origin.output,
@@ -280,7 +285,8 @@ impl JobSpec {
         self.tmpdir.join("pmix")
     }
 
-    /// Where Open MPI writes the calls of a rank that crashes, with the rank and its process id appended.
+    /// The path to which Open MPI writes the backtrace of a rank that crashes, after it has appended the
+    /// rank and the process id.
     pub fn crash_file(&self) -> PathBuf {
         self.namespace_dir().join("crash")
     }
@@ -297,7 +303,7 @@ impl Rules {
         self.ends_on_any_failure && !is_ignored
     }
 
-    /// The parent's time limit ends its children too.
+    /// A child needs no time limit of its own, as the parent's ends its children too.
     pub fn for_child(self) -> Self {
         Self { time_limit: None, ..self }
     }

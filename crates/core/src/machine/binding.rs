@@ -1,6 +1,6 @@
 //! The CPUs that each rank runs on.
 //!
-//! Under Flux they are read from each task. Without it, the launcher binds as Flux would.
+//! Under Flux the CPUs are read from each task. Without Flux, the launcher binds ranks as Flux would.
 
 use anyhow::{Context, Result};
 

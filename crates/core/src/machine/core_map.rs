@@ -1,4 +1,4 @@
-//! Which of this node's cores and node ranks its ranks have, whichever job they belong to.
+//! Tracks the cores and the `PMIX_NODE_RANK`s that are in use on this node, across all of its jobs.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ pub struct CoreMap {
     cpus: IdSet,
     cores: Cores,
     cores_per_task: u32,
-    /// The CPUs that each running rank counts for.
+    /// The CPUs that each running rank is counted as using. It may be bound to others.
     taken: BTreeMap<Proc, IdSet>,
     /// For each job, the first `PMIX_NODE_RANK` after its own.
     node_rank_ends: BTreeMap<Namespace, u32>,
@@ -46,7 +46,8 @@ impl CoreMap {
         self.cores.count(kind)
     }
 
-    /// `observed` has the CPUs of the ranks that run already, which then count as they are.
+    /// Gives CPUs and node ranks to the job's local ranks. `observed` has the CPUs of the ranks that run
+    /// already, which are taken as they are.
     pub fn add_job(
         &mut self,
         job: &JobSpec,
@@ -92,7 +93,8 @@ impl CoreMap {
         })
     }
 
-    /// For a rank that runs already on the CPUs `own`. It counts for idle cores, if any, and best its own.
+    /// Chooses `count` cores to charge to a rank that the host has put on the CPUs `own`: idle cores among
+    /// its own if possible, then other idle cores, and then busy ones.
     fn take_near(&self, own: &IdSet, busy: &IdSet, count: u32) -> IdSet {
         let near = self.machine.cpus_of_cores(&self.machine.touched(Object::Core, own));
         let shared = self.cores.beside(busy.clone());
@@ -102,8 +104,8 @@ impl CoreMap {
         union(&found)
     }
 
-    /// The ranks have been promised this node, so they must all get CPUs: as their mapping says if idle
-    /// ones allow it, else any idle ones, and else those of others.
+    /// Binds `count` ranks. They have been placed on this node already, so all must get CPUs: as their
+    /// mapping says if the idle CPUs allow it, else any idle CPUs, and else those of other ranks.
     fn bind(&self, mapping: &Mapping, busy: IdSet, count: u32) -> Vec<Binding> {
         let shared = self.cores.beside(busy);
         let anywhere = Mapping { map_by: MapBy::Slot, ..mapping.clone() };
@@ -115,7 +117,8 @@ impl CoreMap {
                 return bindings;
             }
         }
-        // Mapped to a package, a rank may have fewer CPUs than it has asked for.
+        // The last resort: with `overload`, a rank that is mapped to a package may get fewer CPUs than it
+        // has asked for.
         let map_by = MapBy::Object(Object::Package);
         let overloading = Mapping { map_by, overload: true, ..mapping.clone() };
         shared.clone().take(&overloading, count).into_iter().cycle().take(count as usize).collect()

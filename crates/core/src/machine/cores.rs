@@ -12,15 +12,16 @@ use super::topology::Machine;
 use crate::job::{MapBy, Mapping, Object, RankBy, SlotList};
 use crate::notation::IdSet;
 
-/// All that an allocation has of one node. Sets hold the kernel's numbers of hardware threads.
+/// The part of one node that belongs to an allocation. The sets hold the kernel's numbers of hardware
+/// threads.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cores {
     /// The objects of the machine in logical order, as far as they are the allocation's.
     objects: Arc<BTreeMap<Object, Vec<IdSet>>>,
     all: IdSet,
-    /// What the job that is being placed may still take.
+    /// The CPUs that the job which is being placed may still take.
     available: IdSet,
-    /// What other jobs have taken. It is taken last.
+    /// The CPUs that other jobs have taken. They are chosen only after the idle ones.
     busy: IdSet,
 }
 
@@ -58,7 +59,8 @@ impl Cores {
             of_one_kind.iter_mut().for_each(|object| *object = object.intersection(&all));
             of_one_kind.retain(|object| !object.is_empty());
         }
-        // Fast or far memory is a NUMA domain of its own, with the CPUs of one or more others.
+        // Extra memory, such as high-bandwidth memory, is a NUMA domain of its own that lists the CPUs of
+        // one or more other domains. Such domains are dropped, so that no CPU counts twice.
         if let Some(domains) = objects.get_mut(&Object::Numa) {
             let listed = domains.clone();
             domains.retain(|it| !listed.iter().any(|other| other != it && is_within(other, it)));
@@ -169,7 +171,8 @@ impl Cores {
         bindings
     }
 
-    /// `None` if the rank is to be bound, and finds no CPUs. Those of one rank are of one package.
+    /// Places one rank. `None` if it is to be bound, and finds no CPUs. If no `region` is given, the CPUs
+    /// of a bound rank are all from one package.
     fn take_one(&mut self, region: Option<&IdSet>, mapping: &Mapping) -> Option<Binding> {
         let (kind, needed) = (mapping.cpu_kind(), mapping.cpus_per_rank());
         let found = match (region, mapping.bound_to()) {
@@ -234,7 +237,7 @@ impl Cores {
         Some(union(named?))
     }
 
-    /// For a rank of a rank file.
+    /// Takes the CPUs that a line of a rank file gives a rank.
     pub fn take_slots(&mut self, lists: &[SlotList], mapping: &Mapping) -> Result<Binding> {
         let (mut taken, kind) = (IdSet::default(), mapping.cpu_kind());
         for SlotList { package, cpus } in lists {

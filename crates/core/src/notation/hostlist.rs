@@ -77,8 +77,8 @@ fn follows(digits: &str, next: &str) -> bool {
     successor.is_some_and(|number| format!("{number:0width$}", width = digits.len()) == next)
 }
 
-/// For serde: a list as the first name and the length of each run of names that count up. Unlike a
-/// hostlist, that keeps any name as it is.
+/// For serde: stores each run of names that count up as its first name and its length. Unlike a hostlist,
+/// this form keeps any name intact, even one with commas or brackets.
 pub mod in_runs {
     use serde::de::Error;
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -111,7 +111,8 @@ pub mod in_runs {
     }
 }
 
-/// Tells nodes of one host name apart. libpmix merges nodes whose names agree up to the first dot.
+/// Makes host names distinct, by adding each node's index if any two clash. libpmix would merge nodes whose
+/// names agree up to the first dot.
 pub fn distinct(hosts: Vec<String>) -> Vec<String> {
     let label_end = |host: &str| match host.parse::<std::net::IpAddr>() {
         Ok(_) => host.len(),

@@ -16,7 +16,7 @@ impl IdSet {
     /// The highest id that Flux, which counts in `int`, can name.
     pub const MAX: u32 = i32::MAX as u32;
 
-    /// All ids from 0 up to, but without, `end`.
+    /// The ids `0..end`.
     pub fn below(end: u32) -> Self {
         Self::span(0, end)
     }

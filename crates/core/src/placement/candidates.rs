@@ -7,9 +7,10 @@ use crate::machine::Cores;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Candidate {
-    /// All that it may be called. Messages use the first.
+    /// All names of the node. Messages use the first.
     pub names: Vec<String>,
-    /// Without `cores`, a rank takes a slot for each of its CPUs, and its node binds it later.
+    /// A rank takes one slot if `cores` is known. If not, it takes one for each of its CPUs, and its node
+    /// binds it later.
     pub slots: u32,
     pub cores: Option<Cores>,
 }
@@ -25,6 +26,8 @@ impl Candidate {
     }
 }
 
+/// Finds a candidate's place, which is its index in the list of candidates, by a host name without its
+/// domain.
 pub struct Directory(HashMap<String, Vec<usize>>);
 
 impl Directory {
@@ -41,7 +44,7 @@ impl Directory {
         Self(places)
     }
 
-    /// Several where brokers share a machine.
+    /// The places of the candidates with this name. There are several if brokers share a machine.
     pub fn places_of(&self, host: &str) -> &[usize] {
         self.0.get(&short_name(host)).map_or(&[], Vec::as_slice)
     }

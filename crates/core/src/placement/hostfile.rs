@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::job::HostSlots;
 use crate::notation::hostlist;
 
-/// More than any machine has, and few enough to go through without holding up a server.
+/// More hosts than any cluster has, and few enough to go through without holding up a server.
 pub const MAX_HOSTS: usize = 1 << 16;
 
 /// Reads `a,b:2,n[0-3]`. A name without a number gets `default_slots`.
@@ -27,8 +27,8 @@ pub fn read_file(text: &str) -> Result<Vec<HostSlots>> {
     Ok(merged(hosts))
 }
 
-/// The lines of a host or rank file that say anything, with their numbers, and without comments or
-/// spaces around `=`.
+/// The non-empty lines of a host or rank file, with their numbers, and without comments or spaces around
+/// `=`.
 pub fn lines(text: &str) -> impl Iterator<Item = (u32, String)> {
     let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
     let parts = lines.flat_map(|(number, line)| line.split('\r').map(move |part| (number, part)));

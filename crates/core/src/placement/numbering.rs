@@ -1,4 +1,4 @@
-//! The order of the ranks among nodes, and the taskmap that says it briefly.
+//! Numbers the ranks across nodes, as `--rank-by` says, and encodes that order as a Flux taskmap.
 
 use super::shares::Share;
 use crate::job::{MapBy, Mapping, RankBy};
@@ -28,7 +28,7 @@ pub fn runs(shares: &[Share], mapping: &Mapping) -> Vec<Run> {
     rounds.concat()
 }
 
-/// The blocks of RFC 34 for runs on the nodes with these indexes.
+/// The taskmap blocks (RFC 34) for these runs, each of which is a node's index and its number of ranks.
 pub fn taskmap(runs: impl Iterator<Item = (u32, u32)>) -> Vec<[u32; 4]> {
     let mut blocks: Vec<[u32; 4]> = Vec::new();
     for (node, ranks) in runs {

@@ -5,8 +5,9 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::job::{BindTo, MapBy, Mapping, Object, RankBy};
 use crate::notation::IdSet;
 
-/// The one of `words` that is meant. As under mpirun, it may be cut short.
-fn meant(word: &str, words: &[&'static str]) -> Option<&'static str> {
+/// The one of `words` that equals `word`, or else the only one that begins with it. mpirun accepts such
+/// abbreviations too.
+fn unabbreviated(word: &str, words: &[&'static str]) -> Option<&'static str> {
     let mut begun = words.iter().copied().filter(|known| known.starts_with(word));
     words
         .iter()
@@ -19,7 +20,7 @@ fn object_named(word: &str) -> Option<Object> {
     let word = match word {
         "socket" | "skt" => "package",
         "thread" => "hwthread",
-        word => meant(word, &Object::ALL.map(Object::name))?,
+        word => unabbreviated(word, &Object::ALL.map(Object::name))?,
     };
     Object::ALL.into_iter().find(|kind| kind.name() == word)
 }
@@ -58,7 +59,8 @@ const MODIFIERS: [&str; 11] = [
 ];
 
 impl Mapping {
-    /// Reads `POLICY[:MODIFIER]...`. Open MPI passes its `ppr` hint on without the word itself.
+    /// Reads `POLICY[:MODIFIER]...`. Open MPI passes on its `ppr` hint as `N:OBJECT`, without `ppr:` before
+    /// it.
     pub fn read_map_by(&mut self, text: &str) -> Result<()> {
         let words = words(text);
         let modifiers = match words.strip_prefix(&[("ppr".to_owned(), "")]).unwrap_or(&words) {
@@ -78,7 +80,7 @@ impl Mapping {
             [] => bail!("use ppr:N:OBJECT"),
         };
         for (word, value) in modifiers.iter().filter(|(word, _)| !word.is_empty()) {
-            match (meant(word, &MODIFIERS), *value) {
+            match (unabbreviated(word, &MODIFIERS), *value) {
                 (Some("pe"), count) => self.cpus_per_rank = Some(positive(count)?),
                 (Some("file"), path) => self.file = Some(path.to_owned()),
                 (Some("oversubscribe"), "") => self.oversubscribe = Some(true),
@@ -97,7 +99,7 @@ impl Mapping {
 
     fn read_policy(&mut self, word: &str, value: &str) -> Result<()> {
         let others = ["slot", "node", "pe-list", "rankfile", "seq", "dist"];
-        self.map_by = match (meant(word, &others), object_named(word)) {
+        self.map_by = match (unabbreviated(word, &others), object_named(word)) {
             (None, Some(object)) => MapBy::Object(object),
             (Some("slot"), None) => MapBy::Slot,
             (Some("node"), None) => MapBy::Node,
@@ -117,13 +119,14 @@ impl Mapping {
 
     pub fn read_rank_by(&mut self, text: &str) -> Result<()> {
         let word = text.trim().to_lowercase();
-        self.rank_by = Some(match meant(&word, &["slot", "fill", "core", "node", "span"]) {
-            Some("slot") => RankBy::Slot,
-            Some("fill" | "core") => RankBy::Fill,
-            Some("node") => RankBy::Node,
-            Some("span") => RankBy::Span,
-            _ => bail!("use slot, node, fill or span"),
-        });
+        self.rank_by =
+            Some(match unabbreviated(&word, &["slot", "fill", "core", "node", "span"]) {
+                Some("slot") => RankBy::Slot,
+                Some("fill" | "core") => RankBy::Fill,
+                Some("node") => RankBy::Node,
+                Some("span") => RankBy::Span,
+                _ => bail!("use slot, node, fill or span"),
+            });
         Ok(())
     }
 
@@ -138,7 +141,7 @@ impl Mapping {
             _ => bail!("use none, hwthread, core, l1cache, l2cache, l3cache, numa or package"),
         }
         for (word, _) in modifiers {
-            match meant(word, &["overload-allowed", "no-overload", "if-supported"]) {
+            match unabbreviated(word, &["overload-allowed", "no-overload", "if-supported"]) {
                 Some("if-supported") => {}
                 Some(word) => self.overload = word == "overload-allowed",
                 None => bail!("{word:?} is no modifier; use overload-allowed or if-supported"),
@@ -147,8 +150,8 @@ impl Mapping {
         Ok(())
     }
 
-    /// Takes out what only mpiexec can do, as it needs every node's topology or a file. Returns the
-    /// names of those hints.
+    /// Removes the hints that a spawn cannot follow, and returns their names. Only mpiexec supports them,
+    /// as they need every node's topology or a file.
     pub fn keep_to_spawn_hints(&mut self) -> Vec<&'static str> {
         let dropped = [
             (self.map_by == MapBy::PeList, "map_by=pe-list"),

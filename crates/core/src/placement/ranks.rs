@@ -29,23 +29,23 @@ impl<'a> From<&'a App> for Program<'a> {
 pub struct Placement {
     /// The nodes that have ranks, in the order of the candidates.
     pub nodes: Vec<UsedNode>,
-    /// Its nodes are numbered as in `nodes`.
+    /// The layout's node numbers are indexes into `nodes`.
     pub layout: Layout,
     pub oversubscribed: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UsedNode {
-    /// Among the candidates.
+    /// The node's index among the candidates.
     pub place: usize,
-    /// How many its ranks ask for.
+    /// How many CPUs the node's ranks ask for in all.
     pub cpus: u32,
-    /// In pieces, which nodes that are alike share.
+    /// The ranks' bindings, in pieces, so that nodes with equal bindings can share one copy.
     bindings: Vec<Rc<[Binding]>>,
 }
 
 impl UsedNode {
-    /// Of its ranks in ascending order, if its cores are known.
+    /// The bindings of the node's ranks in ascending order. There are none unless its cores are known.
     pub fn bindings(&self) -> impl Iterator<Item = &Binding> {
         self.bindings.iter().flat_map(|piece| piece.iter())
     }
@@ -56,7 +56,7 @@ pub fn default_count(mapping: &Mapping, candidates: &[Candidate]) -> u32 {
     if mapping.map_by == MapBy::PeList {
         return mapping.pe_list.len() as u32;
     }
-    let shares = shares::open(mapping, candidates, &Directory::of(candidates), 0);
+    let shares = shares::for_usable_nodes(mapping, candidates, &Directory::of(candidates), 0);
     let sum = |count: &dyn Fn(&Share, &Candidate) -> u32| {
         shares
             .iter()
@@ -73,7 +73,8 @@ pub fn default_count(mapping: &Mapping, candidates: &[Candidate]) -> u32 {
     }
 }
 
-/// Programs that name no hosts take the candidates in turn from the one at `first`.
+/// Places the ranks of `programs`. One that names no hosts takes the candidates in order, from the index
+/// `first` on.
 pub fn place(programs: &[Program], candidates: &[Candidate], first: usize) -> Result<Placement> {
     let (directory, mut left) = (Directory::of(candidates), candidates.to_vec());
     let mut used: Vec<_> =
@@ -83,7 +84,7 @@ pub fn place(programs: &[Program], candidates: &[Candidate], first: usize) -> Re
         if let Some(host) = directory.first_unknown(mapping) {
             bail!("there is no host {host}");
         }
-        let mut shares = shares::open(mapping, &left, &directory, first);
+        let mut shares = shares::for_usable_nodes(mapping, &left, &directory, first);
         if mapping.map_by == MapBy::RankFile {
             let lines = (first_rank..first_rank + ranks).map(|rank| {
                 let line = rank_file.get(rank as usize).context("the rank file lacks it");

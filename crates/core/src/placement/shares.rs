@@ -15,17 +15,18 @@ const MAX_RANKS_PER_NODE: u32 = 1 << 16;
 /// One program's ranks on one node.
 #[derive(Default)]
 pub struct Share {
-    /// The node's place among the candidates.
+    /// The node's index among the candidates.
     pub place: usize,
-    /// For how many of these ranks it has slots, and how many it takes if it is oversubscribed.
+    /// How many of the program's ranks the node has slots for.
     pub slots: u32,
+    /// How many it takes at most, if it may be oversubscribed.
     max_slots: u32,
     pub ranks: u32,
     /// In the order of the ranks' numbers. Empty if the node's cores are not known.
     pub bindings: Rc<[Binding]>,
 }
 
-/// Why ranks do not fit, for a caller that knows a cure for each.
+/// Why ranks do not fit. The two causes are kept apart so that the caller can suggest a remedy for each.
 #[derive(Debug)]
 pub enum Shortage {
     Slots(String),
@@ -45,8 +46,9 @@ impl Share {
     }
 }
 
-/// The nodes that a mapping may use. Unless it names them, they follow each other from `first` on.
-pub fn open(
+/// An empty share for each node that a mapping may use. Unless the mapping names hosts, the nodes are in
+/// order from the index `first` on.
+pub fn for_usable_nodes(
     mapping: &Mapping,
     nodes: &[Candidate],
     directory: &Directory,
@@ -88,7 +90,8 @@ pub fn per_node(mapping: &Mapping, node: &Candidate) -> Option<u32> {
     Some(ranks.saturating_mul(counted.unwrap_or(objects_per_node)))
 }
 
-/// Binds on one node after another. Most are like the one before, and get its result.
+/// Binds ranks on one node after another, and keeps the last result: most nodes have the same cores and
+/// number of ranks as the one before.
 struct Binder<'a> {
     mapping: &'a Mapping,
     last: Option<((Cores, u32), Bound)>,
@@ -166,7 +169,7 @@ fn room(shares: &[Share]) -> u32 {
     shares.iter().map(|share| share.max_slots).fold(0, u32::saturating_add)
 }
 
-/// Adds `count` ranks, so many to each node in turn, while it has fewer than its `limit`.
+/// Deals out `count` ranks round-robin, `at_a_time` to each node that has fewer than its `limit`.
 fn deal(
     shares: &mut [Share],
     mut count: u32,

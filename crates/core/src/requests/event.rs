@@ -23,10 +23,11 @@ pub enum Notification {
     Raised(Event),
     /// Tells the ranks of job `to` that a rank has died.
     Death { to: Namespace, dead: Proc, ending: Option<Ending> },
-    /// The same for all ranks of a job. With its `size`, they are listed one by one.
+    /// Tells the ranks of job `to` that all ranks of job `dead` have died. If `size` is given, the dead
+    /// ranks are listed one by one.
     JobDeath { to: Namespace, dead: Namespace, size: Option<u32> },
     /// `PMIX_EVENT_JOB_END` of a spawned job.
     JobEnd(Namespace, Option<Failure>),
-    /// Lets ranks go on that wait in `PMIx_Init`.
+    /// Releases ranks that wait for a debugger in `PMIx_Init`.
     DebuggerRelease(Vec<Proc>),
 }

@@ -17,7 +17,7 @@ pub enum Scope {
     User,
 }
 
-/// No name outlives its job.
+/// How long a published name lasts. No name outlives its job.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Persistence {
     FirstRead,
@@ -41,7 +41,7 @@ pub struct Published {
 pub enum NameRequest {
     Publish(Vec<Published>),
     Lookup(Lookup),
-    /// No keys stand for all that the process has published.
+    /// If `keys` is empty, all names that the process has published are removed.
     Unpublish {
         publisher: Proc,
         keys: Vec<String>,
@@ -53,7 +53,7 @@ pub struct Lookup {
     pub asker: Proc,
     pub keys: Vec<String>,
     pub scope: Scope,
-    /// How many of the keys to wait for. With 0, the answer is what there is now.
+    /// How many of the keys to wait for. With 0, the lookup returns at once with those that are published.
     pub wait_for: usize,
     pub timeout: Option<Duration>,
 }

@@ -7,20 +7,21 @@ use serde::{Deserialize, Serialize};
 use crate::job::{Ending, Namespace, Proc};
 use crate::notation::IdSet;
 
-/// Where a `job` may be left out, it is the client's own.
+/// A `job` of `None` means the client's own job, except in `Nodes` and `Peers`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Query {
-    /// The running jobs that the client's knows, and its own process sets.
+    /// The running jobs that the client's job knows of, and the process sets of the client's job.
     Namespaces,
-    /// Those, and the processes of one.
+    /// The processes of one job, in addition to the results of `Namespaces`.
     ProcTable {
         job: Option<Namespace>,
         this_node_only: bool,
     },
     JobSize(Option<Namespace>),
-    /// The nodes of one job, or else of all that descend from the one that the user has started.
+    /// The nodes of `job`, or with `None` those of the job that the user has started and all its
+    /// descendants.
     Nodes(Option<Namespace>),
-    /// The same for the ranks on one node.
+    /// The ranks on `host`, of the same jobs as for `Nodes`.
     Peers {
         job: Option<Namespace>,
         host: String,
@@ -39,13 +40,13 @@ impl Query {
     }
 }
 
-/// What a [`Query`] did not ask for is empty.
+/// `proc_table`, `nodes` and `peers` are empty unless the [`Query`] has asked for them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct QueryResults {
     pub namespaces: Vec<Namespace>,
-    /// The ranks of each process set of the first of those.
+    /// The ranks of each process set of the client's job, which is the first of `namespaces`.
     pub psets: BTreeMap<String, IdSet>,
-    /// The command line of its first program.
+    /// The command line of the first program of the client's job.
     pub command_line: String,
     pub proc_table: Vec<ProcInfo>,
     pub job_size: u32,

@@ -1,4 +1,4 @@
-//! What ranks ask of their node, and the answers, free of libpmix's types.
+//! The calls that a client waits in, and the replies or refusals that end them.
 
 use std::time::Duration;
 
@@ -19,14 +19,14 @@ pub enum Client {
     Rank(Proc),
     /// A debugger or the like, which belongs to no job.
     Tool,
-    /// Through a command of the host's.
+    /// The user, through a command that the host offers, such as `flux pmix ps`.
     User,
     /// libpmix asks once for all the local ranks that wait in one collective, or for one rank's data.
     Server,
 }
 
 impl Client {
-    /// For the calls that a tool may not make.
+    /// The rank that asks. Any other client is refused, for the calls that only ranks may make.
     pub fn rank(self) -> Result<Proc, Refusal> {
         if let Self::Rank(proc) = self { Ok(proc) } else { Err(Refusal::NotSupported) }
     }
@@ -38,9 +38,10 @@ pub enum Request {
     /// `PMIx_Fence`, `PMIx_Connect`, `PMIx_Disconnect` or `PMIx_Group_construct`. This node's members
     /// have arrived, bringing `data`. If it `lacks_member`, libpmix has gone ahead without a lost one.
     Collective { what: Collective, data: Bytes, timeout: Option<Duration>, lacks_member: bool },
-    /// `PMIx_Get` of what a rank on another node has committed, once that holds `key`.
+    /// `PMIx_Get` of the data that a rank on another node has committed. It waits until the data holds
+    /// `key`.
     Fetch { target: Proc, key: Option<String>, timeout: Option<Duration> },
-    /// `PMIx_Get` of a key of another job as a whole.
+    /// `PMIx_Get` of a job-level key of another job.
     JobInfo { job: Namespace, timeout: Option<Duration> },
     /// `PMIx_Publish`, `PMIx_Lookup` or `PMIx_Unpublish`.
     Names(NameRequest),
@@ -48,16 +49,16 @@ pub enum Request {
     Spawn(Spawn),
     /// `PMIx_Query_info`, `PMIx_Resolve_nodes` or `PMIx_Resolve_peers`.
     Query(Query),
-    /// `PMIx_Job_control`. No targets stand for the client's whole job.
+    /// `PMIx_Job_control`. If `targets` is empty, the client's whole job is signalled.
     Signal { targets: Members, signal: i32 },
     /// `PMIx_Abort`.
     Abort { code: i32, message: String },
-    /// The nodes with the `silent` broker ranks are left out.
+    /// A command of a user or a tool, for all nodes but those with the `silent` broker ranks.
     Command { command: Command, silent: IdSet },
 }
 
 impl Request {
-    /// The jobs whose layout is needed to meet it.
+    /// The jobs whose layout must be known before the request can be served.
     pub fn jobs(&self) -> Vec<Namespace> {
         match self {
             Self::Collective { what: Collective { members, .. }, .. }
@@ -82,7 +83,7 @@ pub enum Reply {
     Query(QueryResults),
     ServerUri(String),
     Report(Report),
-    /// The outcome of a collective: everyone's data, and a number that no other has had.
+    /// The outcome of a collective: the data of all members, and a `context` id that no other has had.
     Gathered {
         data: Packed,
         context: u64,
@@ -106,6 +107,6 @@ pub enum Refusal {
 #[derive(Debug)]
 pub struct Committed {
     pub data: Option<Bytes>,
-    /// The rank had ended before this was read, so there will be no more.
+    /// Whether the rank had ended before this was read, so that it will commit no more.
     pub last: bool,
 }

@@ -1,7 +1,7 @@
 //! The messages that a rank has under way, read from its MPI library's own memory.
 //!
-//! There is a reader for each way that Open MPI 5 has of sending them: its PML. Any other library yields
-//! nothing.
+//! Open MPI 5 sends messages through a PML (point-to-point messaging layer). There are readers for two of
+//! them, ob1 and UCX. Any other PML or library yields nothing.
 
 mod ob1;
 mod open_mpi;
@@ -20,24 +20,26 @@ use crate::memory::Memory;
 use crate::process::{Module, Process};
 use crate::types::Symbols;
 pub use open_mpi::Library;
-pub use pending::{Request, Requests};
+pub use pending::{MpiRequest, MpiRequests};
 
-/// What is known of each library's file, if it is one that we can read. Ranks share their libraries.
+/// The offsets found in each library, by its path, or `None` if we cannot read that library. They are
+/// cached because ranks share their libraries.
 #[derive(Default)]
 pub struct Readers {
-    open_mpi: HashMap<String, Option<Rc<open_mpi::Layout>>>,
-    ob1: HashMap<String, Option<Rc<ob1::Layout>>>,
-    ucx: HashMap<String, Option<Rc<ucx::Layout>>>,
+    open_mpi: HashMap<String, Option<Rc<open_mpi::Offsets>>>,
+    ob1: HashMap<String, Option<Rc<ob1::Offsets>>>,
+    ucx: HashMap<String, Option<Rc<ucx::Offsets>>>,
     pml_ucx: HashMap<String, Option<Rc<Symbols>>>,
 }
 
+/// The outcome of reading a rank's requests. The variants match those of [`Counters`].
 pub enum Reading<'a> {
-    Read(Library<'a>, Box<Requests>),
+    Read(Library<'a>, Box<MpiRequests>),
     Changing,
     UnknownLibrary,
 }
 
-/// A process's libraries. Reading just this is far cheaper than having libdw do it.
+/// A process's `/proc/PID/maps`. Finding a library in it is far cheaper than having libdw do so.
 struct Maps {
     libdw: &'static Libdw,
     pid: i32,
@@ -45,7 +47,8 @@ struct Maps {
 }
 
 impl Maps {
-    /// The first library whose name has this start, with its address and what `describe` finds in its file.
+    /// Finds the first library whose file name starts with `name`. Returns its address, and what `describe`
+    /// finds in its file, which is cached in `known`.
     fn library<T>(
         &self,
         name: &str,
@@ -74,31 +77,33 @@ impl Readers {
     ) -> Result<Reading<'a>> {
         let text = fs::read(format!("/proc/{pid}/maps")).context("it has just ended")?;
         let maps = Maps { libdw, pid, text: String::from_utf8_lossy(&text).into_owned() };
-        let found = maps
-            .library("libmpi.so", &mut self.open_mpi, |module| open_mpi::Layout::of(libdw, module));
-        let Some((start, layout)) = found else { return Ok(Reading::UnknownLibrary) };
+        let found = maps.library("libmpi.so", &mut self.open_mpi, |module| {
+            open_mpi::Offsets::of(libdw, module)
+        });
+        let Some((start, offsets)) = found else { return Ok(Reading::UnknownLibrary) };
         let (library, mut requests) =
-            (Library { memory, start, layout }, Box::<Requests>::default());
+            (Library { memory, start, offsets }, Box::<MpiRequests>::default());
         let read = match library.pml().as_deref() {
             Ok("ob1") => {
                 let found = maps
-                    .library("libmpi.so", &mut self.ob1, |module| ob1::Layout::of(libdw, module));
-                let Some((_, layout)) = found else { return Ok(Reading::UnknownLibrary) };
-                ob1::read(&library, &layout, &mut requests)
+                    .library("libmpi.so", &mut self.ob1, |module| ob1::Offsets::of(libdw, module));
+                let Some((_, offsets)) = found else { return Ok(Reading::UnknownLibrary) };
+                ob1::read(&library, &offsets, &mut requests)
             }
             Ok("ucx") => {
                 let symbols = |module: &Module| Ok(Symbols::of(libdw, module, &[ucx::PML_MODULE]));
                 let apart = maps.library("mca_pml_ucx", &mut self.pml_ucx, symbols);
-                let (start, symbols) = apart
-                    .as_ref()
-                    .map_or((start, &library.layout.symbols), |(start, symbols)| (*start, symbols));
-                let layout = maps
-                    .library("libucp.so", &mut self.ucx, |module| ucx::Layout::of(libdw, module));
-                let (Some((_, layout)), Ok(module)) = (layout, symbols.offset(ucx::PML_MODULE))
+                let (start, symbols) =
+                    apart.as_ref().map_or((start, &library.offsets.symbols), |(start, symbols)| {
+                        (*start, symbols)
+                    });
+                let offsets = maps
+                    .library("libucp.so", &mut self.ucx, |module| ucx::Offsets::of(libdw, module));
+                let (Some((_, offsets)), Ok(module)) = (offsets, symbols.offset(ucx::PML_MODULE))
                 else {
                     return Ok(Reading::UnknownLibrary);
                 };
-                ucx::read(&library, &layout, start + module, &mut requests)
+                ucx::read(&library, &offsets, start + module, &mut requests)
             }
             Ok("") | Err(_) => return Ok(Reading::Changing),
             Ok(_) => return Ok(Reading::UnknownLibrary),

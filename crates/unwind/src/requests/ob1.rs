@@ -1,9 +1,10 @@
-//! The requests of Open MPI's own PML. All that it has ever made lie in the chunks of two free lists.
+//! The requests of ob1, Open MPI's own PML. Every request that it has allocated, in use or not, lies in the
+//! chunks of two free lists.
 
 use anyhow::{Result, ensure};
 
 use super::open_mpi::Library;
-use super::pending::{Envelope, Request, Requests};
+use super::pending::{Envelope, MpiRequest, MpiRequests};
 use crate::libdw::Libdw;
 use crate::memory::{Block, Memory};
 use crate::process::Module;
@@ -14,14 +15,16 @@ const REQUEST_ACTIVE: i32 = 2;
 const REQUEST_COMPLETED: u64 = 1;
 const ANY: i32 = -1;
 
-pub struct Layout {
+pub struct Offsets {
     item_size: u64,
     item_alignment: u64,
     item_count: u64,
     items_per_chunk: u64,
-    /// The head of the list of chunks, the link within that and each chunk, and a chunk's header.
+    /// The offset of the head of the list of chunks.
     chunks: u64,
+    /// The offset of the link in that head and in each chunk.
     next: u64,
+    /// The size of a chunk's header.
     chunk_header: u64,
     state: u64,
     matched_tag: u64,
@@ -30,7 +33,7 @@ pub struct Layout {
     tag: u64,
 }
 
-impl Layout {
+impl Offsets {
     pub fn of(libdw: &Libdw, module: &Module) -> Result<Self> {
         let structure = |name| Structure::named(libdw, module, name);
         let (list, request) =
@@ -52,31 +55,31 @@ impl Layout {
     }
 }
 
-/// Each receive gets the next number of its communicator, and a long message counts its bytes in its
-/// requests. So the requests' bytes as a whole are the counters.
-pub fn read(library: &Library, layout: &Layout, requests: &mut Requests) -> Result<()> {
+/// Reads the pending requests. A hash of all requests' bytes serves as the message counters: each receive
+/// gets the next sequence number of its communicator, and a long message counts its bytes in its requests.
+pub fn read(library: &Library, offsets: &Offsets, requests: &mut MpiRequests) -> Result<()> {
     for (list, is_send) in
         [("mca_pml_base_recv_requests", false), ("mca_pml_base_send_requests", true)]
     {
-        for (start, stride, items) in chunks(library.memory, layout, library.variable(list)?)? {
+        for (start, stride, items) in chunks(library.memory, offsets, library.variable(list)?)? {
             requests.digest.update(&items.0);
             for item in (0..items.0.len() as u64).step_by(stride as usize) {
-                let completion = items.word(item + library.layout.request_completion)?;
-                if items.int(item + layout.state)? != REQUEST_ACTIVE
+                let completion = items.word(item + library.offsets.request_completion)?;
+                if items.int(item + offsets.state)? != REQUEST_ACTIVE
                     || completion == REQUEST_COMPLETED
                 {
                     continue;
                 }
-                if !is_send && items.int(item + layout.matched_tag)? != ANY {
+                if !is_send && items.int(item + offsets.matched_tag)? != ANY {
                     requests.is_transferring = true;
                     continue;
                 }
                 let envelope = Some(Envelope {
-                    communicator: items.word(item + layout.communicator)?,
-                    peer: items.int(item + layout.peer)?.try_into().ok(),
-                    tag: Some(items.int(item + layout.tag)?).filter(|&tag| tag != ANY),
+                    communicator: items.word(item + offsets.communicator)?,
+                    peer: items.int(item + offsets.peer)?.try_into().ok(),
+                    tag: Some(items.int(item + offsets.tag)?).filter(|&tag| tag != ANY),
                 });
-                requests.pending.push(Request {
+                requests.pending.push(MpiRequest {
                     handle: start + item,
                     is_send,
                     envelope,
@@ -88,24 +91,25 @@ pub fn read(library: &Library, layout: &Layout, requests: &mut Requests) -> Resu
     Ok(())
 }
 
-/// Each with the address of its first item, and the distance between two.
-fn chunks(memory: &Memory, layout: &Layout, list: u64) -> Result<Vec<(u64, u64, Block)>> {
+/// The chunks of a free list: for each the address of its first item, the distance between items, and a
+/// copy of the items.
+fn chunks(memory: &Memory, offsets: &Offsets, list: u64) -> Result<Vec<(u64, u64, Block)>> {
     let (size, alignment) =
-        (memory.word(list + layout.item_size)?, memory.word(list + layout.item_alignment)?);
+        (memory.word(list + offsets.item_size)?, memory.word(list + offsets.item_alignment)?);
     ensure!(
         (1..1 << 20).contains(&size) && (1..1 << 20).contains(&alignment),
         "the list has not been made"
     );
-    let (head, mut starts) = (list + layout.chunks, Vec::new());
-    let mut chunk = memory.word(head + layout.next)?;
+    let (head, mut starts) = (list + offsets.chunks, Vec::new());
+    let mut chunk = memory.word(head + offsets.next)?;
     while chunk != head {
         ensure!(chunk < 1 << 62, "the list is broken");
-        starts.push((chunk + layout.chunk_header).next_multiple_of(alignment));
-        chunk = memory.word(chunk + layout.next)?;
+        starts.push((chunk + offsets.chunk_header).next_multiple_of(alignment));
+        chunk = memory.word(chunk + offsets.next)?;
     }
     // All chunks but the first have one size.
     let (each, total) =
-        (memory.word(list + layout.items_per_chunk)?, memory.word(list + layout.item_count)?);
+        (memory.word(list + offsets.items_per_chunk)?, memory.word(list + offsets.item_count)?);
     let in_later = each.saturating_mul(starts.len().saturating_sub(1) as u64);
     ensure!(in_later <= total, "the list is growing");
     let (counts, stride) = (

@@ -17,8 +17,8 @@ const MPI_THREAD_SERIALIZED: i32 = 2;
 /// A group with this flag lists its members. Only a special build has others.
 const DENSE_GROUP: i32 = 4;
 
-/// The offsets of what is read.
-pub struct Layout {
+/// libmpi's symbols, and the offsets of the members that we read.
+pub struct Offsets {
     pub symbols: Symbols,
     pub request_completion: u64,
     component_name: u64,
@@ -33,7 +33,7 @@ pub struct Layout {
     process_name: u64,
 }
 
-impl Layout {
+impl Offsets {
     pub fn of(libdw: &Libdw, module: &Module) -> Result<Self> {
         let structure = |name| Structure::named(libdw, module, name);
         let (communicator, group, array) = (
@@ -41,7 +41,7 @@ impl Layout {
             structure("ompi_group_t")?,
             structure("opal_pointer_array_t")?,
         );
-        // Open MPI 4 has no such member, and other rules that have not been tested.
+        // This refuses Open MPI 4, which has no `c_index`. Its rules differ, and have not been tested.
         communicator.offset("c_index")?;
         Ok(Self {
             symbols: Symbols::of(libdw, module, &["mca_pml", "mca_common_ompio", "ompi_"]),
@@ -65,25 +65,26 @@ impl Layout {
 pub struct Library<'a> {
     pub memory: &'a Memory,
     pub start: u64,
-    pub layout: Rc<Layout>,
+    pub offsets: Rc<Offsets>,
 }
 
 pub struct Communicator {
     pub name: String,
-    /// The ranks that messages go to, which in an intercommunicator are those of the other side.
+    /// The size and the member array of the group that messages go to. In an intercommunicator, that is the
+    /// remote group.
     size: u32,
     members: u64,
 }
 
 impl Library<'_> {
     pub fn variable(&self, name: &str) -> Result<u64> {
-        Ok(self.start + self.layout.symbols.offset(name)?)
+        Ok(self.start + self.offsets.symbols.offset(name)?)
     }
 
-    /// Empty until `MPI_Init` has chosen one.
+    /// The name of the PML. It is empty until `MPI_Init` has chosen one.
     pub fn pml(&self) -> Result<String> {
         self.memory
-            .text(self.variable("mca_pml_base_selected_component")? + self.layout.component_name)
+            .text(self.variable("mca_pml_base_selected_component")? + self.offsets.component_name)
     }
 
     /// Whether a thread may call MPI while another is in it. In doubt, it may.
@@ -103,7 +104,7 @@ impl Library<'_> {
 
     pub fn has_file_requests(&self) -> bool {
         let list = self.variable("mca_common_ompio_pending_requests");
-        list.and_then(|list| self.memory.word(list + self.layout.list_length))
+        list.and_then(|list| self.memory.word(list + self.offsets.list_length))
             .is_ok_and(|length| length > 0)
     }
 
@@ -117,8 +118,8 @@ impl Library<'_> {
 
     /// The address of the communicator with this index.
     pub fn communicator_at(&self, index: u64) -> Result<u64> {
-        let (table, Layout { array_size, array_entries, .. }) =
-            (self.variable("ompi_mpi_communicators")?, &*self.layout);
+        let (table, Offsets { array_size, array_entries, .. }) =
+            (self.variable("ompi_mpi_communicators")?, &*self.offsets);
         ensure!(
             index < u64::try_from(self.memory.int(table + array_size)?)?,
             "there is no such communicator"
@@ -127,16 +128,16 @@ impl Library<'_> {
     }
 
     pub fn communicator(&self, address: u64) -> Result<Communicator> {
-        let (memory, layout) = (self.memory, &*self.layout);
-        let group = memory.word(address.wrapping_add(layout.communicator_group))?;
+        let (memory, offsets) = (self.memory, &*self.offsets);
+        let group = memory.word(address.wrapping_add(offsets.communicator_group))?;
         ensure!(
-            memory.int(group.wrapping_add(layout.group_flags))? & DENSE_GROUP != 0,
+            memory.int(group.wrapping_add(offsets.group_flags))? & DENSE_GROUP != 0,
             "its group is sparse"
         );
         Ok(Communicator {
-            name: memory.text(memory.word(address.wrapping_add(layout.communicator_name))?)?,
-            size: memory.int(group.wrapping_add(layout.group_size))?.try_into()?,
-            members: memory.word(group.wrapping_add(layout.group_members))?,
+            name: memory.text(memory.word(address.wrapping_add(offsets.communicator_name))?)?,
+            size: memory.int(group.wrapping_add(offsets.group_size))?.try_into()?,
+            members: memory.word(group.wrapping_add(offsets.group_members))?,
         })
     }
 
@@ -144,7 +145,7 @@ impl Library<'_> {
     /// another job.
     pub fn world_ranks(&self, communicator: &Communicator, peer: Option<u32>) -> Result<IdSet> {
         let name_at =
-            |process: u64| self.memory.word(process.wrapping_add(self.layout.process_name));
+            |process: u64| self.memory.word(process.wrapping_add(self.offsets.process_name));
         let own_job = name_at(self.memory.word(self.variable("ompi_proc_local_proc")?)?)? as u32;
         let (first, count) = peer.map_or((0, communicator.size), |peer| (peer, 1));
         ensure!(first < communicator.size, "there is no such rank");
@@ -152,7 +153,8 @@ impl Library<'_> {
             .memory
             .block(communicator.members.wrapping_add(8 * u64::from(first)), 8 * u64::from(count))?;
         let ranks = words_of(&members.0).into_iter().map(|member| {
-            // A rank that this one has never talked to has its name in the place of a pointer.
+            // For a rank that this one has never talked to, the entry is no pointer: its lowest bit is set,
+            // and the rest encodes the rank's name.
             let name = if member & 1 == 1 {
                 member & !0xffff | (member & 0xffff) >> 1
             } else {

@@ -1,17 +1,19 @@
 //! The requests of Open MPI's PML for UCX, in libucp's own structures, which need its debugging data.
 //!
-//! A receive that no message has matched is in one of the worker's queues, wherever it lies. Other
-//! requests are found in the worker's pool. Those of blocking calls lie on the stack instead.
+//! A receive that no message has matched is found through the worker's queues, wherever it was allocated.
+//! Other requests are found in the worker's pool. Those of blocking calls lie on the stack, and not in the
+//! pool.
 
 use anyhow::{Result, ensure};
 
 use super::open_mpi::Library;
-use super::pending::{Envelope, Request, Requests};
+use super::pending::{Envelope, MpiRequest, MpiRequests};
 use crate::libdw::Libdw;
 use crate::process::Module;
 use crate::types::Structure;
 
-/// It begins like any PML's module, and goes on with UCX's context and worker.
+/// The symbol of the PML's module. That structure begins like any PML's module, and goes on with UCX's
+/// context and worker.
 pub const PML_MODULE: &str = "ompi_pml_ucx";
 
 /// `UCP_TAG_MATCH_HASH_SIZE`.
@@ -22,7 +24,7 @@ const FLAG_COMPLETED: i32 = 1;
 const FIELD: u64 = 0xfffff;
 const TAG_MASK: u64 = 0x7fffff << 40;
 
-pub struct Layout {
+pub struct Offsets {
     receive_count: u64,
     wildcard_queue: u64,
     queues: u64,
@@ -42,7 +44,7 @@ pub struct Layout {
     tag_mask: u64,
 }
 
-impl Layout {
+impl Offsets {
     pub fn of(libdw: &Libdw, module: &Module) -> Result<Self> {
         let structure = |name| Structure::named(libdw, module, name);
         let (worker, request) = (structure("ucp_worker")?, structure("ucp_request")?);
@@ -78,29 +80,29 @@ impl Layout {
 /// `module` is the address of [`PML_MODULE`].
 pub fn read(
     library: &Library,
-    layout: &Layout,
+    offsets: &Offsets,
     module: u64,
-    requests: &mut Requests,
+    requests: &mut MpiRequests,
 ) -> Result<()> {
     let memory = library.memory;
-    let worker = memory.word(module + library.layout.symbols.size("mca_pml")? + 8)?;
+    let worker = memory.word(module + library.offsets.symbols.size("mca_pml")? + 8)?;
     ensure!((1..1 << 62).contains(&worker), "there is no worker");
-    requests.digest.update(&memory.block(worker + layout.receive_count, 8)?.0);
+    requests.digest.update(&memory.block(worker + offsets.receive_count, 8)?.0);
     requests.hides_sends = true;
-    let mut pooled = pooled(library, layout, worker, requests)?;
-    for address in queued(library, layout, worker)? {
-        let request = memory.block(address, layout.request_size)?;
-        ensure!(request.word(layout.receiving_worker)? == worker, "a queue is changing");
-        let (tag, mask) = (request.word(layout.tag)?, request.word(layout.tag_mask)?);
+    let mut pooled = pooled(library, offsets, worker, requests)?;
+    for address in queued(library, offsets, worker)? {
+        let request = memory.block(address, offsets.request_size)?;
+        ensure!(request.word(offsets.receiving_worker)? == worker, "a queue is changing");
+        let (tag, mask) = (request.word(offsets.tag)?, request.word(offsets.tag_mask)?);
         let envelope = Some(Envelope {
             communicator: library.communicator_at(tag & FIELD)?,
             peer: (mask >> 20 & FIELD != 0).then_some((tag >> 20 & FIELD) as u32),
             tag: (mask & TAG_MASK != 0).then_some((tag as i64 >> 40) as i32),
         });
-        let handle = address + layout.request_size;
+        let handle = address + offsets.request_size;
         let in_pool = pooled.extract_if(.., |other| other.handle == handle).next();
         requests.digest.update(&tag.to_ne_bytes());
-        requests.pending.push(Request {
+        requests.pending.push(MpiRequest {
             handle,
             is_send: false,
             envelope,
@@ -113,16 +115,16 @@ pub fn read(
 }
 
 /// The addresses of the receives that wait for a message.
-fn queued(Library { memory, .. }: &Library, layout: &Layout, worker: u64) -> Result<Vec<u64>> {
-    let (mut addresses, by_tag) = (Vec::new(), memory.word(worker + layout.queues)?);
-    for (first, count) in [(worker + layout.wildcard_queue, 1), (by_tag, QUEUES)] {
-        let queues = memory.block(first, count * layout.queue_size)?;
-        for offset in (0..count).map(|index| index * layout.queue_size) {
+fn queued(Library { memory, .. }: &Library, offsets: &Offsets, worker: u64) -> Result<Vec<u64>> {
+    let (mut addresses, by_tag) = (Vec::new(), memory.word(worker + offsets.queues)?);
+    for (first, count) in [(worker + offsets.wildcard_queue, 1), (by_tag, QUEUES)] {
+        let queues = memory.block(first, count * offsets.queue_size)?;
+        for offset in (0..count).map(|index| index * offsets.queue_size) {
             // A queue's tail points to the last link in it, or to its own head if it is empty.
             let (mut link, tail) = (first + offset, queues.word(offset + 8)?);
             while link != tail {
                 link = memory.word(link)?;
-                addresses.push(link.wrapping_sub(layout.link));
+                addresses.push(link.wrapping_sub(offsets.link));
             }
         }
     }
@@ -132,36 +134,37 @@ fn queued(Library { memory, .. }: &Library, layout: &Layout, worker: u64) -> Res
 /// The requests of the pool that are in use and have not completed.
 fn pooled(
     library: &Library,
-    layout: &Layout,
+    offsets: &Offsets,
     worker: u64,
-    requests: &mut Requests,
-) -> Result<Vec<Request>> {
+    requests: &mut MpiRequests,
+) -> Result<Vec<MpiRequest>> {
     let (memory, mut found) = (library.memory, Vec::new());
-    let data = memory.word(worker + layout.pool_data)?;
+    let data = memory.word(worker + offsets.pool_data)?;
     let field = |offset| memory.word(data.wrapping_add(offset));
     let (size, alignment, mut chunk) =
-        (field(layout.element_size)?, field(layout.element_alignment)?, field(layout.chunks)?);
+        (field(offsets.element_size)?, field(offsets.element_alignment)?, field(offsets.chunks)?);
     ensure!(
         (1..1 << 20).contains(&size) && (1..1 << 20).contains(&alignment),
         "the pool has not been made"
     );
     let stride = size.next_multiple_of(alignment);
     while chunk != 0 {
-        let start = memory.word(chunk.wrapping_add(layout.chunk_elements))?;
-        let length = u64::try_from(memory.int(chunk.wrapping_add(layout.chunk_length))?)?;
+        let start = memory.word(chunk.wrapping_add(offsets.chunk_elements))?;
+        let length = u64::try_from(memory.int(chunk.wrapping_add(offsets.chunk_length))?)?;
         let elements = memory.block(start, length * stride)?;
         for element in (0..length).map(|index| index * stride) {
-            // An element begins with the address of its pool while it is in use. Open MPI's request follows UCX's.
+            // An element begins with the address of its pool while it is in use. Open MPI's request follows
+            // UCX's.
             let request = element + 8;
-            if elements.word(element)? == worker + layout.pool
-                && elements.int(request + layout.flags)? & FLAG_COMPLETED == 0
+            if elements.word(element)? == worker + offsets.pool
+                && elements.int(request + offsets.flags)? & FLAG_COMPLETED == 0
             {
                 requests.digest.update(&elements.0[element as usize..(element + stride) as usize]);
                 let completion = elements
-                    .word(request + layout.request_size + library.layout.request_completion)?;
-                let is_send = elements.word(request + layout.receiving_worker)? != worker;
-                found.push(Request {
-                    handle: start + request + layout.request_size,
+                    .word(request + offsets.request_size + library.offsets.request_completion)?;
+                let is_send = elements.word(request + offsets.receiving_worker)? != worker;
+                found.push(MpiRequest {
+                    handle: start + request + offsets.request_size,
                     is_send,
                     envelope: None,
                     is_awaited: completion > 1,

@@ -8,7 +8,7 @@ use crate::inspection::frame::Frame;
 use crate::notation::IdSet;
 use crate::notation::hostlist::shortened;
 
-/// A stack stands out if the commonest has at least this many times its ranks.
+/// A stack is marked as the odd one out if the commonest stack has at least this many times as many ranks.
 const ODD_RATIO: u32 = 3;
 
 /// One call, with the ranks that are in it.
@@ -16,7 +16,7 @@ struct Call<'a> {
     frame: &'a Frame,
     depth: usize,
     ranks: IdSet,
-    /// Where a stack that stands out ends in this call, its hosts.
+    /// If a stack that is the odd one out ends in this call, the hosts of its ranks.
     odd_on: Option<&'a str>,
 }
 
@@ -82,7 +82,7 @@ pub fn as_tree(report: &Report) -> String {
     text
 }
 
-/// For Graphviz. The ranks are on the arrows, and the stacks that stand out are red.
+/// The tree for Graphviz. The ranks label the arrows, and a stack that is the odd one out ends in red.
 pub fn as_dot(report: &Report) -> String {
     let quoted = |text: &str| format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""));
     let (mut text, mut count) = ("digraph stacks {\n  node [shape=box];\n".to_owned(), 0);

@@ -12,9 +12,9 @@ use crate::notation::hostlist::shortened;
 pub struct Report {
     /// The job that was asked comes first.
     pub jobs: Vec<JobReport>,
-    /// The ranks of that job on the nodes that gave no answer.
+    /// That job's ranks on the nodes that gave no answer.
     pub silent: Option<Ranks>,
-    /// For `why`: the gravest of the jobs'.
+    /// For `why`: the most serious of the jobs' verdicts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verdict: Option<VerdictName>,
 }
@@ -57,6 +57,7 @@ pub struct JobReport {
     pub stacks: Vec<StackRow>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unsampled: Vec<UnsampledRow>,
+    /// For `release`: the ranks that were held, and have been released.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reached: Option<Ranks>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -68,7 +69,7 @@ pub struct JobReport {
     pub summary: Option<String>,
 }
 
-/// An idset, and a host list.
+/// Some ranks as an idset, their number, and their hosts as a host list.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ranks {
     pub ranks: String,

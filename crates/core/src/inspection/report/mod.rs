@@ -1,4 +1,4 @@
-//! A command's findings as users get them: this data with `--json`, and else the text made from it.
+//! The report on a command's findings. `--json` prints the [`Report`] itself, and all text is made from it.
 
 mod call_tree;
 mod data;
@@ -83,7 +83,8 @@ impl Report {
     }
 }
 
-/// A rank that has connected is still in start-up if others wait for it there.
+/// Moves ranks from `Running` to `StartUp` if others wait for them in a fence of start-up: they have
+/// connected, but have not come that far.
 fn find_start_up(own: &JobMap, findings: &mut Findings) {
     let mut late = IdSet::default();
     for ((job, finding), group) in &findings.groups {

@@ -9,10 +9,10 @@ use crate::inspection::verdict::{Verdict, verdict};
 use crate::notation::IdSet;
 use crate::notation::hostlist::shortened;
 
-/// A report in the job's output has this many lines at most.
+/// The most rows in the table that is printed to the job's own output.
 const MOST_ROWS: usize = 40;
 
-/// Adds the verdict and its rows. `ranks_in` describes some of a group's ranks.
+/// Adds the verdict and its rows to `job`. `ranks_in` gives the count and hosts of some of a group's ranks.
 pub fn judge(
     job: &mut JobReport,
     groups: &[(&Activity, &RankGroup)],
@@ -20,7 +20,8 @@ pub fn judge(
     is_fault_tolerant: bool,
     ranks_in: impl Fn(&IdSet, &RankGroup) -> Ranks,
 ) {
-    // The size of a child is not known if its parent's node is silent, and then it is beyond all that is seen.
+    // A child's size is not known if its parent's node is silent. The largest size is then assumed, which
+    // adds ranks of which nothing is known.
     let size = job.size.unwrap_or(IdSet::MAX);
     let (quiet, verdict) =
         (format!("{} s", quiet_for.as_secs_f64()), verdict(groups, size, is_fault_tolerant));
@@ -91,7 +92,8 @@ pub fn judge(
             });
         }
     }
-    // The few that differ are the likely cause.
+    // Ranks that the verdict is about come first, and small groups before large ones: the few ranks that
+    // differ are the likely cause.
     job.activities.sort_by_cached_key(|row| {
         (
             !row.in_verdict,
@@ -114,7 +116,7 @@ fn listed(ranks: &str) -> String {
     )
 }
 
-/// All that was found, for a user who has asked.
+/// The text of `flux pmix why`, with every row.
 pub fn as_why(report: &Report) -> String {
     let mut text = String::new();
     for job in &report.jobs {
@@ -132,7 +134,7 @@ pub fn as_why(report: &Report) -> String {
     text
 }
 
-/// For the job's own output: the ranks that the verdict is about.
+/// The text for the job's own output, with only the ranks that the verdict is about.
 pub fn as_alert(job: &JobReport) -> String {
     let rows: Vec<_> = job.activities.iter().filter(|row| row.in_verdict).collect();
     let subject = if job.relation == Relation::Own {
