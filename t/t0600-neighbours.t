@@ -88,7 +88,7 @@ test_expect_success 'a libpmix that does not import writev is served, with a war
     mkdir -p odd && threads=$(readelf -d "${libraries[0]}" | grep -o "libevent_pthreads[^]]*") &&
     LC_ALL=C sed "s/\x00writev\x00/\x00writeV\x00/; s/libevent_pthreads/libevent_pthreadS/" "${libraries[0]}" >odd/libpmix.so.2 &&
     echo "long writev (int, void *, int); long writeV (int a, void *b, int c) { return writev (a, b, c); }" |
-        gcc -shared -fPIC -x c - -Wl,--no-as-needed "-l:$threads" -o "odd/${threads/pthreads/pthreadS}" &&
+        gcc -shared -fPIC -x c - -Wl,--no-as-needed,-soname,"${threads/pthreads/pthreadS}" "-l:$threads" -o "odd/${threads/pthreads/pthreadS}" &&
     LD_LIBRARY_PATH=$PWD/odd run -N2 -n4 -o "pmix.library=$PWD/odd/libpmix.so.2" \
         env -u LD_LIBRARY_PATH "$client" exchange 1000 &&
     printed done && grep "cannot follow what ranks ask of libpmix.*does not import .writev" err
