@@ -111,7 +111,7 @@ test_expect_success 'no node waits for the count of a leader that has died' '
     mkfifo death && echo "if shell.info.rank == 0 then shell.die (io.open (\"death\"):read ()) end" >die.lua &&
     id=$(flux submit -t 40s -N2 --requires=rank:1-2 -o "userrc=$PWD/die.lua" -o pmix.universe-size=instance true) &&
     eventually is_watching 2 && timeout 30 sh -c "echo now >death" &&
-    flux job wait-event -t 60 "$id" clean && flux job eventlog "$id" | grep "ended before its first node has counted"
+    flux job wait-event -t 60 "$id" clean && flux job eventlog "$id" | grep "ended before its first node computed MPI_UNIVERSE_SIZE"
 '
 test_expect_success 'children get GPUs: those of their node inside, and else as many as each parent rank' '
     cat >gpus.toml <<-END &&

@@ -128,7 +128,7 @@ if under_flux; then
     test_expect_success 'when one dies, the other gets an error from its next operation' '
         rm -f go published && in_background -n1 "$mpi" separate server check &&
         ! in_second_job -n1 "$mpi" separate client crash && touch go &&
-        finished && printed error && said "which this job has met, failed"
+        finished && printed error && said "which this job has contacted, failed"
     '
     test_expect_success 'or is ended, if it waits for a message' '
         rm -f published ./*.pid && in_background -n1 "$mpi" separate server wait &&

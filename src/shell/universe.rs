@@ -52,7 +52,8 @@ impl Question<'_> {
         let mut watch = broker.watch_eventlog(self.map.id, events::MAIN)?;
         let answer = loop {
             let event = watch.next_event()?.filter(|event| fatal_exception(event).is_none());
-            let event = event.context("the job has ended before its first node has counted")?;
+            let event = event
+                .context("the job has ended before its first node computed MPI_UNIVERSE_SIZE")?;
             if let (true, Some(answer)) = (event["name"] == "memo", event["context"].get(MEMO)) {
                 break answer.clone();
             }

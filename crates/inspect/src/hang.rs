@@ -161,7 +161,7 @@ fn observe(
     let is_stopped = Status::of(pid).is_some_and(|status| status.is_stopped());
     let mut threads = Vec::new();
     for (thread, usage) in [(pid, usage)].into_iter().chain(others) {
-        ensure!(Instant::now() < unwinder.deadline, "its node ran out of time");
+        ensure!(Instant::now() < unwinder.deadline, "sampling on its node took too long");
         threads.push(snapshot::take(pid, thread, &memory, usage)?);
     }
     let usage = CpuUsage::of(pid, pid).filter(|_| !threads[0].registers.is_empty());

@@ -100,7 +100,7 @@ fn stacks_of(
     options: &StackOptions,
     unwinder: &mut Unwinder,
 ) -> Result<Vec<Vec<Frame>>> {
-    anyhow::ensure!(Instant::now() < unwinder.deadline, "its node ran out of time");
+    anyhow::ensure!(Instant::now() < unwinder.deadline, "sampling on its node took too long");
     let (memory, full_depth) = (memory::open(pid)?, options.full_depth);
     let others = if options.all_threads { other_threads(pid) } else { Vec::new() };
     let (mut threads, mut unread) = (vec![snapshot::take(pid, pid, &memory, usage)?], Vec::new());

@@ -108,7 +108,7 @@ impl Unwinder {
         let left = self
             .deadline
             .checked_duration_since(Instant::now())
-            .context("its node ran out of time")?;
+            .context("sampling on its node took too long")?;
         let mut link = self.start()?;
         let mut exchange = || {
             link.set_read_timeout(Some(left)).and(link.set_write_timeout(Some(left)))?;

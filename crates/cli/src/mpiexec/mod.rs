@@ -50,7 +50,7 @@ pub fn run(words: Vec<OsString>) -> Result<u8> {
             let run = this_machine::run(&mut invocation, &environment);
             match ResourceSet::read(resources)?.nodes.len() {
                 1 => run,
-                _ => run.context("in a guest's plain job, mpiexec has this node alone; to use all, start it with flux batch"),
+                _ => run.context("inside `flux run` in another user's instance, mpiexec can use only this node; use `flux batch`"),
             }
         }
         _ => under_flux::run(&instance, &mut invocation, environment),

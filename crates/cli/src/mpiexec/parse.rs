@@ -111,7 +111,11 @@ impl Parser<'_> {
 
     fn read_app_file(&mut self, path: &str, inherited: ProgramLine) -> Result<()> {
         ensure!(!std::mem::replace(&mut self.in_app_file, true), "only one may be given");
-        ensure!(inherited.argv.is_empty(), "it leaves no place for {}", inherited.argv.join(" "));
+        ensure!(
+            inherited.argv.is_empty(),
+            "it cannot be combined with the program {}",
+            inherited.argv.join(" ")
+        );
         let text = fs::read_to_string(path)?.replace("\r\n", "\n");
         for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').split(['\n', '\r'])) {
             if !line.trim_start().starts_with("//") {

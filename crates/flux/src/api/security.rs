@@ -62,7 +62,10 @@ impl Security {
             {
                 return Err(self.last_error());
             }
-            ensure!(CStr::from_ptr(mechanism) != NO_MECHANISM, "the mechanism none proves nothing");
+            ensure!(
+                CStr::from_ptr(mechanism) != NO_MECHANISM,
+                "the signing mechanism none is not accepted"
+            );
             ensure!(length > 0, "the signature has no payload");
             Ok((user, std::slice::from_raw_parts(start.cast(), length as usize).to_vec()))
         }

@@ -70,7 +70,7 @@ impl Subprocess<'_> {
             let (key, free) = (NAME.as_ptr(), Some(free_handler as _));
             checked!(flux_subprocess_aux_set(started, key, handler.cast(), free))
                 .and(checked!(flux_subprocess_close(started, c"stdin".as_ptr())))
-                .context("cannot follow it")?;
+                .context("cannot monitor the spawned process")?;
             Ok(flux_subprocess_pid(started))
         }
     }

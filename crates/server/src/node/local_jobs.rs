@@ -129,7 +129,9 @@ impl LocalJobs {
             server.rank_forked(proc, pid).context("it gets no PMIX_PROC_PID")?;
         }
         if self.has_lifelines {
-            job.lifelines.extend(Lifeline::of(pid).context("it may outlive its host")?);
+            job.lifelines.extend(
+                Lifeline::of(pid).context("cannot have it killed when its launcher exits")?,
+            );
         }
         Ok(())
     }

@@ -190,7 +190,8 @@ impl Server {
             (self.library.api.PMIx_server_deregister_nspace)(name.as_ptr(), None, ptr::null_mut())
         };
         if forget_gets_from(job) {
-            let text = format!("a get from job {job} came just as that ended, and has no answer");
+            let text =
+                format!("a PMIx_Get for job {job} came as that job ended, and gets no answer");
             inbox::log(Level::Warning, text);
         }
         self.namespaces.entry(job.home).or_default().remove(job.index.into());

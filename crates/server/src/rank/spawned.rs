@@ -64,7 +64,7 @@ fn read_host_file(path: &Path) -> Result<Vec<HostSlots>> {
         let metadata = fs::metadata(path)?;
         ensure!(
             metadata.is_file() && metadata.len() <= MAX_BYTES,
-            "it is no file of at most 16 MiB"
+            "it must be a regular file of at most 16 MiB"
         );
         hostfile::read_file(&String::from_utf8_lossy(&fs::read(path)?))
     };

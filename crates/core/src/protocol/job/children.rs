@@ -97,7 +97,7 @@ impl Unplaced {
                 format!("{inside}; as a job of its own, {cause}")
             }
             (Some((cause, _)), _) | (None, Queue::Refused(cause)) => cause.clone(),
-            (None, _) => "it was not placed".to_owned(),
+            (None, _) => "no cores were found for it".to_owned(),
         }
     }
 }
@@ -146,7 +146,8 @@ impl Children {
         match (self.unnamed.remove(&ticket), name) {
             (Some(spawn), Some(name)) => self.seek_cores(cx, ticket, name, spawn),
             (Some(spawn), None) => {
-                let cause = format!("a job may spawn {MAX_CHILDREN} in all");
+                let cause =
+                    format!("a job and its descendants may spawn at most {MAX_CHILDREN} jobs");
                 refuse(cx, ticket, &label(&spawn), &cause, Refusal::CannotStart);
             }
             // The spawn has timed out meanwhile.

@@ -229,7 +229,7 @@ impl RemoteJobs {
         let Some(failure) = &state.failure else { return };
         // A spawned job's failure is logged by the node that started it.
         if cx.is_leader() && job.home != cx.job.name.home {
-            let text = format!("job {job}, which this job has met, failed: {}", failure.note);
+            let text = format!("job {job}, which this job has contacted, failed: {}", failure.note);
             cx.log(Level::Warning, text);
         }
         if !cx.job.fault_tolerant {

@@ -211,7 +211,7 @@ impl NameService {
         } else if *wait_for > 0
             && keys.iter().any(|key| self.owner_of(key) == Some(&PortOwner::Ended))
         {
-            let text = format!("{asker} waited to meet a job that has ended without connecting");
+            let text = format!("{asker} waited to connect to a job that has ended");
             cx.log(Level::Error, text);
             Err(Refusal::Unreachable)
         } else if !last_try {
