@@ -61,7 +61,7 @@ test_expect_success 'so is an argument that is not UTF-8' '
     run -n1 "$client" raw_spawn && printed done && said "caf.xe9. is not UTF-8"
 '
 test_expect_success 'so is a child that ends without MPI_Init' '
-    run -n1 "$mpi" refused 1 true && grep -x done out && said "ended without connecting" &&
+    run -n1 "$mpi" refused 1 true && grep -x done out && said "waited to connect to a job that has ended" &&
     run -n1 "$mpi" refused 1 false && grep -x done out && said "false, spawned by rank 0.*(status|code) 1"
 '
 test_expect_success 'a child that dies ends a parent that waits for it' '
