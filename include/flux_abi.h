@@ -19,6 +19,7 @@
 #define ABI_JOB_URGENCY_DEFAULT 16
 #define ABI_JOB_NOVALIDATE 8
 #define ABI_MSGTYPE_REQUEST 1
+#define ABI_KVS_APPEND 32
 #define ABI_PLUGIN_ARG_IN 0
 #define ABI_PLUGIN_ARG_OUT 1
 #define ABI_SHELL_ERROR 3
@@ -38,6 +39,7 @@ typedef struct flux_shell flux_shell_t;
 typedef struct shell_task flux_shell_task_t;
 typedef struct flux_command flux_cmd_t;
 typedef struct flux_subprocess flux_subprocess_t;
+typedef struct flux_kvs_txn flux_kvs_txn_t;
 typedef uint64_t flux_jobid_t;
 struct taskmap;
 struct json_t;
@@ -140,6 +142,12 @@ pid_t flux_subprocess_pid (flux_subprocess_t *);
 int flux_subprocess_aux_set (flux_subprocess_t *, const char *name, void *, flux_free_f);
 void *flux_subprocess_aux_get (flux_subprocess_t *, const char *name);
 void flux_subprocess_destroy (flux_subprocess_t *);
+
+/* The job's KVS namespace */
+flux_kvs_txn_t *flux_kvs_txn_create (void);
+int flux_kvs_txn_put (flux_kvs_txn_t *, int flags, const char *key, const char *value);
+void flux_kvs_txn_destroy (flux_kvs_txn_t *);
+flux_future_t *flux_kvs_commit (flux_t *, const char *name_of_namespace, int flags, flux_kvs_txn_t *);
 
 /* The reactor */
 flux_reactor_t *flux_get_reactor (flux_t *);

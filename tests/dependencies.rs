@@ -8,8 +8,8 @@ const ALLOWED: &str = "
     adler2 anyhow base64 bitflags block-buffer bytes cfg-if cobs cpufeatures crc32fast
     crypto-common digest elf fastrand flate2 flux-pmix-core flux-pmix-flux flux-pmix-inspect
     flux-pmix-libpmix flux-pmix-plugin flux-pmix-server getrandom hybrid-array itoa libc
-    libloading linux-raw-sys lru lz4_flex memchr memoffset miniz_oxide nix once_cell postcard
-    quick-xml rangemap rustix serde serde_core serde_json sha2 simd-adler32 strsim tempfile
+    libloading linux-raw-sys lru lz4_flex memchr memoffset miniz_oxide nix once_cell
+    perf-event-open-sys postcard quick-xml rangemap rustix serde serde_core serde_json sha2 simd-adler32 strsim tempfile
     thiserror typenum xxhash-rust zmij
 ";
 

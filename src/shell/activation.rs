@@ -3,7 +3,7 @@
 use std::cell::LazyCell;
 
 use flux_pmix_core::job::Activation;
-use flux_pmix_core::job::options::{boolean, is_of_watch};
+use flux_pmix_core::job::options::{boolean, is_for_inspection};
 use serde_json::Value;
 
 /// The shell option by which a site switches the default off.
@@ -32,7 +32,7 @@ pub fn decide(
         |options: &Value, wanted: fn(&str) -> bool| pmi_entries(options).any(|it| wanted(&it));
     let (is_off, open_mpi) = (|entry: &str| entry == "off", open_mpi_major(options));
     let has_pmix_option = |options: &Value| match &options["pmix"] {
-        Value::Object(keys) => keys.keys().any(|key| !is_of_watch(key)),
+        Value::Object(keys) => keys.keys().any(|key| !is_for_inspection(key)),
         other => !other.is_null(),
     };
     // Flux's rc file for Spectrum MPI removes all variables of PMIx on purpose.

@@ -1,25 +1,26 @@
-//! In a job that gets no PMIx, the plugin is a bystander: it only answers `ps`, `stacks` and `why`
-//! about this shell's own tasks.
-//!
-//! There is no protocol between such shells, so the command asks each, and merges their findings.
+//! In a job that gets no PMIx, the plugin is a bystander: it only watches for hangs, and answers `ps`,
+//! `stacks` and `why`. Nothing that goes wrong here may affect the job.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
-use std::thread;
+use std::time::Instant;
 
-use anyhow::{Context, Result};
-use flux_pmix_core::inspection::{Command, Findings, LocalRank, RankGroup, RankState};
-use flux_pmix_core::job::{Address, Ending, Layout, Level, Namespace, Proc, Rank};
-use flux_pmix_core::notation::IdSet;
-use flux_pmix_flux::api::{KeptRequest, Request, Shell, Watcher};
-use flux_pmix_flux::formats::service::{self, TaskFindings};
-use flux_pmix_libpmix::{catch_panic, without_signals};
-use flux_pmix_server::node::{Sampler, add_findings};
+use anyhow::{Result, bail};
+use bytes::Bytes;
+use flux_pmix_core::input::Ticket;
+use flux_pmix_core::inspection::Findings;
+use flux_pmix_core::job::{Ending, JobSpec, Level, Overlay, Rank, Stream};
+use flux_pmix_core::protocol::{self, Effect};
+use flux_pmix_core::requests::Reply;
+use flux_pmix_flux::api::{Request, Shell, Timer, Watcher};
+use flux_pmix_flux::formats::{resource_set, service};
+use flux_pmix_libpmix::catch_panic;
+use flux_pmix_server::node::{Examination, as_line};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::Deserialize;
 
-use super::installed;
+use super::commands::{self, Commands};
+use super::{exception, installed};
 use crate::output;
 
 thread_local! {
@@ -28,49 +29,79 @@ thread_local! {
 
 struct Bystander {
     shell: Shell,
-    may_trace: bool,
-    /// Each task's process id, or how it has ended.
-    tasks: BTreeMap<Rank, Result<i32, Ending>>,
-    pending: Vec<PendingRequest>,
+    protocol: protocol::Bystander,
+    started: Instant,
+    timer: Timer,
+    commands: Commands,
+    last_ticket: Ticket,
+    /// The threads that examine the tasks send their findings, and then write to the eventfd. The `Watcher`
+    /// comes first, so that it is dropped before its descriptor is closed.
+    wakeups: (Watcher, Arc<EventFd>),
+    examined: (mpsc::Sender<Examined>, mpsc::Receiver<Examined>),
 }
 
-/// A request that a thread is working on. The thread writes to the eventfd when it has sent its findings.
-struct PendingRequest {
-    request: KeptRequest,
-    findings: mpsc::Receiver<Findings>,
-    _watcher: Watcher,
-    _wakeup: Arc<EventFd>,
-}
+/// The number of an `Effect::Examine`, and its outcome.
+type Examined = (u64, Result<Findings>);
 
-/// An error is only logged, as a failed inspection must not affect the job.
+/// Runs `body` if there is a bystander, and then carries out the effects. An error is only logged.
 fn with_bystander(body: impl FnOnce(&mut Bystander) -> Result<()>) {
-    if let Some(Err(error)) = BYSTANDER.with_borrow_mut(|bystander| bystander.as_mut().map(body)) {
-        output::log(Level::Debug, &format!("cannot show the tasks: {error:#}"));
-    }
+    BYSTANDER.with(|slot| {
+        let Ok(mut slot) = slot.try_borrow_mut() else { return };
+        let Some(bystander) = slot.as_mut() else { return };
+        let step = || {
+            bystander.protocol.advance(bystander.started.elapsed());
+            let outcome = body(bystander);
+            while let Some(effect) = bystander.protocol.poll_effect() {
+                bystander.carry_out(effect).unwrap_or_else(|error| bystander.complain(error));
+            }
+            if let Some(time) = bystander.protocol.deadline() {
+                bystander.timer.set(time.saturating_sub(bystander.started.elapsed()));
+            }
+            outcome
+        };
+        catch_panic(step).flatten().unwrap_or_else(|error| bystander.complain(error));
+    })
 }
 
-pub fn start(shell: Shell, may_trace: bool) {
+pub fn start(shell: Shell, job: JobSpec, overlay: Overlay) -> Result<()> {
+    let broker = shell.broker()?;
+    let wakeups = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+    let watcher =
+        Watcher::while_readable(broker, &wakeups, || with_bystander(Bystander::on_wakeup))?;
+    shell.serve(service::MESSAGE, |request| {
+        with_bystander(|it| it.protocol.on_message(&Bytes::copy_from_slice(request.payload()?)))
+    })?;
+    commands::serve(shell, |request| with_bystander(|it| it.on_command(&request)))?;
     BYSTANDER.set(Some(Bystander {
         shell,
-        may_trace,
-        tasks: BTreeMap::new(),
-        pending: Vec::new(),
+        protocol: protocol::Bystander::new(Arc::new(job), overlay),
+        started: Instant::now(),
+        timer: Timer::new(broker, || with_bystander(|_| Ok(())))?,
+        commands: Commands::default(),
+        last_ticket: 0,
+        wakeups: (watcher, wakeups),
+        examined: mpsc::channel(),
     }));
-    with_bystander(|_| {
-        shell.serve(service::TASKS, |request| with_bystander(|it| it.on_request(&request)))
-    });
+    follow_time_limit();
+    Ok(())
 }
 
-/// Records the current task's process id when it has been forked, and its status when it has exited.
+pub fn follow_time_limit() {
+    with_bystander(|Bystander { shell, protocol, .. }| {
+        protocol.on_time_left(resource_set::time_left(&shell.info()?));
+        Ok(())
+    })
+}
+
+/// Notes the current task's process id when it has been forked, and its status when it has exited.
 pub fn note_task() {
-    with_bystander(|Bystander { shell, tasks, .. }| {
+    with_bystander(|Bystander { shell, protocol, .. }| {
         let info = shell.current_task()?.info()?;
-        let ending =
-            info["wait_status"].as_i64().map(|status| Ending::from_wait_status(status as i32));
-        tasks.insert(
-            Rank::deserialize(&info["rank"])?,
-            ending.map_or(Ok(i32::deserialize(&info["pid"])?), Err),
-        );
+        let rank = Rank::deserialize(&info["rank"])?;
+        match info["wait_status"].as_i64() {
+            Some(status) => protocol.on_exited(rank, Ending::from_wait_status(status as i32)),
+            None => protocol.on_forked(rank, i32::deserialize(&info["pid"])?),
+        }
         Ok(())
     })
 }
@@ -81,57 +112,61 @@ pub fn stop() {
 }
 
 impl Bystander {
-    fn on_request(&mut self, request: &Request) -> Result<()> {
-        let (command, broker, info) =
-            (Command::deserialize(request.json()?)?, self.shell.broker()?, self.shell.info()?);
-        let (job, node) = (info["jobid"].as_u64().context("no job id")?, broker.rank()?);
-        let (name, size) =
-            (Namespace::of_leader(Address { job, node: 0 }), u32::deserialize(&info["ntasks"])?);
-        let local = self.tasks.iter().map(|(&rank, task)| LocalRank {
-            proc: Proc { job: name, rank },
-            size,
-            pid: task.ok(),
-            state: task.map_or_else(
-                |ending| RankState::Ended(ending.to_string()),
-                |_| RankState::NotConnected,
-            ),
-            group: RankGroup {
-                ranks: IdSet::one(rank),
-                brokers: IdSet::one(node),
-                ..RankGroup::default()
-            },
-        });
-        let helper = installed::command().context("the plugin's installation has no bin/flux-pmix");
-        let (ranks, sampler) = (local.collect(), Sampler { helper, may_trace: self.may_trace });
-        let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
-        let watcher = Watcher::while_readable(broker, &wakeup, || with_bystander(Self::answer))?;
-        let ((sender, findings), threads_wakeup) = (mpsc::channel(), wakeup.clone());
-        let work = move || {
-            let mut findings = Findings::default();
-            let _ = catch_panic(|| add_findings(&mut findings, command, ranks, sampler));
-            let _ = sender.send(findings).map(|()| threads_wakeup.write(1));
-        };
-        without_signals(|| thread::Builder::new().spawn(work))??;
-        self.pending.push(PendingRequest {
-            request: KeptRequest::new(request),
-            findings,
-            _watcher: watcher,
-            _wakeup: wakeup,
-        });
+    /// A shell that has left can no longer write to the job's output.
+    fn complain(&self, error: anyhow::Error) {
+        if !self.protocol.has_left() {
+            output::log(Level::Debug, &format!("cannot inspect the tasks: {error:#}"));
+        }
+    }
+
+    fn on_command(&mut self, request: &Request) -> Result<()> {
+        if let Some((command, silent)) = commands::read(request) {
+            self.last_ticket += 1;
+            self.commands.keep(self.last_ticket, request);
+            self.protocol.on_command(self.last_ticket, command, silent);
+        }
         Ok(())
     }
 
-    fn answer(&mut self) -> Result<()> {
-        for pending in std::mem::take(&mut self.pending) {
-            match pending.findings.try_recv() {
-                Ok(findings) => {
-                    let layout = Layout::deserialize(self.shell.taskmap()?)?;
-                    pending
-                        .request
-                        .respond_raw(&postcard::to_stdvec(&TaskFindings { layout, findings })?)?
-                }
-                Err(_) => self.pending.push(pending),
+    fn on_wakeup(&mut self) -> Result<()> {
+        // An empty counter only means that the findings were collected early.
+        let _ = self.wakeups.1.read();
+        while let Ok((number, findings)) = self.examined.1.try_recv() {
+            match findings {
+                Ok(findings) => self.protocol.on_examined(number, findings),
+                Err(error) => self.complain(error),
             }
+        }
+        Ok(())
+    }
+
+    fn carry_out(&mut self, effect: Effect) -> Result<()> {
+        let (shell, job) = (self.shell, self.protocol.job());
+        match effect {
+            Effect::Send { to, message } => {
+                let (broker, topic) =
+                    (shell.broker()?, service::topic(job.map.id, service::MESSAGE));
+                to.iter().try_for_each(|to| broker.post(&topic, to.node, &message))?
+            }
+            Effect::Examine { number, command, ranks, findings } => {
+                let (helper, may_trace) = (installed::command(), job.options.tracing);
+                let (sender, wakeups) = (self.examined.0.clone(), self.wakeups.1.clone());
+                // Either fails only if the shell is ending.
+                let done =
+                    move |findings| _ = sender.send((number, findings)).map(|()| wakeups.write(1));
+                Examination { command, ranks, findings: *findings, helper, may_trace }
+                    .start(done)?
+            }
+            Effect::Answer(ticket, Ok(Reply::Report(report))) => {
+                self.commands.answer(ticket, &report)
+            }
+            Effect::Log(level, text) => output::log(level, &text),
+            Effect::Print(owner, text) => {
+                output::write(shell, owner.rank, Stream::Stderr, &as_line(text))
+            }
+            Effect::Record(record, text) => commands::record(shell, record, &text),
+            Effect::Terminate(failure) => exception::end_job(shell, job.map.id, failure),
+            effect => bail!("a bystander cannot carry out {effect:?}"),
         }
         Ok(())
     }

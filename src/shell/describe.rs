@@ -81,7 +81,7 @@ pub fn node(
     let Programs { layout, mut variables, apps, links_open_mpi, activation } = programs;
     let resources =
         ResourceSet::read(&info.resources).context("the job's resource set is malformed")?;
-    let nodes = resources.brokers();
+    let mut map = map_of(info.jobid, &resources, layout)?;
     let cores_per_rank = per_slot(&info.jobspec, "core").max(1);
     let sizes = resources.nodes.into_values().map(|node| (node.host, node.cores.len()));
     let allocation = Allocation { nodes: sizes.collect(), cores_per_rank };
@@ -100,12 +100,10 @@ pub fn node(
     let planned = plan.bindings.into_iter().map(|node| node.of_ranks).find(|cpus| !cpus.is_empty());
     // Ranks that mpiexec has bound may each have a hardware thread.
     let slots = planned.as_ref().map_or(cores.len(), |cpus| union(cpus).len());
-    let oversubscribed = is_oversubscribed(slots, &layout, &hosts, NodeIndex(info.rank))?;
+    let oversubscribed = is_oversubscribed(slots, &map.layout, &hosts, NodeIndex(info.rank))?;
 
-    let leader = Address { job: info.jobid, node: nodes.first().context("the job has no node")? };
-    let name = plan.origin.as_ref().map_or(Namespace::of_leader(leader), |origin| origin.name);
-    let (hosts, fault_tolerant) = (hostlist::distinct(hosts), options.fault_tolerant);
-    let map = JobMap { id: info.jobid, name, layout, nodes, hosts, fault_tolerant };
+    map.name = plan.origin.as_ref().map_or(map.name, |origin| origin.name);
+    map.fault_tolerant = options.fault_tolerant;
     // The other nodes wait for the leader's universe size, so this precedes what may fail on one node alone.
     let (universe, mode, broker) = (options.universe, options.spawn, shell.broker()?);
     let question = universe::Question { universe, mode, map: &map, allocation: &allocation };
@@ -174,6 +172,40 @@ pub fn node(
         user_commands: UserCommands { ps, stacks, why, release },
     };
     Ok((node, shm_dir))
+}
+
+/// The little that a shell needs to know of a job that gets no PMIx.
+pub fn bystander(shell: Shell, info: &Value, options: Options) -> Result<(JobSpec, Overlay)> {
+    let (id, node) =
+        (JobId::deserialize(&info["jobid"])?, NodeIndex(u32::deserialize(&info["rank"])?));
+    let map = map_of(id, &ResourceSet::read(&info["R"])?, Layout::deserialize(shell.taskmap()?)?)?;
+    let argv = Vec::deserialize(&info["jobspec"]["tasks"][0]["command"]).unwrap_or_default();
+    let job = JobSpec {
+        apps: vec![App { ranks: map.all_ranks(), argv, ..App::default() }],
+        activation: Activation::Off,
+        label: job_name(id),
+        options,
+        ..JobSpec::new(Arc::new(map), node)
+    };
+    let overlay = overlay(shell.broker()?, &job)?;
+    Ok((job, overlay))
+}
+
+fn map_of(id: JobId, resources: &ResourceSet, layout: Layout) -> Result<JobMap> {
+    let (nodes, hosts) =
+        (resources.brokers(), resources.nodes.values().map(|node| node.host.clone()));
+    let name = Namespace::of_leader(Address {
+        job: id,
+        node: nodes.first().context("the job has no node")?,
+    });
+    Ok(JobMap {
+        id,
+        name,
+        layout,
+        nodes,
+        hosts: hostlist::distinct(hosts.collect()),
+        fault_tolerant: false,
+    })
 }
 
 /// Checks only the command's first word, as a later one may be just a file that the program copies.

@@ -1,20 +1,21 @@
 //! The [`Host`] that is a flux-shell.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use flux_pmix_core::input::{Ticket, Time};
+use flux_pmix_core::inspection::Record;
 use flux_pmix_core::inspection::report::Report;
 use flux_pmix_core::job::{
     Address, Child, Failure, JobId, JobSpec, Level, Namespace, NodeSpec, OutputOwner, Stream,
 };
-use flux_pmix_flux::api::{Broker, KeptRequest, Shell};
+use flux_pmix_flux::api::{Broker, Shell};
 use flux_pmix_flux::formats::service::{MESSAGE, topic};
 use flux_pmix_server::node::{Host, RankLaunch};
 use serde_json::json;
 
+use super::commands::{self, Commands};
 use super::forwarder::Forwarder;
 use super::{exception, guest, installed, spawned_ranks};
 use crate::jobs::children::Children;
@@ -34,8 +35,7 @@ pub struct FluxHost {
     pub children: Children,
     /// Only in a job that mpiexec has started, or a descendant of one.
     pub forwarder: Option<Forwarder>,
-    /// The users' commands that are under way, by their tickets.
-    pub commands: BTreeMap<Ticket, KeptRequest>,
+    pub commands: Commands,
     forwards_signals: bool,
     watches: Watches,
     discovery: Discovery,
@@ -54,7 +54,7 @@ impl FluxHost {
             started: Instant::now(),
             address,
             is_guest: node.is_guest,
-            commands: BTreeMap::new(),
+            commands: Commands::default(),
             forwards_signals: false,
             own_topic: topic(job, MESSAGE),
             children: Children::new(broker, job),
@@ -151,15 +151,15 @@ impl Host for FluxHost {
     }
 
     fn command_path(&self) -> Result<PathBuf> {
-        installed::command().context("the plugin's installation has no bin/flux-pmix")
+        installed::command()
     }
 
     fn report(&mut self, ticket: Ticket, report: &Report) {
-        if let Some(request) = self.commands.remove(&ticket)
-            && let Err(error) = request.respond(&json!({ "report": report }))
-        {
-            output::log(Level::Error, &format!("cannot answer a command: {error:#}"));
-        }
+        self.commands.answer(ticket, report);
+    }
+
+    fn record(&mut self, record: Record, text: &str) {
+        commands::record(self.shell, record, text);
     }
 
     fn engage(&mut self, job: &JobSpec) -> Result<()> {

@@ -4,6 +4,8 @@ use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
+
 /// `PREFIX/lib/flux`, or the like.
 fn flux_libdir() -> Option<&'static Path> {
     // SAFETY: all zeros is a valid Dl_info, and on success its name is the loader's C string, which
@@ -22,7 +24,8 @@ pub fn client_plugin_dir() -> Option<PathBuf> {
 }
 
 /// The path of `bin/flux-pmix`. Two prefixes are tried, as Debian has a multiarch directory within `lib`.
-pub fn command() -> Option<PathBuf> {
-    let prefixes = flux_libdir()?.ancestors().skip(2).take(2);
-    prefixes.map(|prefix| prefix.join("bin/flux-pmix")).find(|path| path.is_file())
+pub fn command() -> Result<PathBuf> {
+    let prefixes = flux_libdir().into_iter().flat_map(|dir| dir.ancestors().skip(2).take(2));
+    let found = prefixes.map(|prefix| prefix.join("bin/flux-pmix")).find(|path| path.is_file());
+    found.context("the plugin's installation has no bin/flux-pmix")
 }

@@ -2,6 +2,7 @@
 
 mod activation;
 mod bystander;
+mod commands;
 mod describe;
 mod exception;
 mod exit_timeout;
@@ -22,7 +23,7 @@ use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_int};
 
 use anyhow::{Context, Result, bail};
-use flux_pmix_core::job::{Activation, Level, NodeIndex};
+use flux_pmix_core::job::{Activation, Level, NodeIndex, Options};
 use flux_pmix_flux::api::{self, Arguments, Load, Plugin, Shell};
 use flux_pmix_server::rank::environment::Changes;
 use flux_pmix_server::rank::limits;
@@ -94,7 +95,7 @@ fn init(shell: Shell) -> Result<()> {
     if options.activation != Activation::Off && serve(shell, &info, &options)? {
         requests::serve(shell)?;
     } else {
-        bystander::start(shell, options.may_trace());
+        only_inspect(shell, &info, &options);
     }
     if options.activation == Activation::Off
         && info["rank"] == 0
@@ -105,6 +106,22 @@ fn init(shell: Shell) -> Result<()> {
     }
     // Flux has read `exit-timeout` by now, so the option can be put back.
     exit_timeout::lift(shell, false)
+}
+
+/// A job without PMIx runs even if its `pmix.*` options are bad. It is then not traced, as they may have been
+/// meant to forbid that.
+fn only_inspect(shell: Shell, info: &Value, given: &ShellOptions) {
+    let options = given.parsed().unwrap_or_else(|error| {
+        if info["rank"] == 0 && given.has_pmix_of_user() {
+            output::log(Level::Warning, &format!("this job is not watched for hangs: {error:#}"));
+        }
+        Options { tracing: false, ..Options::default() }
+    });
+    let started = describe::bystander(shell, info, options)
+        .and_then(|(job, overlay)| bystander::start(shell, job, overlay));
+    if let Err(error) = started {
+        output::log(Level::Debug, &format!("cannot inspect the tasks: {error:#}"));
+    }
 }
 
 /// Sets PMIx up for the job. If that fails for a job that is not known to use PMIx, warns and returns false.
@@ -151,7 +168,10 @@ fn on_topic(shell: Shell, topic: &CStr, arguments: &Arguments) -> Result<()> {
             plugin::before_exec()?;
             limits::restore_for_rank();
         }
-        b"shell.resource-update" => with_plugin(plugin::Plugin::follow_time_limit),
+        b"shell.resource-update" => {
+            bystander::follow_time_limit();
+            with_plugin(plugin::Plugin::follow_time_limit)
+        }
         b"task.fork" => {
             bystander::note_task();
             with_plugin(plugin::Plugin::task_forked)

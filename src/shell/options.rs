@@ -6,7 +6,7 @@ use std::ffi::CString;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use flux_pmix_core::job::options::boolean;
+use flux_pmix_core::job::options::{boolean, is_for_inspection};
 use flux_pmix_core::job::{Activation, App, JobId, Options, Variables};
 use flux_pmix_flux::api::{ANY_BROKER, Shell};
 use flux_pmix_libpmix::locate;
@@ -109,13 +109,7 @@ impl ShellOptions {
     /// One of the user's `pmix.*` options that means nothing to a job without PMIx.
     pub fn users_ineffective_key(&self) -> Option<String> {
         let users = self.has_pmix_of_user().then(|| self.submitted())?;
-        users["pmix"].as_object()?.keys().find(|&key| key != "tracing").cloned()
-    }
-
-    /// Whether `pmix.tracing` is on. It is off if the options do not parse, as they may have been
-    /// meant to forbid it.
-    pub fn may_trace(&self) -> bool {
-        self.parsed().is_ok_and(|options| options.tracing)
+        users["pmix"].as_object()?.keys().find(|key| !is_for_inspection(key)).cloned()
     }
 
     pub fn parsed(&self) -> Result<Options> {

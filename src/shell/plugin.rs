@@ -7,9 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use flux_pmix_core::input::{Input, Time};
-use flux_pmix_core::job::{
-    Activation, Ending, Failure, JobId, Level, NodeIndex, NodeSpec, Origin, Proc, Rank,
-};
+use flux_pmix_core::job::{Ending, Failure, JobId, Level, NodeIndex, NodeSpec, Origin, Proc, Rank};
 use flux_pmix_core::notation::IdSet;
 use flux_pmix_flux::api::log::catch_panic;
 use flux_pmix_flux::api::{Broker, Shell, Task, Timer, Watcher};
@@ -149,11 +147,7 @@ pub fn start(
         shm_watch: None,
         shm_dir,
     };
-    let followed = if job.activation.is_on() || job.options.stacks {
-        plugin.follow_time_limit()
-    } else {
-        Ok(())
-    };
+    let followed = plugin.follow_time_limit();
     PLUGIN.with(|slot| slot.replace(Some(plugin)));
 
     // The shell often ends by calling `exit`, without its `shell.exit` callbacks.
@@ -254,13 +248,9 @@ impl Plugin {
     }
 
     pub fn follow_time_limit(&mut self) -> Result<()> {
-        let expiration = resource_set::expiration(&self.host.shell.info()?);
-        let left = expiration
-            .and_then(|time| Duration::try_from_secs_f64(time - resource_set::now()).ok());
-        // A job that does not use PMIx is to print nothing of ours.
-        if self.node.activation().is_on() || self.node.job().options.stacks {
-            self.handle(Input::TimeLeft(left));
-        }
+        let info = self.host.shell.info()?;
+        self.handle(Input::TimeLeft(resource_set::time_left(&info)));
+        let expiration = resource_set::expiration(&info);
         expiration.map_or(Ok(()), |time| self.host.children.set_expiration(time))
     }
 
@@ -328,9 +318,6 @@ impl Plugin {
     }
 
     fn on_engaged(&mut self) {
-        if self.node.activation() == Activation::Connected {
-            mailbox::or_fail(self.follow_time_limit());
-        }
         self.await_release_or_exception();
         if let Err(error) = self.watch_shm_dir() {
             let text =

@@ -3,14 +3,13 @@
 use anyhow::Result;
 use bytes::Bytes;
 use flux_pmix_core::input::Input;
-use flux_pmix_core::inspection::Command;
 use flux_pmix_core::job::{ChildEvent, Level};
-use flux_pmix_core::notation::IdSet;
 use flux_pmix_core::protocol::wire;
-use flux_pmix_flux::api::{KeptRequest, Request, Shell};
+use flux_pmix_flux::api::{Request, Shell};
 use flux_pmix_flux::formats::service;
 use serde_json::json;
 
+use super::commands;
 use super::plugin::with_plugin;
 use crate::{mailbox, output};
 
@@ -19,7 +18,7 @@ pub fn serve(shell: Shell) -> Result<()> {
     shell.serve(service::PING, on_ping)?;
     shell.serve(service::OUTPUT, on_output)?;
     shell.serve(service::CLAIM, on_claim)?;
-    shell.serve(service::COMMAND, on_command)
+    commands::serve(shell, on_command)
 }
 
 fn on_message(request: Request) {
@@ -50,25 +49,11 @@ fn on_claim(request: Request) {
 
 fn on_command(request: Request) {
     with_plugin(|plugin| {
-        let read = request.json().and_then(|asked| {
-            Ok(serde_json::from_value::<(Command, IdSet)>(asked["command"].clone())?)
-        });
-        let refusal = match read {
-            Ok((
-                command @ (Command::Ps { .. }
-                | Command::Stacks(_)
-                | Command::Why { .. }
-                | Command::Release),
-                silent,
-            )) => {
-                let (ticket, input) = plugin.node.command(command, silent);
-                plugin.host.commands.insert(ticket, KeptRequest::new(&request));
-                plugin.handle(input);
-                return Ok(());
-            }
-            _ => "the job's flux-pmix does not know this command; use the same version",
-        };
-        request.respond(&json!({ "error": refusal })).unwrap_or_else(refuse);
+        if let Some((command, silent)) = commands::read(&request) {
+            let (ticket, input) = plugin.node.command(command, silent);
+            plugin.host.commands.keep(ticket, &request);
+            plugin.handle(input);
+        }
         Ok(())
     });
 }

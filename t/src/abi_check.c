@@ -20,6 +20,7 @@ SAME (SHELL_NOTICE);
 SAME (SHELL_DEBUG);
 SAME (JOB_NOVALIDATE);
 SAME (MSGTYPE_REQUEST);
+SAME (KVS_APPEND);
 
 _Static_assert (sizeof (struct abi_match) == sizeof (struct flux_match)
                 && offsetof (struct abi_match, matchtag) == offsetof (struct flux_match, matchtag), "match");

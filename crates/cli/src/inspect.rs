@@ -71,7 +71,12 @@ pub fn ps(Ps { ranks, json, jobid }: Ps) -> Result<u8> {
 
 pub fn stacks(Stacks { ranks, threads, full, dot, json, jobid }: Stacks) -> Result<u8> {
     let broker = Broker::open()?;
-    let options = StackOptions { ranks: ranks.clone(), all_threads: threads, full_depth: full };
+    let options = StackOptions {
+        ranks: ranks.clone(),
+        all_threads: threads,
+        full_depth: full,
+        only_communicating: false,
+    };
     let reports =
         RunningJob::named(broker, &jobid)?.reports(broker, &Command::Stacks(options), 0)?;
     check_ranks(&reports, ranks)?;

@@ -29,7 +29,7 @@ enum Command {
     Ps(inspect::Ps),
     /// Show where a running job's ranks are, as one call tree
     Stacks(inspect::Stacks),
-    /// Say whether a running job is in a deadlock, and what its ranks wait for
+    /// Say whether a running job is healthy, stalled or in a deadlock, and what its ranks wait for
     Why(inspect::Why),
     /// Let ranks go on that -o pmix.hold holds
     Release { jobid: String },

@@ -4,12 +4,12 @@ use std::ffi::CStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use flux_pmix_core::inspection::Command;
 use flux_pmix_core::inspection::report::Report;
-use flux_pmix_core::inspection::{Command, Findings, SAMPLING_LIMIT};
-use flux_pmix_core::job::{Address, JobId, JobMap, Namespace};
-use flux_pmix_core::notation::{IdSet, hostlist};
+use flux_pmix_core::job::JobId;
+use flux_pmix_core::notation::IdSet;
 use flux_pmix_flux::api::broker::{ANY_BROKER, Broker, errno_of, job_name, parse_job_id};
-use flux_pmix_flux::formats::service::{self, TaskFindings};
+use flux_pmix_flux::formats::service;
 use nix::unistd::gethostname;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -22,6 +22,9 @@ const SHELLS_TRIED: usize = 4;
 
 /// Longer than any command can take to gather the answers of the job's nodes.
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
+
+/// How often a command that waits for its answer asks whether the job still runs.
+const END_CHECK_PERIOD: Duration = Duration::from_millis(250);
 
 /// How many instances within instances are searched for jobs.
 const DEEPEST_NESTING: u32 = 8;
@@ -64,7 +67,7 @@ impl RunningJob {
     pub fn of_user(instance: Broker) -> Result<Vec<(Self, bool)>> {
         let mut listed = Vec::new();
         for job in Self::all_of_user(instance)? {
-            match job.ping(instance, job.brokers()?.first().unwrap_or(0)) {
+            match job.ping(instance, service::PING, job.brokers()?.first().unwrap_or(0)) {
                 Err(Some(libc::ENOSYS)) => {}
                 answer => listed.push((job, answer.is_ok())),
             }
@@ -120,22 +123,21 @@ impl RunningJob {
 
     /// The error is an errno, or `None` for silence. Pings go one at a time, as a wait that times out
     /// loses the answers to other requests.
-    fn ping(&self, instance: Broker, broker: u32) -> Result<(), Option<i32>> {
-        let sent = instance.call(&self.topic(service::PING), broker, &json!({}));
+    fn ping(&self, instance: Broker, method: &CStr, broker: u32) -> Result<(), Option<i32>> {
+        let sent = instance.call(&self.topic(method), broker, &json!({}));
         match sent.map_err(|error| errno_of(&error))? {
             ping if !ping.is_answered_within(PING_LIMIT) => Err(None),
             ping => ping.get().map(drop).map_err(|error| errno_of(&error)),
         }
     }
 
-    /// The broker of the first shell that answers, and the brokers tried before it. `None` if the job
-    /// gets no PMIx.
-    fn find_shell(&self, instance: Broker) -> Result<Option<(u32, IdSet)>> {
+    /// The broker of the first shell that answers, and the brokers tried before it.
+    fn find_shell(&self, instance: Broker) -> Result<(u32, IdSet)> {
         let (name, brokers) = (job_name(self.id), self.brokers()?);
         let (mut silent, mut lacks_service) = (IdSet::default(), false);
         for broker in brokers.iter().take(SHELLS_TRIED) {
-            match self.ping(instance, broker) {
-                Ok(()) => return Ok(Some((broker, silent))),
+            match self.ping(instance, service::COMMAND_PING, broker) {
+                Ok(()) => return Ok((broker, silent)),
                 Err(Some(libc::EPERM)) => {
                     bail!("job {name} is another user's; only its owner and the instance's may ask")
                 }
@@ -143,9 +145,10 @@ impl RunningJob {
             }
             silent.insert(broker);
         }
-        if lacks_service {
-            return Ok(None);
-        }
+        ensure!(
+            !lacks_service,
+            "job {name} runs without this version of the flux-pmix plugin, or is just starting or ending"
+        );
         bail!(
             "no answer comes from the first shells of job {name}, which runs on {}",
             self.nodelist
@@ -153,50 +156,15 @@ impl RunningJob {
     }
 
     pub fn command(&self, instance: Broker, command: Command) -> Result<Report> {
-        let mut report = match self.find_shell(instance)? {
-            Some((broker, silent)) => self.ask_protocol(instance, command, broker, silent)?,
-            None => self.ask_each_shell(instance, command)?,
-        };
+        let (broker, silent) = self.find_shell(instance)?;
+        let mut report = self.ask_shell(instance, command, broker, silent)?;
         for id in report.jobs.iter_mut().filter_map(|job| job.id.as_mut()) {
             *id = job_name(id.parse()?);
         }
         Ok(report)
     }
 
-    fn ask_each_shell(&self, instance: Broker, command: Command) -> Result<Report> {
-        let (nodes, deadline) = (self.brokers()?, Instant::now() + 2 * SAMPLING_LIMIT);
-        let ask = |broker| {
-            Ok((broker, instance.call(&self.topic(service::TASKS), broker, &json!(command))?))
-        };
-        let (mut findings, mut layout, mut silent) = (Findings::default(), None, IdSet::default());
-        for (broker, answer) in nodes.iter().map(ask).collect::<Result<Vec<_>>>()? {
-            let has_come =
-                answer.is_answered_within(deadline.saturating_duration_since(Instant::now()));
-            match has_come
-                .then(|| answer.bytes().ok())
-                .flatten()
-                .map(postcard::from_bytes::<TaskFindings>)
-            {
-                Some(Ok(of_shell)) => {
-                    findings.merge(of_shell.findings);
-                    layout = Some(of_shell.layout);
-                }
-                _ => silent.insert(broker),
-            }
-        }
-        let name = job_name(self.id);
-        let layout = layout.with_context(|| {
-            format!("job {name} runs without the flux-pmix plugin, or is just starting or ending")
-        })?;
-        let (name, hosts) = (
-            Namespace::of_leader(Address { job: self.id, node: 0 }),
-            hostlist::distinct(hostlist::expand(&self.nodelist)?),
-        );
-        let map = JobMap { id: self.id, name, layout, nodes, hosts, fault_tolerant: false };
-        Ok(Report::new(&map, findings, &silent, &command))
-    }
-
-    fn ask_protocol(
+    fn ask_shell(
         &self,
         instance: Broker,
         command: Command,
@@ -206,8 +174,14 @@ impl RunningJob {
         let name = job_name(self.id);
         let request = json!({ "command": [command, silent] });
         let pending = instance.call(&self.topic(service::COMMAND), broker, &request)?;
-        if !pending.is_answered_within(ANSWER_LIMIT) {
-            bail!("no answer comes from the shell of job {name} on broker {broker}");
+        let asked = Instant::now();
+        // Flux does not answer for a shell that has exited.
+        while !pending.is_answered_within(END_CHECK_PERIOD) {
+            Self::named(instance, &name)?;
+            ensure!(
+                asked.elapsed() < ANSWER_LIMIT,
+                "no answer comes from the shell of job {name} on broker {broker}"
+            );
         }
         let answer = match pending.get() {
             Err(error) if errno_of(&error) == Some(libc::ENOSYS) => {

@@ -82,7 +82,7 @@ pub enum Input {
     },
     /// The host will end the job this long from now, if ever.
     TimeLeft(Option<Duration>),
-    /// Starts the watch for hangs: a rank has connected on this node, so the job may use MPI.
+    /// Starts the watch for hangs, once the host's ranks have been started.
     Watch,
     /// A tool or the user ends `pmix.hold`.
     ReleaseHeld,

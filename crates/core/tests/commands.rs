@@ -5,7 +5,7 @@ mod simulator;
 
 use std::sync::Arc;
 
-use flux_pmix_core::inspection::hang::{Activity, Direction, Doing, Message, Sign};
+use flux_pmix_core::inspection::evidence::{Activity, Direction, Doing, Message, Progress};
 use flux_pmix_core::inspection::report::{self, Report};
 
 use simulator::*;
@@ -147,21 +147,29 @@ fn watch(
             Effect::Examine { number, command, ranks, mut findings } => {
                 for LocalRank { proc, mut group, .. } in ranks {
                     let (doing, sender) = activity(proc.rank, sim.now);
-                    let finding = if let Command::Signs { .. } = command {
-                        Finding::Sign(match doing {
-                            Doing::Communicating => Sign::Moving,
-                            _ => Sign::Quiet { is_new: !sampled.contains(proc.rank) },
-                        })
-                    } else {
-                        if doing != Doing::Communicating {
-                            sampled.insert(proc.rank);
+                    let mut add = |finding, group| findings.add(job.name, finding, group);
+                    if let Command::Progress { .. } = command {
+                        let overall = match doing {
+                            Doing::NoLibrary => Progress::NoLibrary,
+                            doing if doing.stands_still() => Progress::Stalled,
+                            _ => Progress::Moving,
+                        };
+                        add(Finding::Progress(overall), group.clone());
+                        if doing == Doing::Blocked {
+                            let is_new = !sampled.contains(proc.rank);
+                            add(Finding::Progress(Progress::Quiet { is_new }), group);
                         }
-                        group.needs = IdSet::one(sender);
-                        group.peers.insert(proc.rank, group.needs.clone());
-                        let messages = vec![receive.clone()];
-                        Finding::Activity(Activity { messages, ..Activity::just(doing) })
-                    };
-                    findings.add(job.name, finding, group);
+                        continue;
+                    }
+                    let mut activity = Activity::just(doing);
+                    if doing == Doing::Blocked {
+                        sampled.insert(proc.rank);
+                        group.waits = WaitGraph::of(proc.rank, IdSet::one(sender));
+                        activity.messages.push(receive.clone());
+                    } else if doing.stands_still() {
+                        activity.call = Some(format!("call{sender}"));
+                    }
+                    add(Finding::Activity(activity), group);
                 }
                 sim.after(ms(100), node, Input::Examined(number, findings));
             }
@@ -243,4 +251,60 @@ fn the_report_on_a_busy_rank_waits_for_later_ones_too_and_none_waits_for_ranks_t
         printed[0].text.contains("2 ranks wait") && printed[0].time < ms(21_000),
         "{printed:?}"
     );
+}
+
+#[test]
+fn a_stall_of_any_size_costs_the_leader_the_same_and_is_told_once() {
+    let [few, many] = [1, 10].map(|per_node| {
+        let printed =
+            watch(10_000, per_node, |rank, _| (Doing::Stalled, (rank == ODD_RANK).into()));
+        let [Printed { text, bytes, .. }] = &printed[..] else { panic!("{printed:?}") };
+        let lines: Vec<_> = text.lines().collect();
+        let summary = format!(
+            "stalled: all {} ranks have been in the same calls for 60 s",
+            10_000 * per_node
+        );
+        assert!(
+            lines[0].ends_with(&summary)
+                && lines[1].starts_with("  rank 4321 ")
+                && lines.len() == 4,
+            "{text}"
+        );
+        *bytes
+    });
+    println!("{few} and {many} bytes");
+    assert!(many < 2 * few && many < 24_000, "{few} and {many} bytes");
+}
+
+#[test]
+fn a_later_stall_is_told_only_if_it_is_in_other_calls() {
+    let printed = watch(2, 2, |_, now| match now.as_secs() / 100 {
+        0 | 2 => (Doing::Stalled, 1),
+        4 => (Doing::Stalled, 2),
+        _ => (Doing::Communicating, 0),
+    });
+    let [first, second] = &printed[..] else { panic!("{printed:?}") };
+    assert!(first.text.contains("call1") && second.text.contains("call2"), "{printed:?}");
+    for odd in [Doing::InCallback, Doing::OutsideMpi, Doing::NoLibrary] {
+        assert!(
+            watch(2, 2, |rank, _| (if rank == 3 { odd } else { Doing::Stalled }, 0)).is_empty()
+        );
+    }
+}
+
+#[test]
+fn a_job_without_a_communication_library_sends_no_message() {
+    let mut sim = Simulator::new(0, Overlay::flat(3));
+    sim.activation = Activation::Standby;
+    let (job, mut rounds) = (sim.start(job(1, IdSet::below(3), 1)), 0);
+    sim.after(ms(0), job.leader(), Input::Watch);
+    while let Some((node, effect)) = sim.next_effect().filter(|_| sim.now < ms(90_000)) {
+        let Effect::Examine { number, ranks, mut findings, .. } = effect else {
+            panic!("{effect:?}")
+        };
+        findings.add(job.name, Finding::Progress(Progress::NoLibrary), ranks[0].group.clone());
+        sim.after(ms(1), node, Input::Examined(number, findings));
+        rounds += 1;
+    }
+    assert_eq!(rounds, 4);
 }

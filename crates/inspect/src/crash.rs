@@ -4,13 +4,14 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use flux_pmix_core::inspection::Frame;
 use flux_pmix_core::job::{JobSpec, Rank};
 
-use crate::unwinder::{Question, Unwinder};
+use crate::helper::Helper;
+use crate::questions::Question;
 
 /// A trace has 32 frames at most.
 const LONGEST_TRACE: u64 = 64 << 10;
@@ -50,10 +51,8 @@ pub fn explain(
     let path = app.variables.get("PATH").or(job.variables.get("PATH")).map_or("", String::as_str);
     let directories =
         [""].into_iter().chain(path.split(':')).map(|dir| Path::new(&app.cwd).join(dir)).collect();
-    let mut unwinder = Unwinder::new(helper, Instant::now() + LOOKUP_LIMIT);
-    let frames: Vec<Frame> = unwinder
-        .ask(&Question::Crash { trace, directories }, &File::open("/dev/null").ok()?)
-        .ok()?;
+    let question = Question::Crash { trace, directories };
+    let frames: Vec<Frame> = Helper::new(helper, LOOKUP_LIMIT).ask(&question).ok()?;
     let mut places = frames
         .iter()
         .filter_map(|frame| Some(format!("{} in {}", frame.source()?, frame.function)));

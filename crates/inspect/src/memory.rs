@@ -10,11 +10,12 @@ use crate::processes::Status;
 
 pub const HAS_ENDED: &str = "it has just ended";
 
-/// The kernel forbids tracing. Unlike other errors, this one lasts, and the user can do something about it.
+/// Why a process cannot be sampled at all. Unlike other errors, this one lasts, and the user can do
+/// something about it.
 #[derive(Debug)]
-pub struct Forbidden(String);
+pub struct Obstacle(pub String);
 
-impl std::fmt::Display for Forbidden {
+impl std::fmt::Display for Obstacle {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.0)
     }
@@ -41,7 +42,7 @@ pub fn open(pid: i32) -> Result<File> {
 
 pub fn forbidden() -> anyhow::Error {
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    anyhow!(Forbidden(refusal(scope.trim()).into()))
+    anyhow!(Obstacle(refusal(scope.trim()).into()))
 }
 
 fn refusal(yama_scope: &str) -> &'static str {

@@ -1,33 +1,7 @@
-//! A rank's processes, as /proc shows them. If the rank is a script, its MPI program is one of its
-//! descendants.
+//! Processes and threads, as /proc shows them.
 
-use std::cell::OnceCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::fs;
-
-use memchr::memmem;
-
-/// Finds the MPI processes of ranks. Most ranks are their own MPI process, so all of /proc is read only
-/// when one is not.
-#[derive(Default)]
-pub struct MpiProcesses(OnceCell<ProcessTree>);
-
-impl MpiProcesses {
-    pub fn of(&self, rank_pid: i32) -> i32 {
-        match has_mpi(&maps_of(rank_pid)) {
-            true => rank_pid,
-            false => self.0.get_or_init(ProcessTree::read).mpi_process(rank_pid),
-        }
-    }
-}
-
-fn maps_of(pid: i32) -> Vec<u8> {
-    fs::read(format!("/proc/{pid}/maps")).unwrap_or_default()
-}
-
-fn has_mpi(maps: &[u8]) -> bool {
-    ["/libmpi", "/libpmix"].iter().any(|name| memmem::find(maps, name.as_ref()).is_some())
-}
 
 /// The children of each process on this machine.
 pub struct ProcessTree(BTreeMap<i32, Vec<i32>>);
@@ -47,29 +21,6 @@ impl ProcessTree {
     pub fn children_of(&self, pid: i32) -> impl Iterator<Item = i32> {
         self.0.get(&pid).into_iter().flatten().copied()
     }
-
-    /// The rank's nearest descendant that has loaded MPI or PMIx. If none has, the deepest one, which is
-    /// what its ancestors wait for.
-    fn mpi_process(&self, rank_pid: i32) -> i32 {
-        if !self.0.contains_key(&rank_pid) {
-            return rank_pid;
-        }
-        let (mut queue, mut farthest) = (VecDeque::from([rank_pid]), rank_pid);
-        // The loop is bounded, as pids that were reused while the tree was read could form a cycle.
-        for _ in 0..=self.0.values().map(Vec::len).sum() {
-            let Some(pid) = queue.pop_front() else { break };
-            let maps = maps_of(pid);
-            if has_mpi(&maps) {
-                return pid;
-            }
-            // A zombie has no maps.
-            if !maps.is_empty() {
-                farthest = pid;
-            }
-            queue.extend(self.children_of(pid));
-        }
-        farthest
-    }
 }
 
 /// A process and its descendants, the nearest first. If the kernel does not list children, only the process
@@ -79,17 +30,19 @@ pub fn family_of(pid: i32) -> impl Iterator<Item = i32> {
     let (mut queue, mut last) = (VecDeque::from([pid]), None);
     let next = move || {
         if let Some(parent) = last {
-            for thread in threads_of(parent) {
-                let children = fs::read_to_string(format!("/proc/{parent}/task/{thread}/children"));
-                queue.extend(
-                    children.unwrap_or_default().split(' ').filter_map(|id| id.parse::<i32>().ok()),
-                );
-            }
+            queue.extend(listed_children(parent));
         }
         last = queue.pop_front();
         last
     };
     std::iter::from_fn(next).take(MOST)
+}
+
+/// The children of a process, or none if the kernel does not list them.
+pub fn listed_children(pid: i32) -> Vec<i32> {
+    let of_thread = |thread| fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")).ok();
+    let lists: String = threads_of(pid).into_iter().filter_map(of_thread).collect();
+    lists.split(' ').filter_map(|id| id.parse().ok()).collect()
 }
 
 /// Signals a rank, or its whole process group if it leads one. As under mpirun, the processes that it has
@@ -132,6 +85,36 @@ impl Status {
     /// Whether a signal has stopped the process, or a debugger is attached to it.
     pub fn is_stopped(&self) -> bool {
         self.is_traced() || self.field("State").is_some_and(|state| state.starts_with(['T', 't']))
+    }
+}
+
+/// Some fields of a thread's `stat` file.
+pub struct Stat {
+    /// Whether it is a fork of its parent, and has run no program of its own.
+    pub is_mere_fork: bool,
+    pub user_ticks: u64,
+    pub system_ticks: u64,
+    /// When it started. This tells it from a later process with the same id.
+    pub started: u64,
+    /// The address at which the main thread's stack begins.
+    pub stack_base: u64,
+}
+
+impl Stat {
+    pub fn of_thread(pid: i32, thread: i32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/task/{thread}/stat")).ok()?;
+        // The fields are counted from the last `)`, as the thread's name before that may hold anything.
+        let rest = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let fields: Vec<_> = rest.split_whitespace().collect();
+        // `number` is the field's in proc_pid_stat(5).
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        Some(Self {
+            is_mere_fork: field(9)? & libc::PF_FORKNOEXEC as u64 != 0,
+            user_ticks: field(14)?,
+            system_ticks: field(15)?,
+            started: field(22)?,
+            stack_base: field(28)?,
+        })
     }
 }
 

@@ -13,6 +13,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use flux_pmix_core::input::*;
+use flux_pmix_core::inspection::Record;
 use flux_pmix_core::inspection::report::Report;
 use flux_pmix_core::job::spawn::{Child, OutputOwner};
 use flux_pmix_core::job::*;
@@ -36,6 +37,7 @@ impl Host for Alone {
     fn log(&mut self, _: Level, _: &str) {}
     fn output(&mut self, _: OutputOwner, _: Stream, _: &[u8]) {}
     fn report(&mut self, _: Ticket, _: &Report) {}
+    fn record(&mut self, _: Record, _: &str) {}
     fn fail(&mut self, failure: Failure) {
         eprintln!("{}", failure.note);
     }

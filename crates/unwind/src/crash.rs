@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use flux_pmix_core::inspection::Frame;
 
 use crate::libdw::Libdw;
+use crate::owner::Owner;
 use crate::process::Process;
-use crate::stack::{Owner, owner_of};
 use crate::symbols;
 use crate::types::Symbols;
 
@@ -34,7 +34,7 @@ fn calls_at(
         .and_then(|place| place.rsplit_once('('))
         .unwrap_or((place, ""));
     let file = directories.iter().map(|dir| dir.join(path)).find(|file| file.is_file())?;
-    if owner_of(file.file_name()?.to_str()?, "") != Owner::Program {
+    if !matches!(Owner::of_file(file.to_str()?, false), Owner::Library | Owner::Package) {
         return None;
     }
     let module = Process::module_of_file(libdw, &file)?;

@@ -43,6 +43,9 @@ pub struct ThreadCallbacks {
     pub unused: [usize; 2],
 }
 
+/// `dwfl_frame_reg`, which libdw has from 0.188. It returns 0 if the frame's register is known.
+type FrameRegister = unsafe extern "C" fn(Opaque, c_uint, *mut u64) -> c_int;
+
 functions!(pub Libdw {
     fn dwfl_begin(*const FileCallbacks) -> Opaque;
     fn dwfl_end(Opaque);
@@ -86,12 +89,19 @@ functions!(pub Libdw {
 /// The loaded library, for the callbacks that get no argument of ours.
 pub static LOADED: OnceLock<Libdw> = OnceLock::new();
 
+pub static FRAME_REGISTER: OnceLock<FrameRegister> = OnceLock::new();
+
 impl Libdw {
     pub fn load() -> Result<&'static Self> {
         // SAFETY: this runs libdw's initializers. It is never unloaded.
         let library = unsafe { Handle::open(Some(Path::new("libdw.so.1")), libc::RTLD_NOW) }
             .context("its node lacks libdw; install elfutils-libs or libdw1")?;
-        let libdw = Self::find(Box::leak(Box::new(library)))?;
+        let library = Box::leak(Box::new(library));
+        // SAFETY: the type is the function's declared one, and the library stays loaded.
+        if let Ok(function) = unsafe { library.get::<FrameRegister>(b"dwfl_frame_reg") } {
+            FRAME_REGISTER.get_or_init(|| *function);
+        }
+        let libdw = Self::find(library)?;
         Ok(LOADED.get_or_init(|| libdw))
     }
 

@@ -26,6 +26,18 @@ impl Memory {
         Self { file, left: BUDGET.into() }
     }
 
+    /// Begins the budget of the next question.
+    pub fn renew(&self) -> &Self {
+        self.left.set(BUDGET);
+        self
+    }
+
+    /// Whether the process has ended, or runs another program. The kernel then gives no bytes for any
+    /// address, and before that an error for one that is not mapped.
+    pub fn is_gone(&self) -> bool {
+        matches!(self.file.read_at(&mut [0], 0), Ok(0))
+    }
+
     pub fn block(&self, address: u64, length: u64) -> Result<Block> {
         self.left
             .set(self.left.get().checked_sub(length.max(PAGE)).context("it has too much to read")?);
@@ -49,6 +61,10 @@ impl Memory {
             bytes[..length].split(|&byte| byte == 0).next().unwrap_or_default(),
         )))
     }
+}
+
+pub fn words_of(bytes: &[u8]) -> Vec<u64> {
+    bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect()
 }
 
 /// Shortens text from a rank and replaces its control characters, so that it cannot start a line of its own

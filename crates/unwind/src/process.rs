@@ -1,4 +1,4 @@
-//! A process as libdw sees it: its files, and the walk from a snapshot to the return addresses.
+//! A process as libdw sees it: its files, and the walk from a snapshot to its callers.
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString, OsStr, c_char, c_int};
@@ -11,23 +11,33 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use anyhow::{Result, ensure};
-use flux_pmix_inspect::Snapshot;
+use flux_pmix_inspect::{Registers, Snapshot};
 use flux_pmix_libpmix::{catch_panic, owned_text};
 
-use crate::libdw::{FileCallbacks, LOADED, Libdw, Opaque, ThreadCallbacks};
+use crate::libdw::{FRAME_REGISTER, FileCallbacks, LOADED, Libdw, Opaque, ThreadCallbacks};
 use crate::memory::Memory;
 
 /// The most frames that are unwound, as a rank may hang in endless recursion.
 pub const MAX_DEPTH: usize = 256;
 
-/// How many guesses at the frame pointer of a sleeping thread [`Process::unwind`] tries.
-const FRAMES_TRIED: usize = 64;
-
 /// DWARF's numbers for the stack pointer and the frame pointer.
 const POINTERS: [c_int; 2] = if cfg!(target_arch = "aarch64") { [31, 29] } else { [7, 6] };
 
-pub fn words_of(bytes: &[u8]) -> Vec<u64> {
-    bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect()
+/// One step of a walk up a stack.
+#[derive(Clone, PartialEq)]
+pub struct Step {
+    /// An address within the instruction that the frame is at, which for a caller is its call.
+    pub address: u64,
+    /// Whether a signal's handler runs below this frame.
+    pub is_interrupted: bool,
+    /// The first registers in DWARF's order, where they are known.
+    pub registers: [Option<u64>; 16],
+}
+
+impl Step {
+    pub fn return_address(&self) -> u64 {
+        self.address + 1
+    }
 }
 
 /// The process whose files are being opened.
@@ -61,8 +71,10 @@ struct Walk<'a> {
     snapshot: &'a Snapshot,
     memory: &'a Memory,
     /// A guess, for a sleeping thread: the kernel does not show its frame pointer.
-    frame_pointer: u64,
-    addresses: Vec<u64>,
+    frame_pointer: Option<u64>,
+    steps: Vec<Step>,
+    /// How many steps there were when memory beyond the snapshot was first read.
+    copied_steps: Cell<Option<usize>>,
 }
 
 static THREAD_CALLBACKS: ThreadCallbacks =
@@ -114,52 +126,19 @@ impl Process {
         })
     }
 
-    /// An address within each call, the innermost first.
-    ///
-    /// Unoptimized code cannot be unwound without its frame pointer, which the snapshot of a sleeping
-    /// thread lacks. So stack slots are tried as the frame pointer, from the lowest up, until one gives a
-    /// walk that reaches the thread's beginning.
-    pub fn unwind(self: &Rc<Self>, snapshot: &Snapshot, memory: &Memory) -> Result<Vec<u64>> {
-        let mut addresses = self.walk(snapshot, memory, 0);
-        if snapshot.registers.is_empty() && !self.is_whole(&addresses) {
-            let words = words_of(&snapshot.stack);
-            let slots = (snapshot.stack_pointer..).step_by(8).zip(words.windows(2));
-            let frames = slots.filter(|(_, pair)| self.module_at(pair[1]).is_some());
-            let mut walks =
-                frames.take(FRAMES_TRIED).map(|(slot, _)| self.walk(snapshot, memory, slot));
-            addresses = walks
-                .find(|walk| walk.len() > addresses.len() && self.is_whole(walk))
-                .unwrap_or(addresses);
-        }
-        ensure!(!addresses.is_empty(), self.libdw.last_error());
-        Ok(addresses)
-    }
-
-    /// Whether a walk has reached the thread's beginning. Every thread begins in the C library, which in
-    /// the main thread is called from the program's entry point.
-    fn is_whole(self: &Rc<Self>, addresses: &[u64]) -> bool {
-        let is_of_libc = |&address: &u64| {
-            self.module_at(address).is_some_and(|it| {
-                ["libc.", "libc-", "libpthread"].iter().any(|name| it.file_name().starts_with(name))
-            })
-        };
-        match addresses {
-            _ if addresses.len() == MAX_DEPTH => true,
-            [calls @ .., outer, _] => {
-                is_of_libc(outer)
-                    && !calls.iter().all(is_of_libc)
-                    && addresses.iter().all(|&it| self.module_at(it).is_some())
-            }
-            _ => false,
-        }
-    }
-
-    fn walk(&self, snapshot: &Snapshot, memory: &Memory, frame_pointer: u64) -> Vec<u64> {
+    /// The steps, the innermost first, and how many of them come from the snapshot alone.
+    pub fn walk(
+        &self,
+        snapshot: &Snapshot,
+        memory: &Memory,
+        frame_pointer: Option<u64>,
+    ) -> (Vec<Step>, usize) {
+        let (steps, copied_steps) = Default::default();
         let mut walk =
-            Walk { libdw: self.libdw, snapshot, memory, frame_pointer, addresses: Vec::new() };
+            Walk { libdw: self.libdw, snapshot, memory, frame_pointer, steps, copied_steps };
         self.walk.set((&raw mut walk).cast());
         // SAFETY: libdw uses the walk only within this call. The call often reports an error for the end
-        // of a whole stack, so the addresses decide.
+        // of a whole stack, so the steps decide.
         unsafe {
             (self.libdw.dwfl_getthread_frames)(
                 self.session,
@@ -168,7 +147,8 @@ impl Process {
                 self.walk.get(),
             )
         };
-        walk.addresses
+        let copied = walk.copied_steps.get().unwrap_or(walk.steps.len());
+        (walk.steps, copied)
     }
 
     pub fn module_at(self: &Rc<Self>, address: u64) -> Option<Module> {
@@ -248,12 +228,13 @@ unsafe extern "C" fn set_initial_registers(thread: Opaque, walk: Opaque) -> bool
     // SAFETY: the argument is the walk that is under way, and libdw copies the registers.
     catch_panic(|| unsafe {
         let Walk { libdw, snapshot, frame_pointer, .. } = &*walk.cast::<Walk>();
-        let (registers, set) = (&snapshot.registers, libdw.dwfl_thread_state_registers);
-        (libdw.dwfl_thread_state_register_pc)(thread, snapshot.program_counter);
+        let (Registers { program_counter, stack_pointer, all: registers }, set) =
+            (&snapshot.registers, libdw.dwfl_thread_state_registers);
+        (libdw.dwfl_thread_state_register_pc)(thread, *program_counter);
         match registers.len() {
             0 => {
-                set(thread, POINTERS[0], 1, &snapshot.stack_pointer)
-                    && set(thread, POINTERS[1], 1, frame_pointer)
+                set(thread, POINTERS[0], 1, stack_pointer)
+                    && frame_pointer.is_none_or(|guess| set(thread, POINTERS[1], 1, &guess))
             }
             count => set(thread, 0, count as _, registers.as_ptr()),
         }
@@ -264,9 +245,12 @@ unsafe extern "C" fn set_initial_registers(thread: Opaque, walk: Opaque) -> bool
 unsafe extern "C" fn memory_read(_: Opaque, address: u64, word: *mut u64, cell: Opaque) -> bool {
     // SAFETY: libdw passes the process's cell, which holds the walk under way, and a place for the word.
     catch_panic(|| unsafe {
-        let Walk { snapshot, memory, .. } = &**cell.cast::<*const Walk>();
-        let offset = address.wrapping_sub(snapshot.stack_pointer) as usize;
-        let copied = snapshot.stack.get(offset..).and_then(<[u8]>::first_chunk);
+        let Walk { snapshot, memory, steps, copied_steps, .. } = &**cell.cast::<*const Walk>();
+        let offset = address.checked_sub(snapshot.registers.stack_pointer);
+        let copied = offset.and_then(|it| snapshot.stack.get(it as usize..)?.first_chunk());
+        if offset.is_some() && copied.is_none() && copied_steps.get().is_none() {
+            copied_steps.set(Some(steps.len()));
+        }
         *word =
             copied.map(|bytes| u64::from_ne_bytes(*bytes)).or_else(|| memory.word(address).ok())?;
         Some(())
@@ -284,10 +268,15 @@ unsafe extern "C" fn on_frame(frame: Opaque, walk: Opaque) -> c_int {
         if !frame_pc(frame, &mut address, &mut is_innermost) {
             return 1;
         }
-        let addresses = &mut (*walk).addresses;
+        let register = |number| {
+            let mut value = 0;
+            (FRAME_REGISTER.get()?(frame, number as _, &mut value) == 0).then_some(value)
+        };
+        let (registers, steps) = (std::array::from_fn(register), &mut (*walk).steps);
         // A return address is that of the instruction after the call, perhaps on another line.
-        addresses.push(address.saturating_sub((!is_innermost).into()));
-        (addresses.len() == MAX_DEPTH).into()
+        let address = address.saturating_sub((!is_innermost).into());
+        steps.push(Step { address, is_interrupted: is_innermost && !steps.is_empty(), registers });
+        (steps.len() == MAX_DEPTH).into()
     })
     .unwrap_or(1)
 }

@@ -1,193 +1,176 @@
-//! A thread's calls, and which of them are MPI's, a runtime's or the program's own.
+//! A thread's calls, and where they enter a communication library.
 
-use std::collections::HashMap;
-use std::rc::Rc;
-
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use flux_pmix_core::inspection::Frame;
 use flux_pmix_inspect::Snapshot;
+use flux_pmix_inspect::maps::is_torch;
 
-use crate::libdw::Libdw;
-use crate::memory::Memory;
-use crate::process::{self, Module, Process};
-use crate::symbols;
-
-/// The prefixes of the file names of MPI's own libraries.
-const MPI_LIBRARIES: [&str; 7] =
-    ["libmpi", "liboshmem", "libopen-pal", "libopen-rte", "libopen_mpi", "libpmix", "mca_"];
-
-/// The prefixes of runtime libraries, which call no MPI unless the program's own code is on the stack too.
-#[rustfmt::skip]
-const RUNTIME_LIBRARIES: [&str; 24] = [
-    "libc.", "libc-", "libm.", "libm-", "libpthread", "ld-linux", "[vdso", "libstdc++", "libgfortran", "libevent",
-    "libucs", "libuct", "libucp", "libfabric", "libpsm", "libibverbs", "libgomp", "libomp", "libiomp",
-    "libopenblas", "libscipy_openblas", "libcuda.", "libhsa-runtime", "libamdhip",
-];
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Owner {
-    Program,
-    Mpi,
-    Runtime,
-    /// The interpreter or mpi4py. Their C frames say little, so the script's frames are shown instead.
-    Python,
-}
+use crate::files::{Code, Target};
+use crate::owner::{Owner, familiarity};
+use crate::process::Step;
+use crate::symbols::demangled;
+use crate::unwinding::unwind;
+use crate::{machine_code, names};
 
 pub struct Call {
-    pub frame: Frame,
+    /// `None` for code in no file, as a JIT compiler makes.
+    pub code: Option<Code>,
     pub owner: Owner,
-    /// The index in [`Stack::addresses`] of this call, or of the one that it was inlined into.
-    pub depth: usize,
 }
 
-pub struct Stack {
-    /// The outermost first.
+pub struct Stack<'a> {
+    pub target: &'a Target,
+    pub snapshot: &'a Snapshot,
+    /// These two have one entry for each frame, the innermost first. An index into them is a depth.
+    pub steps: Vec<Step>,
     pub calls: Vec<Call>,
-    /// The innermost first.
-    pub addresses: Vec<u64>,
+    is_whole: bool,
 }
 
-/// Ranks share their programs, so each file is read once, through the first process that has it.
-#[derive(Default)]
-pub struct Files {
-    modules: HashMap<String, Module>,
-    calls: HashMap<(String, u64), Vec<Frame>>,
-}
+impl Call {
+    pub fn symbol(&self) -> String {
+        self.code.as_ref().and_then(Code::symbol).unwrap_or_default()
+    }
 
-pub fn owner_of(file_name: &str, function: &str) -> Owner {
-    let is_among = |libraries: &[&str]| libraries.iter().any(|name| file_name.starts_with(name));
-    if is_among(&MPI_LIBRARIES) || c_name(function).is_some() {
-        Owner::Mpi
-    } else if is_among(&RUNTIME_LIBRARIES) || function == "_start" {
-        Owner::Runtime
-    } else if is_among(&[
-        "python",
-        "libpython",
-        "MPI.cpython",
-        "MPI.openmpi",
-        "MPI.mpich",
-        "MPI.abi3",
-    ]) {
-        Owner::Python
-    } else {
-        Owner::Program
+    fn frames(&self) -> Vec<Frame> {
+        self.code.as_ref().map_or_else(|| vec![Frame::named("(code in no file)")], Code::frames)
     }
 }
 
-/// The `MPI_` name of `function`, if it belongs to MPI's C interface. The symbol table often has the
-/// profiling name, `PMPI_`, instead. The standard reserves both prefixes.
-pub fn c_name(function: &str) -> Option<&str> {
-    // Open MPI's `MPI_Finalize` jumps to this, and so leaves no frame of its own.
-    let function = if function == "ompi_mpi_finalize" { "MPI_Finalize" } else { function };
-    Some(function.strip_prefix('P').unwrap_or(function))
-        .filter(|name| name.starts_with("MPI_") && name.contains(char::is_lowercase))
-}
-
-impl Files {
-    pub fn stack(
-        &mut self,
-        libdw: &'static Libdw,
-        process: &Rc<Process>,
-        snapshot: &Snapshot,
-        memory: &Memory,
-    ) -> Result<Stack> {
-        let (addresses, mut calls) = (process.unwind(snapshot, memory)?, Vec::new());
-        let unknown =
-            |name, depth| Call { frame: Frame::named(name), owner: Owner::Program, depth };
-        if addresses.len() == process::MAX_DEPTH {
-            calls.push(unknown("(older calls)", process::MAX_DEPTH - 1));
-        }
-        for (depth, &address) in addresses.iter().enumerate().rev() {
-            let Some(module) = process.module_at(address) else {
-                calls.push(unknown("(code in no file)", depth));
-                continue;
-            };
-            let (path, offset) = (module.path.clone(), address - module.start);
-            let module = self.modules.entry(path.clone()).or_insert(module);
-            let frames = self
-                .calls
-                .entry((path, offset))
-                .or_insert_with(|| symbols::calls_at(libdw, module, offset));
-            calls.extend(frames.iter().map(|frame| Call {
-                owner: owner_of(module.file_name(), &frame.function),
-                frame: frame.clone(),
-                depth,
-            }));
-        }
-        Ok(Stack { calls, addresses })
+impl<'a> Stack<'a> {
+    pub fn of(target: &'a Target, snapshot: &'a Snapshot) -> Result<Self> {
+        let (steps, is_whole) = unwind(target, snapshot);
+        ensure!(!steps.is_empty(), "its stack cannot be read");
+        let calls = steps.iter().map(|step| {
+            let code = target.code_at(step.address);
+            Call { owner: code.as_ref().map_or(Owner::Program, Code::owner), code }
+        });
+        Ok(Self { target, snapshot, calls: calls.collect(), steps, is_whole })
     }
-}
 
-impl Stack {
-    /// The index in `calls` at which the thread has entered MPI. MPI's own threads begin there.
+    /// Whether the thread may run the program's code, and is not one that a library keeps for itself.
+    pub fn is_of_program(&self) -> bool {
+        !self.is_whole || self.calls.iter().any(|call| call.owner.is_of_program())
+    }
+
+    /// Whether a frame is the program's own, even if a library has called it. A shared library that we do
+    /// not know is taken for a plugin of MPI's, unless it also calls MPI further out.
+    fn is_programs_own(&self, depth: usize) -> bool {
+        let Call { code, owner } = &self.calls[depth];
+        let beyond =
+            || self.calls[depth..].iter().skip_while(|it| it.owner != Owner::Communication);
+        let is_same_file =
+            |other: &Call| other.code.iter().zip(code).any(|(a, b)| a.is_in_file_of(b));
+        self.steps[depth].is_interrupted
+            || match owner {
+                Owner::Program | Owner::Python | Owner::ProfilingLayer => true,
+                Owner::Library | Owner::Package => {
+                    beyond().next().is_none() || beyond().any(is_same_file)
+                }
+                Owner::Communication | Owner::Runtime => false,
+            }
+    }
+
+    /// The depth of the first frame of a library's call, given that the frames up to `inner` are left out.
+    /// `None` if the program's own code comes first.
+    fn entry_from(&self, inner: usize) -> Option<usize> {
+        let within = (inner..self.calls.len()).take_while(|&depth| !self.is_programs_own(depth));
+        within.filter(|&depth| self.calls[depth].owner == Owner::Communication).last()
+    }
+
+    /// The depth at which the thread has entered the call that it is in now, and that call has a caller.
     pub fn entry(&self) -> Option<usize> {
-        self.calls.iter().position(|call| call.owner == Owner::Mpi)
+        self.entry_from(0).filter(|entry| entry + 1 < self.steps.len())
     }
 
-    /// The name of the MPI function that the program has called. For a Fortran binding, it is the name of
-    /// the C function that the binding calls, if that is on the stack.
-    pub fn entry_name(&self) -> Option<&str> {
-        let within = &self.calls[self.entry()?..];
-        let mut functions = within
-            .iter()
-            .take_while(|call| call.owner == Owner::Mpi)
-            .map(|call| call.frame.function.as_str());
-        let first = within[0].frame.function.as_str();
-        let is_fortran =
-            ["mpi_", "pmpi_", "ompi_"].iter().any(|start| first.to_lowercase().starts_with(start));
-        let of_fortran = || functions.find_map(c_name).filter(|_| is_fortran);
-        Some(
-            c_name(first).or_else(of_fortran).unwrap_or(
-                first
-                    .strip_prefix('p')
-                    .filter(|name| name.starts_with("mpi_") || name.starts_with("shmem_"))
-                    .unwrap_or(first),
-            ),
-        )
+    /// The depth of the innermost call, though the thread may run the program's own code within that.
+    pub fn enclosing_entry(&self) -> Option<usize> {
+        self.entry_from(self.calls.iter().position(|call| call.owner == Owner::Communication)?)
     }
 
-    pub fn has_python(&self) -> bool {
-        self.calls.iter().any(|call| call.owner == Owner::Python)
+    /// The public name of the call at `entry`. The caller's instruction has that even if the library's
+    /// symbols do not, as after a jump to an inner function.
+    pub fn call_name(&self, entry: usize) -> String {
+        let called =
+            self.steps.get(entry + 1).and_then(|it| machine_code::callee(&self.target.memory, it));
+        let called = called.and_then(|address| self.target.code_at(address));
+        let called = called
+            .filter(|code| code.owner() == Owner::Communication)
+            .and_then(|code| code.symbol());
+        let Call { code, .. } = &self.calls[entry];
+        let own = code.as_ref().and_then(Code::symbol);
+        if let Some(name) = called.iter().chain(&own).find_map(|symbol| names::public(symbol)) {
+            return name;
+        }
+        let (name, script) = (own.or(called).map(demangled), self.script());
+        match (name, code) {
+            (Some(name), Some(code)) if is_torch(code.file_name()) => {
+                names::in_torch(&script[users_frame(script).map_or(0, |it| it + 1)..], &name)
+            }
+            (Some(name), _) => name,
+            (None, _) => self.calls[entry].frames().swap_remove(0).function,
+        }
     }
 
-    /// The frames to show to the user. Those of a Python `script` replace the interpreter's, or with
-    /// `full_depth` follow them.
-    pub fn shown(&self, script: Vec<Frame>, full_depth: bool) -> Vec<Frame> {
-        let entry = self.entry().filter(|_| !full_depth);
-        let calls = &self.calls[..entry.unwrap_or(self.calls.len())];
-        let frames =
-            |calls: &[Call]| calls.iter().map(|call| call.frame.clone()).collect::<Vec<_>>();
-        let mut shown = match calls
-            .iter()
-            .rposition(|call| call.owner == Owner::Python)
-            .filter(|_| !script.is_empty())
-        {
-            Some(last) => [
-                frames(&calls[..if full_depth { last + 1 } else { 0 }]),
-                script,
-                frames(&calls[last + 1..]),
-            ]
-            .concat(),
-            None if full_depth => frames(calls),
-            None => frames(
-                &calls[calls.iter().position(|call| call.frame.function == "main").unwrap_or(0)..],
-            ),
+    fn script(&self) -> &[Frame] {
+        self.snapshot.script.as_deref().unwrap_or_default()
+    }
+
+    /// The depth of the innermost frame of the interpreter.
+    fn interpreter(&self) -> Option<usize> {
+        self.calls.iter().position(|call| call.owner == Owner::Python)
+    }
+
+    /// The frames to show to the user, the outermost first. A library's call is one frame, and those of a
+    /// Python script replace the interpreter's. With `full_depth` nothing is left out.
+    pub fn shown(&self, full_depth: bool) -> Vec<Frame> {
+        let script = match &self.snapshot.script {
+            Some(script) => script.clone(),
+            None => vec![Frame::named("(Python frames are missing)")],
         };
-        shown.extend(entry.and(self.entry_name()).map(Frame::named));
+        let (mut shown, mut depth, mut is_cut) = (Vec::new(), 0, false);
+        while depth < self.calls.len() && !is_cut {
+            if Some(depth) == self.interpreter() {
+                shown.extend(script.iter().rev().cloned());
+                is_cut = !full_depth && !self.script().is_empty();
+            }
+            match self.entry_from(depth).filter(|_| !full_depth) {
+                _ if is_cut => {}
+                Some(entry) => {
+                    shown.push(Frame::named(self.call_name(entry)));
+                    depth = entry;
+                }
+                None => shown.extend(self.calls[depth].frames().into_iter().rev()),
+            }
+            is_cut |= !full_depth && shown.last().is_some_and(|frame| frame.function == "main");
+            depth += 1;
+        }
+        shown
+            .extend((!is_cut && !self.is_whole).then(|| Frame::named("(older calls are missing)")));
+        shown.reverse();
         shown
     }
 
-    /// The innermost call in the program's own code that has a source line, or else the innermost without
-    /// one.
-    pub fn place(&self, script: Vec<Frame>) -> Option<Frame> {
-        let outside = &self.calls[..self.entry().unwrap_or(self.calls.len())];
-        let after_script = outside
-            .iter()
-            .rposition(|call| call.owner == Owner::Python)
-            .filter(|_| !script.is_empty());
-        let own =
-            outside[after_script.unwrap_or(0)..].iter().filter(|call| call.owner == Owner::Program);
-        let frames: Vec<_> = script.into_iter().chain(own.map(|call| call.frame.clone())).collect();
-        frames.iter().rfind(|frame| frame.line.is_some()).or(frames.last()).cloned()
+    /// The innermost frame of the user's own code that has a source line, or else the innermost without one.
+    pub fn place(&self) -> Option<Frame> {
+        let inner = self.entry_from(0).unwrap_or(0);
+        let outer =
+            self.interpreter().filter(|_| !self.script().is_empty()).unwrap_or(self.calls.len());
+        let calls = self.calls.get(inner..outer).unwrap_or_default().iter().rev();
+        let of = |owners: &[Owner]| {
+            let native =
+                calls.clone().filter(|call| owners.contains(&call.owner)).flat_map(Call::frames);
+            let mut frames: Vec<_> = self.script().iter().cloned().chain(native).collect();
+            users_frame(&frames).map(|index| frames.swap_remove(index))
+        };
+        of(&[Owner::Program, Owner::Library]).or_else(|| of(&[Owner::Package]))
     }
+}
+
+/// The index of the frame that the user most likely wants to see. `frames` has the outermost first.
+fn users_frame(frames: &[Frame]) -> Option<usize> {
+    let merit = |frame: &Frame| {
+        frame.file.as_deref().filter(|_| frame.line.is_some()).map_or(1, |it| 2 * familiarity(it))
+    };
+    (0..frames.len()).max_by_key(|&index| merit(&frames[index]))
 }

@@ -1,6 +1,7 @@
 //! The functions, files and lines that an address stands for.
 
 use std::ffi::{c_int, c_uint};
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use cpp_demangle::Symbol;
@@ -27,7 +28,7 @@ pub fn calls_at(libdw: &Libdw, module: &Module, offset: u64) -> Vec<Frame> {
         calls.push(Frame { function: call_site.function, file, line });
         (file, line) = (call_site.file, call_site.line);
     }
-    let symbol = function_at(libdw, module, address);
+    let symbol = function_at(libdw, module, offset).map(|function| function.symbol);
     let function = name_in_fortran(libdw, module, address).or(symbol.map(demangled));
     let function = function.unwrap_or_else(|| format!("{}+{offset:#x}", module.file_name()));
     calls.push(Frame { function, file, line });
@@ -60,7 +61,7 @@ fn name_in_fortran(libdw: &Libdw, module: &Module, address: u64) -> Option<Strin
     }
 }
 
-fn demangled(name: String) -> String {
+pub fn demangled(name: String) -> String {
     // gfortran's name for a procedure of a module is `__MODULE_MOD_NAME`.
     if let Some((_, procedure)) = name.strip_prefix("__").and_then(|rest| rest.split_once("_MOD_"))
     {
@@ -71,7 +72,15 @@ fn demangled(name: String) -> String {
     symbol.and_then(|symbol| symbol.demangle().ok()).unwrap_or(name)
 }
 
-fn function_at(libdw: &Libdw, module: &Module, address: u64) -> Option<String> {
+#[derive(Clone)]
+pub struct Function {
+    pub symbol: String,
+    /// Its offsets in the module.
+    pub code: Range<u64>,
+}
+
+pub fn function_at(libdw: &Libdw, module: &Module, offset_in_module: u64) -> Option<Function> {
+    let address = module.start + offset_in_module;
     // SAFETY: all zeros is a valid symbol. The module is alive, and lends the name.
     let (name, offset, size) = unsafe {
         let (mut offset, mut symbol, none) = (0, std::mem::zeroed(), null_mut());
@@ -80,7 +89,9 @@ fn function_at(libdw: &Libdw, module: &Module, address: u64) -> Option<String> {
         (owned_text(name)?, offset, symbol.st_size)
     };
     // In a stripped file the nearest symbol is often another function's. A version follows the `@`.
-    name.split('@').next().filter(|_| offset < size).map(str::to_owned)
+    let symbol = name.split('@').next().filter(|_| offset < size)?.to_owned();
+    let start = offset_in_module.checked_sub(offset)?;
+    Some(Function { symbol, code: start..start.saturating_add(size) })
 }
 
 fn source_at(libdw: &Libdw, module: &Module, address: u64) -> (Option<String>, Option<u32>) {

@@ -7,6 +7,7 @@ use std::time::Instant;
 use anyhow::Result;
 use bytes::Bytes;
 use flux_pmix_core::input::{Ticket, Time};
+use flux_pmix_core::inspection::Record;
 use flux_pmix_core::inspection::report::Report;
 use flux_pmix_core::job::{
     Address, Child, Failure, JobId, JobMap, JobSpec, Level, Namespace, OutputOwner, Stream,
@@ -61,6 +62,9 @@ impl Host for LocalHost {
 
     /// Does nothing, as commands such as `flux-pmix ps` cannot reach a pretend node.
     fn report(&mut self, _: Ticket, _: &Report) {}
+
+    /// Does nothing, as there is no eventlog without Flux.
+    fn record(&mut self, _: Record, _: &str) {}
 
     fn fail(&mut self, failure: Failure) {
         self.tell(&ToLauncher::Fail(failure));

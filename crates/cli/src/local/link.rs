@@ -14,7 +14,7 @@ use flux_pmix_core::job::{
     Address, Affinity, App, BrokerRank, Child, ChildEvent, Ending, Failure, JobId, JobMap,
     Namespace, NodeIndex, Options, Origin, Rank, Rules,
 };
-pub use flux_pmix_inspect::frames::{read, write};
+pub use flux_pmix_inspect::framing::{read, write};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

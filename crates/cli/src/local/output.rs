@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use anyhow::{Error, Result};
-use flux_pmix_inspect::frames;
+use flux_pmix_inspect::framing;
 
 use crate::launch::output_writer::OutputWriter;
 
@@ -32,7 +32,7 @@ impl SharedWriter {
     ) -> Result<()> {
         let (Self(shared), mut node) = (self.clone(), BufReader::new(node));
         thread::Builder::new().spawn(move || {
-            while let Ok(frame) = frames::read(&mut node) {
+            while let Ok(frame) = framing::read(&mut node) {
                 let mut writer = shared.lock().unwrap_or_else(PoisonError::into_inner);
                 if let Some(Err(error)) = writer.as_mut().map(|writer| writer.write(&frame)) {
                     *writer = None;

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::{Context, Result};
 use flux_pmix_core::job::{Proc, Runner, Stream};
 use flux_pmix_flux::transfer::output::{self, Frame};
-use flux_pmix_inspect::frames;
+use flux_pmix_inspect::framing;
 use flux_pmix_server::node::RankLaunch;
 use flux_pmix_server::rank::redirection::spawn_copier;
 use flux_pmix_server::rank::terminal::Terminal;
@@ -38,7 +38,7 @@ pub struct Ranks {
 
 /// Ignores a failed write: the launcher is then gone, which the node's link is about to report.
 fn send(output: &Mutex<UnixStream>, frame: &Frame) {
-    let _ = frames::write(&output.lock().unwrap_or_else(PoisonError::into_inner), frame);
+    let _ = framing::write(&output.lock().unwrap_or_else(PoisonError::into_inner), frame);
 }
 
 impl Ranks {

@@ -115,6 +115,7 @@ pub const SPECS: &[Spec] = &[
     spec(&["timeout"], &["SECONDS"], RuntimeOption("timeout={}"), "End the job after this time [default: $MPIEXEC_TIMEOUT]"),
     spec(&["stall-warning"], &["DURATION"], RuntimeOption("stall-warning={}"), "Report a hang after this time, or off [default: 60s]"),
     spec(&["on-deadlock"], &["report|end"], RuntimeOption("on-deadlock={}"), "Whether a deadlock ends the job [default: report]"),
+    spec(&["on-stall"], &["report|end"], RuntimeOption("on-stall={}"), "Whether a stall ends the job [default: report]"),
     spec(&["with-ft"], &["ulfm|no"], WithFaultTolerance, "Go on when ranks die"),
     spec(&["help", "h"], &[], Help, "Print this"),
     spec(&["version", "V"], &[], Version, "Print the version"),

@@ -75,6 +75,7 @@ pub struct RuntimeOptions {
     /// `Duration::MAX` is never.
     pub stall_warning: Option<Duration>,
     pub ends_on_deadlock: Option<bool>,
+    pub ends_on_stall: Option<bool>,
     /// The command that each rank's program is given to.
     pub exec_agent: Option<Vec<String>>,
 }
@@ -139,6 +140,9 @@ impl RuntimeOptions {
                     self.ends_on_deadlock =
                         Some(as_pmix_option("on-deadlock", value)?.ends_on_deadlock)
                 }
+                "on-stall" => {
+                    self.ends_on_stall = Some(as_pmix_option("on-stall", value)?.ends_on_stall)
+                }
                 "report-state-on-timeout" => self.reports_states = Some(parse_bool(value)?),
                 "get-stack-traces" => self.reports_stacks = Some(parse_bool(value)?),
                 "recoverable" | "continuous" | "notifyerrors" => {
@@ -177,6 +181,7 @@ impl RuntimeOptions {
         self.holds = self.holds.or(defaults.holds);
         self.stall_warning = self.stall_warning.or(defaults.stall_warning);
         self.ends_on_deadlock = self.ends_on_deadlock.or(defaults.ends_on_deadlock);
+        self.ends_on_stall = self.ends_on_stall.or(defaults.ends_on_stall);
         self.exec_agent = self.exec_agent.take().or(defaults.exec_agent);
     }
 }

@@ -16,6 +16,7 @@ pub struct PmixChoices {
     spawn_timeout: Option<Duration>,
     stall_warning: Option<Duration>,
     ends_on_deadlock: Option<bool>,
+    ends_on_stall: Option<bool>,
     needs_remote_keys: bool,
 }
 
@@ -29,6 +30,7 @@ impl PmixChoices {
             spawn_timeout: runtime.spawn_timeout,
             stall_warning: runtime.stall_warning,
             ends_on_deadlock: runtime.ends_on_deadlock,
+            ends_on_stall: runtime.ends_on_stall,
             // Open MPI finds the members of a process set by a key of every rank.
             needs_remote_keys: programs.iter().any(|line| line.pset.is_some()),
         }
@@ -44,6 +46,7 @@ impl PmixChoices {
             spawn_timeout: self.spawn_timeout.unwrap_or(usual.spawn_timeout),
             stall_warning: self.stall_warning.unwrap_or(usual.stall_warning),
             ends_on_deadlock: self.ends_on_deadlock.unwrap_or(usual.ends_on_deadlock),
+            ends_on_stall: self.ends_on_stall.unwrap_or(usual.ends_on_stall),
             remote_keys: if self.needs_remote_keys { RemoteKeys::All } else { usual.remote_keys },
             ..usual
         }
@@ -54,16 +57,15 @@ impl PmixChoices {
         let seconds = |time: Duration| {
             if time == Duration::MAX { json!("off") } else { json!(time.as_secs_f64()) }
         };
+        let action = |ends| json!(if ends { "end" } else { "report" });
         let entries = [
             ("universe-size", Some(json!(self.universe_size))),
             ("fault-tolerant", self.fault_tolerant.then(|| json!(1))),
             ("hold", self.hold.then(|| json!(1))),
             ("spawn-timeout", self.spawn_timeout.map(seconds)),
             ("stall-warning", self.stall_warning.map(seconds)),
-            (
-                "on-deadlock",
-                self.ends_on_deadlock.map(|ends| json!(if ends { "end" } else { "report" })),
-            ),
+            ("on-deadlock", self.ends_on_deadlock.map(action)),
+            ("on-stall", self.ends_on_stall.map(action)),
             ("remote-keys", self.needs_remote_keys.then(|| json!("all"))),
         ];
         entries.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
@@ -86,6 +88,7 @@ mod tests {
                 spawn_timeout: time,
                 stall_warning: time,
                 ends_on_deadlock: Some(is_on),
+                ends_on_stall: Some(!is_on),
                 needs_remote_keys: is_on,
             };
             assert_eq!(Options::parse(&choices.to_shell_option()).unwrap(), choices.to_options());

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::evidence::{Activity, Progress};
 use super::frame::Frame;
-use super::hang::{Activity, Sign};
+use super::wait_graph::WaitGraph;
 use crate::job::{JobId, Namespace, Proc, Rank};
 use crate::notation::IdSet;
 
@@ -17,9 +18,6 @@ pub const SAMPLING_LIMIT: Duration = Duration::from_secs(25);
 
 /// How many process ids a group keeps, unless ranks were asked for by number.
 const SAMPLE_PIDS: usize = 3;
-
-/// For how many of its ranks a group keeps the exact peers, in [`RankGroup::peers`].
-const SAMPLE_PEERS: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
@@ -36,13 +34,12 @@ pub enum Command {
     ServerUri {
         host: Option<String>,
     },
-    /// Reads the ranks' message counters without stopping any rank. A rank is quiet if its counters have
-    /// not changed for `quiet_for`.
-    Signs {
+    /// A round of the watch: finds the ranks that have stood still for `quiet_for`.
+    Progress {
         quiet_for: Duration,
     },
     /// Samples ranks twice, `gap` apart, to find what they do. With `quiet_for`, it samples only the ranks
-    /// whose counters have not changed for that long.
+    /// that have stood still for that long.
     Why {
         gap: Duration,
         quiet_for: Option<Duration>,
@@ -55,7 +52,7 @@ impl Command {
 
     /// Whether the command reads the ranks' memory, which may take a node up to [`SAMPLING_LIMIT`].
     pub fn reads_ranks(&self) -> bool {
-        matches!(self, Self::Stacks(_) | Self::Signs { .. } | Self::Why { .. })
+        matches!(self, Self::Stacks(_) | Self::Progress { .. } | Self::Why { .. })
     }
 }
 
@@ -65,6 +62,8 @@ pub struct StackOptions {
     pub all_threads: bool,
     /// Whether to keep the frames inside the MPI library, and those that lead to `main`.
     pub full_depth: bool,
+    /// Whether to leave out the ranks that have neither loaded a communication library nor used PMIx.
+    pub only_communicating: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -94,7 +93,7 @@ pub enum Finding {
     Unsampled(String),
     /// The ranks were held, and have been released.
     Released,
-    Sign(Sign),
+    Progress(Progress),
     Activity(Activity),
 }
 
@@ -104,25 +103,29 @@ pub struct RankGroup {
     pub ranks: IdSet,
     pub brokers: IdSet,
     pub pids: BTreeMap<Rank, i32>,
-    /// If the ranks wait: the living ranks of this job, and the other jobs, that they wait for.
+    /// If the ranks wait in PMIx: the living ranks of this job, and the other jobs, that they wait for.
     pub needs: IdSet,
     pub needs_jobs: BTreeSet<Namespace>,
     pub longest_wait: Duration,
-    /// For each of the group's lowest ranks, the ranks that this one alone waits for.
-    pub peers: BTreeMap<Rank, IdSet>,
+    /// If the ranks are blocked in MPI: whom each waits for.
+    pub waits: WaitGraph,
+    /// If the ranks are launchers such as torchrun: their own numbers for the processes that are meant.
+    pub workers: IdSet,
 }
 
 impl RankGroup {
+    pub fn of(rank: Rank, broker: u32) -> Self {
+        Self { ranks: IdSet::one(rank), brokers: IdSet::one(broker), ..Self::default() }
+    }
+
     fn merge(&mut self, other: Self) {
         self.ranks.insert_all(&other.ranks);
         self.brokers.insert_all(&other.brokers);
         self.pids.extend(other.pids);
         self.needs.insert_all(&other.needs);
         self.needs_jobs.extend(other.needs_jobs);
-        self.peers.extend(other.peers);
-        while self.peers.len() > SAMPLE_PEERS {
-            self.peers.pop_last();
-        }
+        self.waits.merge(other.waits);
+        self.workers.insert_all(&other.workers);
         self.longest_wait = self.longest_wait.max(other.longest_wait);
     }
 }

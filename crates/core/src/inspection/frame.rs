@@ -20,4 +20,10 @@ impl Frame {
     pub fn source(&self) -> Option<String> {
         Some(format!("{}:{}", self.file.as_ref()?.rsplit('/').next()?, self.line?))
     }
+
+    /// As in `halo.c:31 in exchange`, or `in exchange` for a program that was built without `-g`.
+    pub fn as_place(&self) -> String {
+        let source = self.source().map(|source| source + " ").unwrap_or_default();
+        format!("{source}in {}", self.function)
+    }
 }

@@ -2,10 +2,11 @@
 //! users read.
 
 pub mod command;
+pub mod evidence;
 mod frame;
-pub mod hang;
+mod record;
 pub mod report;
-mod verdict;
+pub mod verdict;
 mod wait_graph;
 
 pub use command::{
@@ -13,4 +14,5 @@ pub use command::{
     SAMPLING_LIMIT, StackOptions,
 };
 pub use frame::Frame;
+pub use record::Record;
 pub use wait_graph::WaitGraph;

@@ -4,9 +4,9 @@
 /// changes it, and only from `Standby` to `Connected`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
-    /// The job gets no server, and has no `JobSpec`.
+    /// The job gets no server. Its nodes are bystanders, which only inspect it.
     Off,
-    /// The server starts if a rank connects. Until then we must not end the job, or print in its output.
+    /// The server starts if a rank connects. Until then only the watch for hangs may end the job, or print.
     Standby,
     /// The job was in `Standby`, and this node has learned that a rank has connected.
     Connected,

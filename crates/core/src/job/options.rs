@@ -27,6 +27,8 @@ pub struct Options {
     pub stacks: bool,
     /// `pmix.on-deadlock=end`.
     pub ends_on_deadlock: bool,
+    /// `pmix.on-stall=end`.
+    pub ends_on_stall: bool,
     /// Whether the ranks may be stopped, and their memory read.
     pub tracing: bool,
 }
@@ -76,6 +78,7 @@ impl Default for Options {
             hold: false,
             stacks: false,
             ends_on_deadlock: false,
+            ends_on_stall: false,
             tracing: true,
         }
     }
@@ -121,10 +124,12 @@ pub const SPECS: &[Spec] = &[
     Spec {
         key: "on-deadlock",
         accepted: "report or end",
-        set: |options, value| {
-            one_of(value, &[("report", false), ("end", true)])
-                .map(|on| options.ends_on_deadlock = on)
-        },
+        set: |options, value| ends_job(value).map(|on| options.ends_on_deadlock = on),
+    },
+    Spec {
+        key: "on-stall",
+        accepted: "report or end",
+        set: |options, value| ends_job(value).map(|on| options.ends_on_stall = on),
     },
     Spec {
         key: "remote-keys",
@@ -216,8 +221,8 @@ impl Options {
 
 /// Whether `pmix.KEY` only configures inspection and the watch for hangs. Such an option is no sign that
 /// the job uses PMIx.
-pub fn is_of_watch(key: &str) -> bool {
-    ["on-deadlock", "stacks", "stall-warning", "tracing"].contains(&key)
+pub fn is_for_inspection(key: &str) -> bool {
+    ["on-deadlock", "on-stall", "stacks", "stall-warning", "tracing"].contains(&key)
 }
 
 fn unknown(key: &str) -> String {
@@ -237,6 +242,10 @@ fn word(value: &Value) -> String {
 pub fn boolean(value: &Value) -> Option<bool> {
     let yes = ["1", "true", "yes", "on"].map(|word| (word, true));
     one_of(value, &[yes, ["0", "false", "no", "off"].map(|word| (word, false))].concat())
+}
+
+fn ends_job(value: &Value) -> Option<bool> {
+    one_of(value, &[("report", false), ("end", true)])
 }
 
 fn one_of<T: Copy>(value: &Value, words: &[(&str, T)]) -> Option<T> {

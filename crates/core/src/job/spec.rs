@@ -246,9 +246,14 @@ impl JobSpec {
         self.activation != Activation::Asked && self.apps.len() == 1
     }
 
+    /// Whether the ranks are a Flux instance, whose jobs are watched by their own shells.
+    pub fn is_instance(&self) -> bool {
+        self.apps.iter().any(App::starts_flux)
+    }
+
     /// Whether the ranks' standard output is to be a terminal.
     pub fn is_line_buffered(&self) -> bool {
-        let by_default = self.activation.is_on() && !self.apps.iter().any(App::starts_flux);
+        let by_default = self.activation.is_on() && !self.is_instance();
         self.options.line_buffered.unwrap_or(by_default)
     }
 

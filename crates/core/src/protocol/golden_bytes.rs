@@ -195,7 +195,11 @@ fn commands(ask: Ask) -> String {
     lines([
         SignalMessage::Signal { ask: ask.clone(), ranks: IdSet::one(1), signal: 9 },
         SignalMessage::Signalled { partial: signalled },
-    ]) + &lines([InspectMessage::AskCommand { ask, command }, InspectMessage::Findings { partial }])
+    ]) + &lines([
+        InspectMessage::AskCommand { ask, command },
+        InspectMessage::Findings { partial },
+        InspectMessage::Left {},
+    ])
 }
 
 #[test]

@@ -85,7 +85,7 @@ impl Protocol {
     }
 
     pub fn handle(&mut self, now: Time, input: Input) {
-        self.allocation.cx.now = now;
+        (self.allocation.cx.now, self.allocation.cx.activation) = (now, self.activation());
         self.distribute(input);
         loop {
             self.collect_from_allocation();
@@ -419,10 +419,9 @@ impl Protocol {
                 self.effects.push_back(Effect::Notify(Notification::Raised(event)))
             }
             Notice::Event(..) => {}
-            Notice::Stalled | Notice::Held(_) | Notice::AllEnded => {
+            Notice::Stalled | Notice::Held(_) | Notice::AllEnded | Notice::NodeLeft(_) => {
                 self.allocation.on_notice(notice)
             }
-            Notice::NodeLeft(broker) => self.allocation.on_input(Input::NodeLost(broker)),
             Notice::Left => self.remove_job(from),
             Notice::Start(child, map, signature) => {
                 let index = map.name.index;
@@ -444,7 +443,7 @@ impl Protocol {
                 Command::Release => self.effects.extend(job.release_held(&mut findings)),
                 Command::Ps { .. }
                 | Command::Stacks(_)
-                | Command::Signs { .. }
+                | Command::Progress { .. }
                 | Command::Why { .. } => {
                     ranks.extend(job.describe(self.allocation.cx.now, &mut findings))
                 }

@@ -155,6 +155,19 @@ impl Broker {
         self.call("job-manager.raise", ANY_BROKER, &exception)
     }
 
+    /// For a shell: appends to a key in its job's own KVS namespace.
+    pub fn append(self, key: &CStr, text: &str) -> Result<Future> {
+        let (flags, text) = (ABI_KVS_APPEND as c_int, c_text(text));
+        // SAFETY: the handle is valid, the transaction is ours until we destroy it, and all is copied.
+        unsafe {
+            let transaction = checked!(flux_kvs_txn_create())?;
+            let sent = checked!(flux_kvs_txn_put(transaction, flags, key.as_ptr(), text.as_ptr()))
+                .and_then(|_| checked!(flux_kvs_commit(self.0, ptr::null(), 0, transaction)));
+            flux_kvs_txn_destroy(transaction);
+            sent.map(Future)
+        }
+    }
+
     /// Streams the entries of one of a job's eventlogs (RFC 41). Read them with [`Future::next_event`].
     ///
     /// The stream ends at once if a job that has started lacks the eventlog. With `WAITCREATE`, Flux would

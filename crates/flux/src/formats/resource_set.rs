@@ -1,7 +1,7 @@
 //! Flux's resource sets (RFC 20), and the constraints on them (RFC 31).
 
 use std::collections::{BTreeMap, HashSet};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use flux_pmix_core::notation::{IdSet, hostlist};
@@ -16,6 +16,11 @@ pub fn now() -> f64 {
 /// When the job's time is up, if ever.
 pub fn expiration(info: &Value) -> Option<f64> {
     info["R"]["execution"]["expiration"].as_f64().filter(|&time| time > 0.0)
+}
+
+/// How long from now the job's time is up, if it is not yet.
+pub fn time_left(info: &Value) -> Option<Duration> {
+    Duration::try_from_secs_f64(expiration(info)? - now()).ok()
 }
 
 #[derive(Debug, Default)]

@@ -2,10 +2,8 @@
 
 use std::ffi::CStr;
 
-use flux_pmix_core::inspection::Findings;
-use flux_pmix_core::job::{JobId, Layout};
+use flux_pmix_core::job::JobId;
 use nix::unistd::getuid;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::api::broker::job_name;
@@ -13,7 +11,7 @@ use crate::api::broker::job_name;
 /// Takes the protocol's messages.
 pub const MESSAGE: &CStr = c"pmix";
 
-/// Answers with the version of our wire format, which shows that the plugin is running.
+/// Answers with the version of our wire format, which shows that the shell may serve PMIx.
 pub const PING: &CStr = c"pmix-ping";
 
 /// Takes what other shells cannot write to the job's output themselves.
@@ -25,15 +23,8 @@ pub const CLAIM: &CStr = c"pmix-claim";
 /// Takes a user's command. Flux admits only the job's owner and the instance's.
 pub const COMMAND: &CStr = c"pmix-command";
 
-/// Takes a command for the tasks of one shell, in a job that gets no PMIx.
-pub const TASKS: &CStr = c"pmix-tasks";
-
-/// The answer to [`TASKS`].
-#[derive(Serialize, Deserialize)]
-pub struct TaskFindings {
-    pub layout: Layout,
-    pub findings: Findings,
-}
+/// Answers at once, which shows that the shell takes commands, even if its job gets no PMIx.
+pub const COMMAND_PING: &CStr = c"pmix-command-ping";
 
 /// The topic of a method of the shells of a user's job.
 pub fn topic_of(user: u32, job: JobId, method: &CStr) -> String {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use flux_pmix_core::input::{Ticket, Time};
+use flux_pmix_core::inspection::Record;
 use flux_pmix_core::inspection::report::Report;
 use flux_pmix_core::job::{
     Address, Child, Failure, JobId, JobSpec, Level, Namespace, OutputOwner, Rank, Stream,
@@ -33,6 +34,8 @@ pub trait Host {
     fn output(&mut self, owner: OutputOwner, stream: Stream, lines: &[u8]);
     /// Gives the user the outcome of the command with this ticket.
     fn report(&mut self, ticket: Ticket, report: &Report);
+    /// Adds a report to the job's eventlog, if the host keeps one.
+    fn record(&mut self, record: Record, text: &str);
     /// Ends the host's job.
     fn fail(&mut self, failure: Failure);
     /// The host's job uses PMIx, so the host must stay until [`Self::release`]. It is called once.

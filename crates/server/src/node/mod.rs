@@ -4,6 +4,7 @@
 
 mod examine;
 mod host;
+mod last_words;
 mod library;
 mod local_jobs;
 mod service;
@@ -24,14 +25,16 @@ use flux_pmix_core::machine::{CoreMap, Machine};
 use flux_pmix_core::notation::IdSet;
 use flux_pmix_core::protocol::{Effect, Protocol};
 use flux_pmix_core::requests::{Client, Committed, Refusal, Reply, Request};
-use flux_pmix_inspect::{crash, processes};
+use flux_pmix_inspect::processes;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::pmix::{self, Completion, Port, Upcall, Waker};
 use crate::rank::client::{self, ClientProcess};
 use crate::rank::job_dir;
-pub use examine::{Sampler, add_findings};
+pub use examine::Examination;
 pub use host::{Host, RankLaunch};
+use last_words::LastWords;
+pub use last_words::as_line;
 use local_jobs::LocalJobs;
 use service::Service;
 
@@ -48,9 +51,7 @@ pub struct Node {
     /// reads from.
     pending: BTreeMap<Ticket, (Completion, Option<Namespace>)>,
     last_ticket: Ticket,
-    /// The ranks that have just left without finalizing, and may have crashed.
-    departed: Vec<Proc>,
-    has_explained_crash: bool,
+    last_words: LastWords,
 }
 
 impl Node {
@@ -66,8 +67,7 @@ impl Node {
             jobs,
             pending,
             last_ticket: 0,
-            departed: Vec::new(),
-            has_explained_crash: false,
+            last_words: LastWords::default(),
         };
         node.jobs.add(job.clone());
         if job.activation.is_on() {
@@ -171,35 +171,21 @@ impl Node {
         for upcall in pmix::collect_upcalls() {
             self.on_upcall(upcall, host);
         }
+        let has_launched = matches!(input, Input::Launched(name) if name == self.job().map.name);
         self.protocol.handle(host.now(), input);
+        if has_launched {
+            self.protocol.handle(host.now(), Input::Watch);
+        }
         while let Some(effect) = self.next_effect() {
+            if let Effect::Answer(..) = effect {
+                self.last_words.print_abort(&self.jobs, host);
+            }
             if let Err(error) = self.carry_out(effect, host) {
                 self.fail(&format!("{error:#}"), host);
             }
         }
-        for proc in std::mem::take(&mut self.departed) {
-            self.print_crash(proc, host);
-        }
-        if let Some(proc) = exited.filter(|proc| self.jobs.have_all_exited(proc.job))
-            && let Some(job) = self.jobs.spec(proc.job)
-            && let Some(traces) = crash::take_trace(job, None)
-        {
-            host.output(job.output_owner(proc.rank), Stream::Stderr, &as_line(traces));
-        }
-    }
-
-    /// Prints the trace of a crashed rank. Looking up its source lines blocks for a moment, so this runs
-    /// after the leader has been told of the rank's end, and only a node's first crash gets source lines.
-    fn print_crash(&mut self, proc: Proc, host: &mut impl Host) {
-        let Some(job) = self.jobs.spec(proc.job) else { return };
-        let Some(trace) = crash::take_trace(job, Some(proc.rank)) else { return };
-        let owner = job.output_owner(proc.rank);
-        host.output(owner, Stream::Stderr, &as_line(trace.clone()));
-        if !std::mem::replace(&mut self.has_explained_crash, true)
-            && let Some(text) = crash::explain(job, proc.rank, trace, host.command_path())
-        {
-            host.output(owner, Stream::Stderr, &as_line(text));
-        }
+        self.last_words.print_abort(&self.jobs, host);
+        self.last_words.print_crashes(&self.jobs, exited, host);
     }
 
     fn next_effect(&mut self) -> Option<Effect> {
@@ -257,7 +243,7 @@ impl Node {
         if let Input::Forked(proc, pid) = *input {
             self.on_forked(proc, pid, host);
         } else if let Input::Exited(proc, ending) = *input {
-            self.departed.extend((ending.status() > 0).then_some(proc));
+            self.last_words.departed.extend((ending.status() > 0).then_some(proc));
             self.service.server.iter().for_each(|server| server.rank_exited(proc));
             self.jobs.rank_exited(proc);
         }
@@ -286,12 +272,11 @@ impl Node {
         match upcall {
             Upcall::Input(input) => {
                 if let Input::Connected(proc) = input {
-                    self.protocol.handle(host.now(), Input::Watch);
                     if let Some(digest) = self.digest_of_arguments(proc) {
                         self.protocol.handle(host.now(), Input::Arguments(proc, digest));
                     }
                 } else if let Input::Dropped(proc, _) = input {
-                    self.departed.push(proc);
+                    self.last_words.departed.push(proc);
                 }
                 self.protocol.handle(host.now(), input)
             }
@@ -301,6 +286,9 @@ impl Node {
                 {
                     host.log(Level::Error, &format!("{error:#}"));
                     return done.answer(Err(Refusal::CannotStart));
+                }
+                if let (Request::Abort { .. }, Client::Rank(proc)) = (&request, client) {
+                    self.last_words.aborting.get_or_insert(proc);
                 }
                 let source = match request {
                     Request::Fetch { target: Proc { job, .. }, .. }
@@ -383,10 +371,21 @@ impl Node {
                 self.protocol.handle(host.now(), Input::Examined(number, findings));
             }
             Effect::Examine { number, command, ranks, findings } => {
-                let sampler =
-                    Sampler { helper: host.command_path(), may_trace: self.job().options.tracing };
-                examine::start(number, command, ranks, findings, sampler)?
+                let (helper, may_trace) = (host.command_path(), self.job().options.tracing);
+                let complaint = |error| format!("cannot look at the ranks: {error:#}");
+                let done = move |findings: Result<_>| {
+                    pmix::post(match findings {
+                        Ok(findings) => Upcall::Input(Input::Examined(number, Box::new(findings))),
+                        Err(error) => Upcall::Log(Level::Error, complaint(error)),
+                    })
+                };
+                let examination =
+                    Examination { command, ranks, findings: *findings, helper, may_trace };
+                examination
+                    .start(done)
+                    .unwrap_or_else(|error| host.log(Level::Debug, &complaint(error)))
             }
+            Effect::Record(record, text) => host.record(record, &text),
             Effect::Submit(child) => self.submit(*child, host),
             Effect::Cancel(child) => host.cancel(child)?,
             Effect::Withdraw(child) => host.withdraw(child)?,
@@ -400,6 +399,7 @@ impl Node {
                     .unwrap_or_else(|error| host.log(Level::Warning, &format!("{error:#}")));
             }
             Effect::Fail(failure) => self.end_job(failure, host),
+            Effect::Terminate(failure) => host.fail(failure),
             Effect::Release => host.release(),
         }
         Ok(())
@@ -452,8 +452,4 @@ impl Node {
         self.jobs.add(job.clone());
         self.register(&job, None)
     }
-}
-
-fn as_line(text: String) -> Vec<u8> {
-    if text.ends_with('\n') { text.into() } else { (text + "\n").into() }
 }

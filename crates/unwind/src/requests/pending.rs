@@ -11,6 +11,8 @@ pub struct MpiRequest {
     pub envelope: Option<Envelope>,
     /// Whether a waiting call, such as `MPI_Wait`, has marked the request as one that it waits for.
     pub is_awaited: bool,
+    /// Whether the request is known to be that of a call such as `MPI_Recv`.
+    pub is_of_blocking_call: bool,
 }
 
 #[derive(Clone, Copy)]

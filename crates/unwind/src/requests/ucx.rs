@@ -16,8 +16,8 @@ use crate::types::Structure;
 /// context and worker.
 pub const PML_MODULE: &str = "ompi_pml_ucx";
 
-/// `UCP_TAG_MATCH_HASH_SIZE`.
-const QUEUES: u64 = 1021;
+/// A tag's queue is the XOR of two remainders modulo 1021, which can be as high as 1023.
+const QUEUES: u64 = 1024;
 const FLAG_COMPLETED: i32 = 1;
 
 /// A tag of UCX holds 24 bits of MPI's tag, and then 20 of the source and 20 of the communicator.
@@ -85,7 +85,7 @@ pub fn read(
     requests: &mut MpiRequests,
 ) -> Result<()> {
     let memory = library.memory;
-    let worker = memory.word(module + library.offsets.symbols.size("mca_pml")? + 8)?;
+    let worker = memory.word(module + library.symbols.size("mca_pml")? + 8)?;
     ensure!((1..1 << 62).contains(&worker), "there is no worker");
     requests.digest.update(&memory.block(worker + offsets.receive_count, 8)?.0);
     requests.hides_sends = true;
@@ -107,6 +107,7 @@ pub fn read(
             is_send: false,
             envelope,
             is_awaited: in_pool.is_some_and(|it| it.is_awaited),
+            is_of_blocking_call: in_pool.is_none(),
         });
     }
     requests.is_transferring = pooled.iter().any(|request| !request.is_send);
@@ -161,13 +162,14 @@ fn pooled(
             {
                 requests.digest.update(&elements.0[element as usize..(element + stride) as usize]);
                 let completion = elements
-                    .word(request + offsets.request_size + library.offsets.request_completion)?;
+                    .word(request + offsets.request_size + library.layout.request_completion)?;
                 let is_send = elements.word(request + offsets.receiving_worker)? != worker;
                 found.push(MpiRequest {
                     handle: start + request + offsets.request_size,
                     is_send,
                     envelope: None,
                     is_awaited: completion > 1,
+                    is_of_blocking_call: false,
                 });
             }
         }

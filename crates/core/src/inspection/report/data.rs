@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::inspection::command::Relation;
+use crate::inspection::evidence::{Doing, Message};
 use crate::inspection::frame::Frame;
-use crate::inspection::hang::{Doing, Message};
 use crate::job::Rank;
 use crate::notation::hostlist::shortened;
 
@@ -22,10 +22,11 @@ pub struct Report {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum VerdictName {
-    None,
-    /// Some ranks could not be read.
+    #[serde(rename = "none")]
+    Healthy,
     Unknown,
     Waiting,
+    Stalled,
     Deadlock,
 }
 
@@ -37,6 +38,9 @@ pub struct ActivityRow {
     pub call: Option<String>,
     pub place: Option<Frame>,
     pub messages: Vec<Message>,
+    pub root: Option<u32>,
+    /// An idset of the processes that are meant, if the ranks are launchers such as torchrun.
+    pub workers: String,
     /// An idset of the ranks that could release these.
     pub for_ranks: String,
     /// Whether the verdict is about these ranks.

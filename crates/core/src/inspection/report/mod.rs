@@ -8,6 +8,8 @@ mod why;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::command::{Command, Finding, Findings, RankGroup, RankState, Relation};
+use super::evidence::{Activity, Doing};
+use super::verdict::Evidence;
 use crate::job::{BrokerRank, JobId, JobMap, Namespace};
 use crate::notation::{IdSet, hostlist};
 pub use call_tree::{as_dot, as_tree};
@@ -34,7 +36,8 @@ impl Report {
         for (name, job) in findings.related {
             jobs.entry(name).or_insert_with(|| job_report(name, job.relation, job.place));
         }
-        let mut activities = BTreeMap::<_, Vec<_>>::new();
+        let mut activities = BTreeMap::<_, Vec<(Activity, RankGroup)>>::new();
+        let mut unsampled = BTreeMap::<_, IdSet>::new();
         for ((name, finding), group) in findings.groups {
             let shown = only.map_or(group.ranks.clone(), |only| only.intersection(&group.ranks));
             if shown.is_empty() {
@@ -47,29 +50,39 @@ impl Report {
             match finding {
                 Finding::State(state) => job.states.push(state_row(ranks, state, group)),
                 Finding::Stack(frames) => job.stacks.push(StackRow { ranks, frames }),
-                Finding::Unsampled(cause) => job.unsampled.push(UnsampledRow { ranks, cause }),
+                Finding::Unsampled(cause) => {
+                    unsampled.entry(name).or_default().insert_all(&shown);
+                    job.unsampled.push(UnsampledRow { ranks, cause })
+                }
                 Finding::Released => job.reached = Some(ranks),
                 Finding::Activity(activity) => {
                     activities.entry(name).or_default().push((activity, group))
                 }
-                Finding::Sign(_) => {}
+                Finding::Progress(_) => {}
             }
         }
+        let goes_on =
+            |(it, _): &(Activity, _)| it.doing != Doing::Ended && !it.doing.stands_still();
         for (name, job) in &mut jobs {
-            let (Command::Why { gap, quiet_for }, groups) =
-                (command, activities.remove(name).unwrap_or_default())
-            else {
-                break;
-            };
+            let Command::Why { gap, quiet_for } = command else { break };
             let ranks_in = |some: &IdSet, group: &RankGroup| {
                 ranks(
                     some,
                     &if *name == own.name { own.nodes_of(some) } else { group.brokers.clone() },
                 )
             };
-            let groups: Vec<_> = groups.iter().map(|(activity, group)| (activity, group)).collect();
-            if !(groups.is_empty() && job.unsampled.is_empty()) {
-                why::judge(job, &groups, quiet_for.unwrap_or(*gap), own.fault_tolerant, ranks_in);
+            let mut relatives = activities.iter().filter(|&(other, _)| other != name);
+            let evidence = Evidence {
+                groups: activities.get(name).map_or(&[], Vec::as_slice),
+                unsampled: unsampled.remove(name).unwrap_or_default(),
+                // A child's size is not known if its parent's node is silent. The largest size is then
+                // assumed, which adds ranks of which nothing is known.
+                size: job.size.unwrap_or(IdSet::MAX),
+                is_fault_tolerant: own.fault_tolerant,
+                has_busy_relative: relatives.any(|(_, groups)| groups.iter().any(goes_on)),
+            };
+            if !(evidence.groups.is_empty() && evidence.unsampled.is_empty()) {
+                why::judge(job, &evidence, quiet_for.unwrap_or(*gap), ranks_in);
             }
         }
         let mut silent_ranks = IdSet::default();

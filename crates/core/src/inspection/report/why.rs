@@ -4,91 +4,58 @@ use std::time::Duration;
 
 use super::data::{ActivityRow, JobReport, Ranks, Report, VerdictName, columns};
 use crate::inspection::command::{RankGroup, Relation};
-use crate::inspection::hang::{Activity, Direction, Doing, Message};
-use crate::inspection::verdict::{Verdict, verdict};
+use crate::inspection::evidence::{Activity, Direction, Doing, Message};
+use crate::inspection::frame::Frame;
+use crate::inspection::verdict::{Doubt, Evidence, Verdict, verdict};
 use crate::notation::IdSet;
 use crate::notation::hostlist::shortened;
 
 /// The most rows in the table that is printed to the job's own output.
 const MOST_ROWS: usize = 40;
 
+/// In a group of up to this many ranks, each has a row of its own, with its own peers.
+const MOST_RANKS_APART: u32 = 4;
+
 /// Adds the verdict and its rows to `job`. `ranks_in` gives the count and hosts of some of a group's ranks.
 pub fn judge(
     job: &mut JobReport,
-    groups: &[(&Activity, &RankGroup)],
+    evidence: &Evidence,
     quiet_for: Duration,
-    is_fault_tolerant: bool,
     ranks_in: impl Fn(&IdSet, &RankGroup) -> Ranks,
 ) {
-    // A child's size is not known if its parent's node is silent. The largest size is then assumed, which
-    // adds ranks of which nothing is known.
-    let size = job.size.unwrap_or(IdSet::MAX);
-    let (quiet, verdict) =
-        (format!("{} s", quiet_for.as_secs_f64()), verdict(groups, size, is_fault_tolerant));
-    let is_any = |doing| groups.iter().any(|(activity, _)| activity.doing == doing);
-    let (name, summary, mut concerned) = match &verdict {
-        Verdict::Deadlock(ranks) => {
-            let who = match (ranks.len(), size) {
-                (1, _) => format!("rank {ranks} waits for what no rank can send"),
-                (count, size) if count == size => format!("all {size} ranks wait for each other"),
-                (count, _) => format!("{count} ranks wait only for each other"),
-            };
-            (
-                VerdictName::Deadlock,
-                format!("deadlock: no message has moved for {quiet}, and {who}"),
-                ranks.clone(),
-            )
-        }
+    let verdict = verdict(evidence);
+    let (name, concerned) = match &verdict {
+        Verdict::Deadlock(ranks) => (VerdictName::Deadlock, ranks.clone()),
+        Verdict::Stalled(ranks) => (VerdictName::Stalled, ranks.clone()),
         Verdict::Waiting { waiting, busy } => {
-            let (verb, is) = (
-                if waiting.len() == 1 { "waits" } else { "wait" },
-                if busy.len() == 1 { "is" } else { "are" },
-            );
-            let summary = format!(
-                "{} {verb} for {}, which {is} busy outside MPI; no message has moved between them for {quiet}",
-                named(waiting),
-                named(busy)
-            );
-            (VerdictName::Waiting, summary, waiting.clone())
+            let mut ranks = waiting.clone();
+            ranks.insert_all(busy);
+            (VerdictName::Waiting, ranks)
         }
-        Verdict::None if !job.unsampled.is_empty() => (
-            VerdictName::Unknown,
-            "no verdict, as not all ranks and their messages can be read".into(),
-            IdSet::default(),
-        ),
-        Verdict::None if is_any(Doing::Communicating) => {
-            (VerdictName::None, "messages are moving".into(), IdSet::default())
-        }
-        Verdict::None => {
-            (VerdictName::None, "no rank is known to wait in vain".into(), IdSet::default())
-        }
+        Verdict::Unknown(_) => (VerdictName::Unknown, IdSet::default()),
+        Verdict::Healthy => (VerdictName::Healthy, IdSet::default()),
     };
-    if let Verdict::Waiting { busy, .. } = &verdict {
-        concerned.insert_all(busy);
-    }
-    for &(activity, group) in groups {
+    for (activity, group) in evidence.groups {
         let is_about_peers = activity
             .messages
             .iter()
             .any(|it| matches!(it.direction, Direction::From | Direction::To));
-        let parts: Vec<_> = match is_about_peers && group.peers.len() == group.ranks.len() as usize
-        {
-            true => group.peers.iter().map(|(&rank, needs)| (IdSet::one(rank), needs)).collect(),
-            false => [group.ranks.intersection(&concerned), group.ranks.without(&concerned)]
-                .map(|ranks| (ranks, &group.needs))
-                .into(),
+        let parts: Vec<_> = match is_about_peers && group.ranks.len() <= MOST_RANKS_APART {
+            true => group.ranks.iter().map(IdSet::one).collect(),
+            false => vec![group.ranks.intersection(&concerned), group.ranks.without(&concerned)],
         };
-        for (ranks, needs) in parts.into_iter().filter(|(ranks, _)| !ranks.is_empty()) {
-            let Activity { doing, call, place, messages } = activity.clone();
-            let (for_ranks, in_verdict) = (needs.to_string(), ranks.overlaps(&concerned));
+        for ranks in parts.into_iter().filter(|ranks| !ranks.is_empty()) {
+            let Activity { doing, call, place, messages, root } = activity.clone();
             job.activities.push(ActivityRow {
                 ranks: ranks_in(&ranks, group),
                 doing,
                 call,
                 place,
                 messages,
-                for_ranks,
-                in_verdict,
+                root,
+                workers: group.workers.to_string(),
+                for_ranks: group.waits.peers_of(&ranks).to_string(),
+                in_verdict: ranks.overlaps(&concerned),
             });
         }
     }
@@ -98,10 +65,69 @@ pub fn judge(
         (
             !row.in_verdict,
             row.ranks.count,
+            row.workers.parse::<IdSet>().map_or(0, |workers| workers.len()),
             row.ranks.ranks.parse::<IdSet>().ok().and_then(|it| it.first()),
         )
     });
-    (job.verdict, job.summary) = (Some(name), Some(summary));
+    (job.verdict, job.summary) = (Some(name), Some(summary(&verdict, evidence, quiet_for)));
+}
+
+fn summary(verdict: &Verdict, evidence: &Evidence, quiet_for: Duration) -> String {
+    let quiet = format!("{} s", quiet_for.as_secs_f64());
+    let is = |ranks: &IdSet| if ranks.len() == 1 { "is" } else { "are" };
+    match verdict {
+        Verdict::Deadlock(ranks) => {
+            let who = match ranks.len() {
+                1 => format!("rank {ranks} waits for what no rank can send"),
+                count if count == evidence.size => format!("all {count} ranks wait for each other"),
+                count => format!("{count} ranks wait only for each other"),
+            };
+            format!("deadlock: no message has moved for {quiet}, and {who}")
+        }
+        Verdict::Stalled(ranks) => {
+            let (who, calls) = match ranks.len() {
+                1 if evidence.groups.len() == 1 => (format!("rank {ranks} has"), "call"),
+                1 => (format!("rank {ranks} has"), "calls"),
+                count if count == evidence.size => (format!("all {count} ranks have"), "calls"),
+                count => (format!("the {count} remaining ranks have"), "calls"),
+            };
+            match evidence.ranks_that(|doing| doing == Doing::SeemsStalled).is_empty() {
+                true => format!("stalled: {who} been in the same {calls} for {quiet}"),
+                false => {
+                    format!("stalled: {who} been in the same {calls} at each look for {quiet}")
+                }
+            }
+        }
+        Verdict::Waiting { waiting, busy } => format!(
+            "{} {} for {}, which {} busy outside MPI; no message has moved between them for {quiet}",
+            named(waiting),
+            if waiting.len() == 1 { "waits" } else { "wait" },
+            named(busy),
+            is(busy),
+        ),
+        Verdict::Unknown(Doubt::Unread(ranks)) => {
+            format!("cannot tell: {} could not be sampled", named(ranks))
+        }
+        Verdict::Unknown(Doubt::Stopped(ranks)) => {
+            format!("cannot tell: {} {} stopped, or under a debugger", named(ranks), is(ranks))
+        }
+        Verdict::Unknown(Doubt::NoLibrary) => {
+            "cannot tell: no rank has loaded a shared library of MPI, NCCL or PyTorch".into()
+        }
+        Verdict::Healthy => {
+            let active =
+                evidence.ranks_that(|doing| doing != Doing::Ended && !doing.stands_still());
+            if !evidence.ranks_that(|doing| doing == Doing::Communicating).is_empty() {
+                "healthy: ranks are communicating".into()
+            } else if !active.is_empty() {
+                format!("healthy: {} {} not waiting for others", named(&active), is(&active))
+            } else if evidence.has_busy_relative {
+                "healthy: a job that its ranks may wait for goes on".into()
+            } else {
+                "healthy: all ranks have ended".into()
+            }
+        }
+    }
 }
 
 fn named(ranks: &IdSet) -> String {
@@ -109,11 +135,13 @@ fn named(ranks: &IdSet) -> String {
 }
 
 fn listed(ranks: &str) -> String {
-    format!(
-        "{} {}",
-        if ranks.contains([',', '-']) { "ranks" } else { "rank" },
-        shortened(ranks, 30)
-    )
+    counted("rank", ranks)
+}
+
+/// As in "worker 3" or "workers 0-2".
+fn counted(noun: &str, ids: &str) -> String {
+    let plural = if ids.contains([',', '-']) { "s" } else { "" };
+    format!("{noun}{plural} {}", shortened(ids, 30))
 }
 
 /// The text of `flux pmix why`, with every row.
@@ -156,14 +184,14 @@ pub fn as_alert(job: &JobReport) -> String {
 
 fn table<'a>(rows: impl Iterator<Item = &'a ActivityRow>) -> String {
     let cells = |row: &ActivityRow| {
-        let who = match row.ranks.count {
+        let mut who = match row.ranks.count {
             1 => format!("  rank {} ({})", row.ranks.ranks, row.ranks.hosts),
             _ => format!("  {}", listed(&row.ranks.ranks)),
         };
-        let place = row.place.as_ref().map(|frame| match frame.source() {
-            Some(source) => format!("{source} in {}", frame.function),
-            None => format!("in {}", frame.function),
-        });
+        if !row.workers.is_empty() {
+            who += &format!(", {}", counted("worker", &row.workers));
+        }
+        let place = row.place.as_ref().map(Frame::as_place);
         [who + "  ", what(row) + "  ", place.unwrap_or_default()]
     };
     columns(&rows.map(cells).collect::<Vec<_>>())
@@ -186,12 +214,17 @@ fn what(row: &ActivityRow) -> String {
             .chain(communicator.iter().map(|name| format!(", {name}")))
             .collect::<String>()
     };
+    let root = row.root.map(|root| format!(", root {root}")).unwrap_or_default();
     match row.doing {
-        Doing::Blocked | Doing::Finalizing => {
-            call.to_owned() + &row.messages.iter().map(message).collect::<Vec<_>>().join(";")
+        Doing::Blocked | Doing::Finalizing | Doing::Stalled | Doing::SeemsStalled => {
+            let messages: Vec<_> = row.messages.iter().map(message).collect();
+            format!("{call}{root}{}", messages.join(";"))
         }
+        Doing::Polling => format!("{call}, over and over"),
         Doing::InMpi => format!("in {call}"),
+        Doing::InCallback => format!("in its own code, within {call}"),
         Doing::OutsideMpi => "outside MPI".into(),
+        Doing::NoLibrary => "no communication library".into(),
         Doing::Stopped => "stopped, or under a debugger".into(),
         Doing::Communicating => "communicating".into(),
         Doing::Ended => "ended".into(),

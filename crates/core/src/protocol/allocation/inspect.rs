@@ -10,9 +10,12 @@ use std::time::Duration;
 use super::time_limit::TimeLimits;
 use super::watch::Watch;
 use crate::input::{Ticket, Time};
-use crate::inspection::report::{self, Report};
-use crate::inspection::{Command, Findings, SAMPLING_LIMIT, StackOptions};
-use crate::job::{Endpoint, Level, Proc, UserCommands};
+use crate::inspection::evidence::{Activity, Doing};
+use crate::inspection::report::{self, JobReport, Report};
+use crate::inspection::{
+    Command, Finding, Findings, RankGroup, RankState, SAMPLING_LIMIT, StackOptions,
+};
+use crate::job::{BrokerRank, Endpoint, Level, Proc, UserCommands};
 use crate::notation::IdSet;
 use crate::protocol::engine::deadlines::earliest;
 use crate::protocol::engine::wire::{Message, messages};
@@ -35,6 +38,8 @@ messages! {
     InspectMessage of Inspect {
         1 => AskCommand { ask: Ask, command: Command },
         2 => Findings { partial: Partial<Findings> },
+        /// To the leader of a job without PMIx: the sender's ranks have ended, and its host exits.
+        3 => Left {},
     }
 }
 
@@ -61,7 +66,9 @@ pub struct Inspection {
     examining: BTreeMap<Number, Round>,
     last_number: Number,
     user_commands: UserCommands,
-    /// `time_limits` and `watch` are in use only at the leader.
+    /// This and the rest are in use only at the leader. The broker ranks of the nodes whose hosts have
+    /// exited with their ranks, as they do in a job that does not use PMIx.
+    left: IdSet,
     pub time_limits: TimeLimits,
     pub watch: Watch,
 }
@@ -107,9 +114,14 @@ impl Inspection {
             examining: BTreeMap::new(),
             last_number: 0,
             user_commands,
+            left: IdSet::default(),
             time_limits: TimeLimits::new(cx),
             watch: Watch::default(),
         }
+    }
+
+    pub fn on_node_left(&mut self, BrokerRank(broker): BrokerRank) {
+        self.left.insert(broker);
     }
 
     /// Begins the notice that tells how to debug a held rank. The pid for it is looked up with `Ps`, as
@@ -161,7 +173,8 @@ impl Inspection {
                 let node = cx.job.node_named(|known| known == host);
                 node.and_then(|node| Some(cx.job.broker_of(node)?.0)).into_iter().collect()
             }
-            _ => cx.job.nodes.without(&pending.silent),
+            Command::Progress { .. } if !self.watch.asks_all_nodes => IdSet::one(cx.me.node),
+            _ => cx.job.nodes.without(&pending.silent).without(&self.left),
         };
         self.last_number += 1;
         self.gather.begin(cx, self.last_number, cx.job.key(), brokers, command, patience);
@@ -177,6 +190,7 @@ impl Inspection {
                 cx.notify(Notice::Execute(self.last_number, command));
             }
             InspectMessage::Findings { partial } => self.gather.on_partial(cx, from, partial),
+            InspectMessage::Left {} => self.on_node_left(from.broker()),
         }
         self.take_gathered(cx);
     }
@@ -224,9 +238,11 @@ impl Inspection {
         mut findings: Findings,
     ) {
         let PendingCommand { command, recipient, silent, .. } = pending;
-        if let Command::Signs { .. } = command {
-            return self.watch.on_signs(cx, &findings, !silent.is_empty());
+        let silent = silent.without(&self.left);
+        if let Command::Progress { .. } = command {
+            return self.watch.on_progress(cx, &findings, !silent.is_empty());
         }
+        self.add_ranks_that_left(cx, &command, &mut findings);
         let uri = findings.server_uri.take();
         let mut report =
             Report::new(&cx.job, findings, &silent.intersection(&cx.job.nodes), &command);
@@ -239,12 +255,18 @@ impl Inspection {
             }
             Recipient::Output | Recipient::TimeLimit => {
                 report.jobs[0].id = Some(cx.spec.label.clone());
+                let JobReport { stacks, unsampled, .. } = &report.jobs[0];
                 let text = match command {
+                    Command::Stacks(StackOptions { only_communicating: true, .. })
+                        if stacks.is_empty() && unsampled.is_empty() =>
+                    {
+                        return self.time_limits.on_answer(None);
+                    }
                     Command::Stacks(_) => report::as_tree(&report),
                     _ => report::as_table(&report),
                 };
                 if let Recipient::TimeLimit = recipient {
-                    return self.time_limits.on_answer(&text);
+                    return self.time_limits.on_answer(Some(text));
                 }
                 for line in ["the ranks during that wait:"].into_iter().chain(text.lines()) {
                     cx.log(Level::Warning, line.to_owned());
@@ -270,6 +292,22 @@ impl Inspection {
                 report.silence().into_iter().for_each(|line| cx.log(Level::Warning, line))
             }
         }
+    }
+
+    fn add_ranks_that_left(&self, cx: &Context, command: &Command, findings: &mut Findings) {
+        let mut ranks = IdSet::default();
+        self.left.iter().for_each(|broker| ranks.insert_all(&cx.job.ranks_at(BrokerRank(broker))));
+        let finding = match command {
+            Command::Ps { .. } => Finding::State(RankState::Ended("its shell has exited".into())),
+            Command::Stacks(StackOptions { only_communicating: false, ranks: chosen, .. }) => {
+                ranks = chosen.as_ref().map_or(ranks.clone(), |it| it.intersection(&ranks));
+                Finding::Unsampled("its shell has exited".into())
+            }
+            Command::Why { .. } => Finding::Activity(Activity::just(Doing::Ended)),
+            _ => return,
+        };
+        let group = RankGroup { ranks, brokers: self.left.clone(), ..RankGroup::default() };
+        findings.add(cx.job.name, finding, group);
     }
 
     pub fn deadline(&self) -> Option<Time> {

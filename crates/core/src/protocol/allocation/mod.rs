@@ -116,6 +116,10 @@ impl AllocationPart {
         match notice {
             Notice::Stalled => self.inspection.on_stall(cx),
             Notice::Held(proc) => self.inspection.on_held(cx, proc),
+            Notice::NodeLeft(broker) => {
+                self.inspection.on_node_left(broker);
+                self.on_input(Input::NodeLost(broker));
+            }
             Notice::AllEnded => {
                 self.release_at = Some(self.names.needed_until(cx));
                 self.inspection.watch.end();
@@ -124,7 +128,6 @@ impl AllocationPart {
             // The job table sees to the rest.
             Notice::OwnState
             | Notice::Event(..)
-            | Notice::NodeLeft(_)
             | Notice::Left
             | Notice::Start(..)
             | Notice::Execute(..)

@@ -6,10 +6,10 @@
 use std::time::Duration;
 
 use crate::input::Time;
-use crate::inspection::{Command, StackOptions};
+use crate::inspection::{Command, Record, StackOptions};
 use crate::job::{Failure, Level, TimeLimit};
-use crate::protocol::engine::Context;
 use crate::protocol::engine::deadlines::earliest;
+use crate::protocol::engine::{Context, Effect};
 
 /// How long before the host's limit the stacks are sampled, and how long before it they are printed. Both
 /// shrink if little time is left.
@@ -32,8 +32,8 @@ pub struct TimeLimits {
     failure: Option<Failure>,
 }
 
-fn stacks() -> Command {
-    Command::Stacks(StackOptions::default())
+fn stacks(only_communicating: bool) -> Command {
+    Command::Stacks(StackOptions { only_communicating, ..StackOptions::default() })
 }
 
 impl TimeLimits {
@@ -46,7 +46,10 @@ impl TimeLimits {
         let states = prints_states.then_some(Command::Ps { ranks: None });
         let note = format!("the job has reached its time limit of {} s", after.as_secs_f64());
         Self {
-            due: Some((after, states.into_iter().chain(prints_stacks.then(stacks)).collect())),
+            due: Some((
+                after,
+                states.into_iter().chain(prints_stacks.then(|| stacks(false))).collect(),
+            )),
             failure: Some(Failure { status: TIMED_OUT, note }),
             ..Self::default()
         }
@@ -61,12 +64,14 @@ impl TimeLimits {
             return;
         }
         *self = Self { unanswered: self.unanswered, print_at: Time::MAX, ..Self::new(cx) };
-        match left.filter(|&left| !is_later(left) && cx.spec.options.tracing) {
+        let is_asked = cx.spec.options.stacks || cx.spec.activation.is_on();
+        let may_sample = cx.spec.options.tracing && (is_asked || !cx.spec.is_instance());
+        match left.filter(|&left| !is_later(left) && may_sample) {
             Some(left) => {
                 let sample_at = cx.after(left - SAMPLING_LEAD.min(left / 3));
                 let last_moment = cx.after(left - PRINTING_LEAD.min(left / 10));
                 self.print_at = if cx.spec.options.stacks { sample_at } else { last_moment };
-                (self.due, self.failure) = (Some((sample_at, vec![stacks()])), None);
+                (self.due, self.failure) = (Some((sample_at, vec![stacks(!is_asked)])), None);
             }
             None if self.failure.is_some() => self.print_at = Time::ZERO,
             None => {}
@@ -87,19 +92,19 @@ impl TimeLimits {
         commands
     }
 
-    pub fn on_answer(&mut self, text: &str) {
+    /// `text` is `None` if no rank is to be shown.
+    pub fn on_answer(&mut self, text: Option<String>) {
         self.unanswered = self.unanswered.saturating_sub(1);
-        self.lines.extend(
-            ["the ranks as the time limit comes:"]
-                .into_iter()
-                .chain(text.lines())
-                .map(str::to_owned),
-        );
+        if let Some(text) = text {
+            self.lines.push("the ranks as the time limit comes:".into());
+            self.lines.extend(text.lines().map(str::to_owned));
+        }
     }
 
     /// Prints what is due. Returns the failure that is then to end the job.
     pub fn print_if_due(&mut self, cx: &mut Context) -> Option<Failure> {
-        if self.print_at <= cx.now {
+        if self.print_at <= cx.now && !self.lines.is_empty() {
+            cx.emit(Effect::Record(Record::TimeLimit, self.lines.join("\n")));
             self.lines.drain(..).for_each(|line| cx.log(Level::Warning, line));
         }
         self.failure.take_if(|_| self.due.is_none() && self.unanswered == 0)

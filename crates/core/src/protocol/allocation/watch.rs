@@ -1,18 +1,18 @@
-//! The leader's watch for hangs in MPI's own communication, which PMIx never hears of.
+//! The leader's watch for hangs in the ranks' own communication, which PMIx never hears of.
 //!
-//! Three times in each `pmix.stall-warning`, the leader asks all nodes whether their ranks' message
-//! counters move (`Command::Signs`). When some ranks' counters have stood still for that whole time,
-//! those ranks are "quiet", and the leader asks what they wait for (`Command::Why`). It prints a
-//! deadlock, or a wait for a busy rank, only once.
+//! Three times in each `pmix.stall-warning`, the leader asks for the ranks' progress (`Command::Progress`).
+//! It asks only its own node until that has a rank with a communication library, so that other jobs cost
+//! no message. When all ranks have stayed in their calls for that whole time, or some have had pending
+//! requests and no message, it asks what they wait for (`Command::Why`), and reports the verdict once.
 
 use std::time::Duration;
 
 use crate::input::Time;
-use crate::inspection::hang::{Doing, Sign};
+use crate::inspection::evidence::{Doing, Progress};
 use crate::inspection::report::{self, ActivityRow, JobReport, Report, VerdictName};
-use crate::inspection::{Command, Finding, Findings};
-use crate::job::{Failure, Level};
-use crate::protocol::engine::{Context, Effect, Notice};
+use crate::inspection::{Command, Finding, Findings, Record};
+use crate::job::{Failure, Level, Options};
+use crate::protocol::engine::{Context, Effect, Notice, wire};
 
 const ROUNDS_PER_STALL: u32 = 3;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(200);
@@ -25,28 +25,76 @@ const SAMPLE_GAP: Duration = Duration::from_secs(1);
 /// shows, such as `MPI_Finalize`.
 const LONGEST_PAUSE: u32 = 16;
 
+/// A job that goes on after a stall may stall again in other calls. So many stalls are reported.
+const MOST_STALLS: usize = 10;
+
+const UNREADABLE_REQUESTS: &str =
+    "pmix.on-deadlock=end cannot end this job, as the requests of its library cannot be read";
+
 #[derive(Default)]
 pub struct Watch {
     /// The next command, and when to run it. `None` while one is under way.
     next: Option<(Time, Command)>,
-    is_running: bool,
     is_over: bool,
+    pub asks_all_nodes: bool,
+    stall: Stall,
     /// When to sample the same quiet ranks again, and that pause as a multiple of `pmix.stall-warning`.
     resample: (Time, u32),
     /// A verdict that is not reported yet, as more ranks may become part of it, and until when it waits.
     held_back: Option<(VerdictName, Time)>,
+    /// A digest of the calls of each stall that has been reported.
+    told_stalls: Vec<u128>,
     has_told_of_wait: bool,
     has_told_of_refusal: bool,
+    has_unreadable_requests: bool,
+}
+
+/// Whether the last round has found all live ranks stalled.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Stall {
+    #[default]
+    None,
+    New,
+    /// The ranks have been asked what they wait for.
+    Examined,
 }
 
 fn period(stall: Duration) -> Duration {
     (stall / ROUNDS_PER_STALL).max(SHORTEST_PERIOD)
 }
 
+/// The setting that switches the watch off, if there is one.
+fn switched_off_by(options: &Options) -> Option<&'static str> {
+    let by_time = (options.stall_warning == Duration::MAX).then_some("pmix.stall-warning");
+    (!options.tracing).then_some("pmix.tracing").or(by_time)
+}
+
+fn print(cx: &mut Context, record: Record, text: String) {
+    let owner = cx.spec.output_owner(cx.spec.local_ranks().first().unwrap_or(0));
+    cx.emit(Effect::Print(owner, text.clone()));
+    cx.emit(Effect::Record(record, text));
+}
+
+fn warn(cx: &mut Context, level: Level, text: String) {
+    cx.log(level, text.clone());
+    cx.emit(Effect::Record(Record::Unwatched, text));
+}
+
 impl Watch {
-    pub fn start(&mut self, cx: &Context) {
-        if cx.is_leader() && !self.is_running && !self.is_over {
-            self.schedule_next_check(cx);
+    pub fn start(&mut self, cx: &mut Context) {
+        if !cx.is_leader() || cx.spec.is_instance() {
+            return;
+        }
+        self.asks_all_nodes = cx.spec.activation.is_on();
+        let Options { ends_on_deadlock, ends_on_stall, .. } = cx.spec.options;
+        let Some(switch) = switched_off_by(&cx.spec.options) else {
+            return self.schedule_next_round(cx);
+        };
+        for (is_set, option) in [(ends_on_deadlock, "on-deadlock"), (ends_on_stall, "on-stall")] {
+            if is_set {
+                let text = format!("pmix.{option}=end has no effect, as {switch} is off");
+                warn(cx, Level::Warning, text);
+            }
         }
     }
 
@@ -54,11 +102,10 @@ impl Watch {
         (self.next, self.is_over) = (None, true);
     }
 
-    fn schedule_next_check(&mut self, cx: &Context) {
+    fn schedule_next_round(&mut self, cx: &Context) {
         let quiet_for = cx.spec.options.stall_warning;
-        self.is_running = quiet_for < Duration::MAX && cx.spec.options.tracing && !self.is_over;
         self.next =
-            self.is_running.then(|| (cx.after(period(quiet_for)), Command::Signs { quiet_for }));
+            (!self.is_over).then(|| (cx.after(period(quiet_for)), Command::Progress { quiet_for }));
     }
 
     pub fn take_due(&mut self, now: Time) -> Option<Command> {
@@ -69,63 +116,148 @@ impl Watch {
         self.next.as_ref().map(|&(time, _)| time)
     }
 
-    pub fn on_signs(&mut self, cx: &mut Context, findings: &Findings, is_any_silent: bool) {
-        let found = || findings.groups.keys().map(|(_, finding)| finding);
-        let has = |sign| found().any(|finding| *finding == Finding::Sign(sign));
-        if let Some(Finding::Unsampled(cause)) =
-            found().find(|finding| matches!(finding, Finding::Unsampled(_)))
-            && !std::mem::replace(&mut self.has_told_of_refusal, true)
-        {
-            cx.log(Level::Notice, format!("cannot watch this job for hangs: {cause}"));
+    pub fn on_progress(&mut self, cx: &mut Context, findings: &Findings, is_any_silent: bool) {
+        let count = |progress| -> u32 {
+            let groups = findings.groups.iter();
+            let groups = groups.filter(|((_, it), _)| *it == Finding::Progress(progress));
+            groups.map(|(_, group)| group.ranks.len()).sum()
+        };
+        let has = |progress| count(progress) > 0;
+        if !self.asks_all_nodes {
+            // The leader's own ranks may all have ended, and then say nothing about the others.
+            self.asks_all_nodes = findings.groups.len() > 1 || !has(Progress::NoLibrary);
+            if cx.job.nodes.len() > 1 {
+                return self.schedule_next_round(cx);
+            }
         }
-        let (is_new, is_old) =
-            (has(Sign::Quiet { is_new: true }), has(Sign::Quiet { is_new: false }));
+        let (sampled, stalled) = (count(Progress::Sampled), count(Progress::Stalled));
+        if sampled > 0 {
+            let text = format!("the watch has sampled {sampled} ranks, and {stalled} stand still");
+            cx.log(Level::Debug, text);
+        }
+        let refusal = findings.groups.keys().find_map(|(_, finding)| match finding {
+            Finding::Unsampled(cause) => Some(cause),
+            _ => None,
+        });
+        self.tell_of_limits(cx, refusal, has(Progress::UnreadableRequests));
+        let may_move = has(Progress::Moving) || has(Progress::NoLibrary) || refusal.is_some();
+        self.stall = match self.stall {
+            _ if stalled == 0 || may_move || is_any_silent => Stall::None,
+            Stall::None => Stall::New,
+            Stall::New | Stall::Examined => Stall::Examined,
+        };
+        let is_new = has(Progress::Quiet { is_new: true }) || self.stall == Stall::New;
+        let is_old = has(Progress::Quiet { is_new: false }) || self.stall != Stall::None;
         if !self.is_over && (is_new || is_old && self.resample.0 <= cx.now) {
             let stall = cx.spec.options.stall_warning;
             let pause = if is_new { 1 } else { (2 * self.resample.1).min(LONGEST_PAUSE) };
             self.resample = (cx.after(stall.saturating_mul(pause)), pause);
             self.next = Some((cx.now, Command::Why { gap: SAMPLE_GAP, quiet_for: Some(stall) }));
-        } else if is_old || is_any_silent || has(Sign::Moving) {
-            self.schedule_next_check(cx);
         } else {
-            self.is_running = false;
+            self.schedule_next_round(cx);
+        }
+    }
+
+    /// A site may give `pmix.on-deadlock=end` to all jobs. So a healthy job whose requests cannot be read
+    /// gets only the entry in its eventlog, and the line comes with the report of a stall.
+    fn tell_of_limits(&mut self, cx: &mut Context, refusal: Option<&String>, is_unreadable: bool) {
+        if let Some(cause) = refusal
+            && !std::mem::replace(&mut self.has_told_of_refusal, true)
+        {
+            warn(cx, Level::Notice, format!("cannot watch this job for hangs: {cause}"));
+        }
+        if is_unreadable
+            && !std::mem::replace(&mut self.has_unreadable_requests, true)
+            && cx.spec.options.ends_on_deadlock
+        {
+            cx.emit(Effect::Record(Record::Unwatched, UNREADABLE_REQUESTS.into()));
         }
     }
 
     pub fn on_why(&mut self, cx: &mut Context, report: &Report) {
         let gravest =
             report.jobs.iter().find(|job| job.verdict == report.verdict).filter(|_| !self.is_over);
-        let owner = cx.spec.output_owner(cx.spec.local_ranks().first().unwrap_or(0));
         self.held_back.take_if(|(verdict, _)| Some(*verdict) != report.verdict);
-        match (gravest, report.verdict) {
-            (_, Some(VerdictName::Waiting)) if self.has_told_of_wait => {}
-            (Some(job), Some(verdict @ (VerdictName::Deadlock | VerdictName::Waiting)))
+        match gravest.zip(report.verdict) {
+            Some((_, VerdictName::Waiting)) if self.has_told_of_wait => {}
+            Some((job, verdict @ (VerdictName::Deadlock | VerdictName::Waiting)))
                 if self.awaits_more_ranks(cx, job, verdict) => {}
-            (Some(job), Some(VerdictName::Deadlock)) => {
-                self.end();
-                let mut text = report::as_alert(job);
-                if cx.spec.options.ends_on_deadlock {
-                    cx.notify(Notice::End(Failure::new(
-                        "the job is in a deadlock, and pmix.on-deadlock is end",
-                    )));
-                } else if cx.spec.rules.spares_survivors
-                    && job.activities.iter().any(|row| row.doing == Doing::Ended)
-                {
-                    cx.notify(Notice::End(Failure::new(
-                        "the remaining ranks wait for one that has ended",
-                    )));
-                } else {
-                    text += "  The job is left running; pmix.on-deadlock=end would end it.";
-                }
-                cx.emit(Effect::Print(owner, text));
+            Some((job, VerdictName::Deadlock)) => self.report_deadlock(cx, job),
+            Some((_, VerdictName::Stalled)) if self.stall != Stall::None => {
+                self.report_stall(cx, report)
             }
-            (Some(job), Some(VerdictName::Waiting)) => {
+            Some((job, VerdictName::Waiting)) => {
                 self.has_told_of_wait = true;
-                cx.emit(Effect::Print(owner, report::as_alert(job)));
+                let advice =
+                    "  This may be harmless. A longer pmix.stall-warning, or off, silences it.";
+                print(cx, Record::Waiting, report::as_alert(job) + advice);
             }
-            (None, _) | (_, None | Some(VerdictName::None | VerdictName::Unknown)) => {}
+            Some((_, VerdictName::Healthy | VerdictName::Unknown | VerdictName::Stalled))
+            | None => {
+                let summary = gravest.and_then(|job| job.summary.as_deref());
+                cx.log(Level::Debug, format!("the watch finds: {}", summary.unwrap_or("nothing")));
+            }
         }
-        self.schedule_next_check(cx);
+        self.schedule_next_round(cx);
+    }
+
+    fn report_deadlock(&mut self, cx: &mut Context, job: &JobReport) {
+        self.end();
+        let (text, rules) = (report::as_alert(job), cx.spec.rules);
+        if cx.spec.options.ends_on_deadlock {
+            print(cx, Record::Deadlock, text);
+            let note = "the job is in a deadlock, and pmix.on-deadlock is end";
+            return cx.emit(Effect::Terminate(Failure::new(note)));
+        }
+        let has_ended_rank = job.activities.iter().any(|row| row.doing == Doing::Ended);
+        if rules.spares_survivors && has_ended_rank && cx.activation.is_on() {
+            print(cx, Record::Deadlock, text);
+            let note = "the remaining ranks wait for one that has ended";
+            return cx.notify(Notice::End(Failure::new(note)));
+        }
+        let advice = "  The job is left running; pmix.on-deadlock=end would end it.";
+        print(cx, Record::Deadlock, text + advice);
+    }
+
+    fn report_stall(&mut self, cx: &mut Context, report: &Report) {
+        let stalled = || report.jobs.iter().filter(|job| job.verdict == report.verdict);
+        let rows = || stalled().flat_map(|job| &job.activities);
+        let mut calls: Vec<_> = rows().map(|row| (&row.call, &row.place)).collect();
+        calls.sort();
+        calls.dedup();
+        let digest = wire::digest(&calls);
+        let is_unsure = rows().any(|row| row.doing == Doing::SeemsStalled);
+        let ends = cx.spec.options.ends_on_stall && !is_unsure;
+        if !ends && (self.told_stalls.contains(&digest) || self.told_stalls.len() == MOST_STALLS) {
+            return;
+        }
+        let mut text: String = stalled().map(report::as_alert).collect();
+        for other in report.jobs.iter().filter(|job| job.verdict.is_none()) {
+            text += &format!("  They may be waiting for job {}.\n", other.namespace);
+        }
+        if cx.spec.options.ends_on_deadlock
+            && self.has_unreadable_requests
+            && self.told_stalls.is_empty()
+            && !ends
+        {
+            text += &format!("  {UNREADABLE_REQUESTS}.\n");
+        }
+        text += match (ends, is_unsure) {
+            (true, _) => "",
+            (_, true) => {
+                "  A tight loop of these calls would look the same, as the kernel refuses \
+                 perf_event_open. So the job is left running."
+            }
+            (_, false) => "  The job is left running; pmix.on-stall=end would end it.",
+        };
+        self.told_stalls.push(digest);
+        print(cx, Record::Stalled, text);
+        if ends {
+            self.end();
+            cx.emit(Effect::Terminate(Failure::new(
+                "the job has stalled, and pmix.on-stall is end",
+            )));
+        }
     }
 
     /// Whether to hold a verdict back because more ranks may become part of it. It is reported only once,

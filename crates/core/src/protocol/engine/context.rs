@@ -14,7 +14,7 @@ use super::deadlines::Deadlines;
 use super::effect::Effect;
 use super::wire::{Envelope, Header, Message};
 use crate::input::{Ticket, Time};
-use crate::inspection::Command;
+use crate::inspection::{Command, Record};
 use crate::job::{
     Activation, BrokerRank, Child, Ending, Endpoint, Failure, JobId, JobMap, JobSpec, Level,
     Namespace, Overlay, Proc, Rank, Runner,
@@ -286,6 +286,7 @@ impl Context {
     /// The warning about a wait that has lasted `pmix.stall-warning`.
     pub fn warn_of_stall(&mut self, text: String) {
         self.log(Level::Warning, format!("{text}; the job goes on (see pmix.stall-warning)"));
+        self.emit(Effect::Record(Record::Waiting, text));
         self.notify(Notice::Stalled);
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::input::Ticket;
-use crate::inspection::{Command, Findings, LocalRank};
+use crate::inspection::{Command, Findings, LocalRank, Record};
 use crate::job::{
     Address, Child, Failure, JobId, JobMap, JobSpec, Level, Namespace, OutputOwner, Proc,
 };
@@ -21,6 +21,8 @@ pub enum Effect {
     Log(Level, String),
     /// Add a line to a rank's standard error.
     Print(OutputOwner, String),
+    /// Add an entry with this text to the job's eventlog, if the host keeps one.
+    Record(Record, String),
 
     /// Sign a child that a local rank has spawned, and that is to start on the nodes of this map. It
     /// leads to `Input::Signed`.
@@ -70,8 +72,10 @@ pub enum Effect {
     Probe(Address),
     /// The host's job uses PMIx, so other nodes may need this one until `Release`.
     Engage,
-    /// End the host's job, and with it the allocation.
+    /// End the host's job, and with it the allocation, if it uses PMIx.
     Fail(Failure),
+    /// End the host's job even if it does not use PMIx, as one of its options asks.
+    Terminate(Failure),
     /// No other node needs this one any more.
     Release,
 }

@@ -127,11 +127,7 @@ impl LocalRanks {
                 None if state.phase == Phase::Finalized => RankState::Finalized,
                 None => RankState::NotConnected,
             },
-            group: RankGroup {
-                ranks: IdSet::one(rank),
-                brokers: IdSet::one(cx.me.node),
-                ..RankGroup::default()
-            },
+            group: RankGroup::of(rank, cx.me.node),
         });
         ranks.collect()
     }

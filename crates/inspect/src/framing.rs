@@ -1,5 +1,4 @@
-//! Framing for sockets between our own processes: each value is sent after its length. These are not stack
-//! frames.
+//! Framing for sockets between our own processes: each value is sent after its length.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;

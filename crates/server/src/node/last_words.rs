@@ -1,0 +1,66 @@
+//! Says where a rank has crashed or aborted. Looking up source lines blocks for a moment, so only a node's
+//! first crash or abort gets them.
+
+use flux_pmix_core::job::{JobSpec, Proc, Rank, Stream};
+use flux_pmix_inspect::{abort, crash};
+
+use super::host::Host;
+use super::local_jobs::LocalJobs;
+
+#[derive(Default)]
+pub struct LastWords {
+    /// The ranks that have just left without finalizing, and may have crashed.
+    pub departed: Vec<Proc>,
+    /// A rank that waits in `PMIx_Abort`.
+    pub aborting: Option<Proc>,
+    has_explained: bool,
+}
+
+pub fn as_line(text: String) -> Vec<u8> {
+    if text.ends_with('\n') { text.into() } else { (text + "\n").into() }
+}
+
+fn print(job: &JobSpec, rank: Rank, text: String, host: &mut impl Host) {
+    host.output(job.output_owner(rank), Stream::Stderr, &as_line(text));
+}
+
+impl LastWords {
+    /// Call this before the rank is answered, as it then exits.
+    pub fn print_abort(&mut self, jobs: &LocalJobs, host: &mut impl Host) {
+        if let Some(proc @ Proc { rank, .. }) = self.aborting.take()
+            && let Some((job, pid)) = jobs.spec(proc.job).zip(jobs.pid_of(proc))
+            && job.options.tracing
+            && !std::mem::replace(&mut self.has_explained, true)
+            && let Some(place) = abort::place(pid, host.command_path())
+        {
+            let at = if place.source().is_some() { "at " } else { "" };
+            let text = format!(
+                "flux-pmix: rank {rank} on {} aborted {at}{}",
+                job.host(),
+                place.as_place()
+            );
+            print(job, rank, text, host);
+        }
+    }
+
+    /// Prints the traces of the ranks that have crashed. Call this after the leader has been told of their
+    /// ends. Once all of its job's local ranks have `exited`, other processes' traces are printed too.
+    pub fn print_crashes(&mut self, jobs: &LocalJobs, exited: Option<Proc>, host: &mut impl Host) {
+        for Proc { job, rank } in std::mem::take(&mut self.departed) {
+            let Some(job) = jobs.spec(job) else { continue };
+            let Some(trace) = crash::take_trace(job, Some(rank)) else { continue };
+            print(job, rank, trace.clone(), host);
+            if !std::mem::replace(&mut self.has_explained, true)
+                && let Some(text) = crash::explain(job, rank, trace, host.command_path())
+            {
+                print(job, rank, text, host);
+            }
+        }
+        if let Some(proc) = exited.filter(|proc| jobs.have_all_exited(proc.job))
+            && let Some(job) = jobs.spec(proc.job)
+            && let Some(traces) = crash::take_trace(job, None)
+        {
+            print(job, proc.rank, traces, host);
+        }
+    }
+}
