@@ -16,7 +16,7 @@ use flux_pmix_flux::formats::multi_prog;
 use flux_pmix_flux::formats::plan::Plan;
 use flux_pmix_flux::formats::resource_request::per_slot;
 use flux_pmix_flux::formats::resource_set::ResourceSet;
-use flux_pmix_libpmix::locate;
+use flux_pmix_libpmix::locate::{self, OpenMpi};
 use flux_pmix_server::rank::cpus::own_cpus;
 use flux_pmix_server::rank::job_dir::JobDir;
 use nix::unistd::{SysconfVar, sysconf};
@@ -45,7 +45,8 @@ pub struct Programs {
     layout: Layout,
     variables: Variables,
     apps: Vec<App>,
-    links_open_mpi: bool,
+    /// What each of the `apps` links.
+    open_mpis: Vec<Option<OpenMpi>>,
     pub activation: Activation,
 }
 
@@ -61,12 +62,14 @@ pub fn programs(
     let layout = Layout::deserialize(shell.taskmap()?).context("the taskmap is malformed")?;
     let all_ranks = IdSet::below(layout.size());
     let apps = if planned.is_empty() { apps(&info["jobspec"], all_ranks)? } else { planned };
-    let links_open_mpi = apps.iter().any(|app| links_open_mpi_5(app, &variables));
+    let open_mpis: Vec<_> = apps.iter().map(|app| open_mpi_of(app, &variables)).collect();
     let activation = match given.activation {
-        Activation::Standby if links_open_mpi => Activation::Linked,
+        Activation::Standby if open_mpis.contains(&Some(OpenMpi::FiveOrLater)) => {
+            Activation::Linked
+        }
         activation => activation,
     };
-    Ok(Programs { layout, variables, apps, links_open_mpi, activation })
+    Ok(Programs { layout, variables, apps, open_mpis, activation })
 }
 
 /// Returns the node's spec, and the job's shared-memory directory, which must be kept while the node runs.
@@ -78,7 +81,9 @@ pub fn node(
     programs: Programs,
 ) -> Result<(NodeSpec, JobDir)> {
     let info = ShellInfo::deserialize(info).context("the shell's job info is malformed")?;
-    let Programs { layout, mut variables, apps, links_open_mpi, activation } = programs;
+    let Programs { layout, mut variables, apps, open_mpis, activation } = programs;
+    let links_open_mpi = open_mpis.contains(&Some(OpenMpi::FiveOrLater));
+    let can_all_connect = open_mpis.iter().all(Option::is_some);
     let resources =
         ResourceSet::read(&info.resources).context("the job's resource set is malformed")?;
     let mut map = map_of(info.jobid, &resources, layout)?;
@@ -129,7 +134,12 @@ pub fn node(
         universe_size,
         rules: exit_timeout::rules(shell, plan.rules)?,
         is_known_to_use_open_mpi_5: links_open_mpi || activation::names_open_mpi_5(&given.values),
-        host_defaults: nested_flux::variables(&given.values, &variables, activation),
+        host_defaults: nested_flux::variables(
+            &given.values,
+            &variables,
+            activation,
+            can_all_connect,
+        ),
         host_keys: nested_flux::keys(broker, &map.layout),
         map: Arc::new(map),
         node: NodeIndex(info.rank),
@@ -209,10 +219,9 @@ fn map_of(id: JobId, resources: &ResourceSet, layout: Layout) -> Result<JobMap> 
 }
 
 /// Checks only the command's first word, as a later one may be just a file that the program copies.
-fn links_open_mpi_5(app: &App, variables: &Variables) -> bool {
-    let program =
-        app.argv.first().and_then(|word| locate::executable(word, Path::new(&app.cwd), variables));
-    program.is_some_and(|program| locate::links_open_mpi_5(&program, variables))
+fn open_mpi_of(app: &App, variables: &Variables) -> Option<OpenMpi> {
+    let program = locate::executable(app.argv.first()?, Path::new(&app.cwd), variables)?;
+    locate::open_mpi_of(&program, variables)
 }
 
 fn overlay(broker: Broker, job: &JobSpec) -> Result<Overlay> {

@@ -33,20 +33,22 @@ pub fn changes_for_all(shell: Shell, options: &ShellOptions) -> Result<Changes> 
 }
 
 /// The defaults that steer MPICH, Open MPI 4 and a nested broker to the PMI that they can use.
-/// `switches` has the options `mpi` and `pmi`, and `users` the job's variables.
+/// `switches` has the options `mpi` and `pmi`, and `users` the job's variables. With
+/// `can_all_connect`, each of the job's programs links an Open MPI that we can serve.
 pub fn variables(
     switches: &Value,
     users: &Variables,
     activation: Activation,
+    can_all_connect: bool,
 ) -> Vec<(&'static str, String)> {
     match activation::keeps_pmi1(switches) {
-        true => beside_pmi1(users, activation),
+        true => beside_pmi1(users, activation.is_on() || can_all_connect),
         false if activation.is_on() => for_brokers(),
         false => Vec::new(),
     }
 }
 
-fn beside_pmi1(users: &Variables, activation: Activation) -> Vec<(&'static str, String)> {
+fn beside_pmi1(users: &Variables, serves_open_mpi_4: bool) -> Vec<(&'static str, String)> {
     let mut variables = Vec::new();
     // An MPICH without PMIx aborts when it is offered both PMI-1 and PMIx, so choose PMI-1. This variable
     // would override its two older names, so it is left out if the user has set one of those.
@@ -56,7 +58,7 @@ fn beside_pmi1(users: &Variables, activation: Activation) -> Vec<(&'static str, 
     }
     // Open MPI 4 gives its own PMIx the priority 100 on seeing PMIX_NAMESPACE. With a higher one for
     // Flux's PMI, it starts as it does without us. Open MPI 5 has no such parameter.
-    if !activation.is_on() {
+    if !serves_open_mpi_4 {
         variables.push(("OMPI_MCA_pmix_flux_priority", "101".into()));
     }
     variables

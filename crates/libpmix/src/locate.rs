@@ -98,12 +98,33 @@ pub fn linked_by(program: &Path, name: &str, variables: &Variables) -> Option<Pa
     Dependencies::of(program, variables).find_named(|needed| needed.starts_with(name))?.path
 }
 
-/// Whether a program links Open MPI 5. That version kept the name of libmpi, and dropped libopen-rte along
-/// with PMI-1. libmpi must be there too, as Open MPI 5's mpirun links libopen-pal alone.
-pub fn links_open_mpi_5(program: &Path, variables: &Variables) -> bool {
+/// An Open MPI that can boot through our server.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OpenMpi {
+    /// It has dropped libopen-rte along with PMI-1, and kept the name of libmpi.
+    FiveOrLater,
+    /// It was built for a libpmix outside it, as Debian's and Spack's are, and that is 4.2 or later.
+    FourWithRecentPmix,
+}
+
+/// Which of those a program links. libmpi must be there, as Open MPI 5's mpirun links libopen-pal alone.
+pub fn open_mpi_of(program: &Path, variables: &Variables) -> Option<OpenMpi> {
     let needs: Vec<_> = Dependencies::of(program, variables).collect();
-    let links = |prefix| needs.iter().any(|needed| needed.name.starts_with(prefix));
-    links("libmpi") && links("libopen-pal.") && !links("libopen-rte.")
+    let linked = |prefix| needs.iter().find(|needed| needed.name.starts_with(prefix));
+    let open_pal = linked("libmpi").and(linked("libopen-pal."))?;
+    if linked("libopen-rte.").is_none() {
+        return Some(OpenMpi::FiveOrLater);
+    }
+    // The component for PMIx is within libopen-pal, or in Open MPI's usual directory, or in Debian's.
+    let open_pal = open_pal.path.as_ref()?;
+    let components = ["openmpi", "openmpi/lib/openmpi3"]
+        .map(|dir| open_pal.with_file_name(dir).join("mca_pmix_ext3x.so"));
+    let mut users = [open_pal].into_iter().chain(&components);
+    users.any(|file| used_by(file, variables).is_some()).then_some(OpenMpi::FourWithRecentPmix)
+}
+
+pub fn links_open_mpi_5(program: &Path, variables: &Variables) -> bool {
+    open_mpi_of(program, variables) == Some(OpenMpi::FiveOrLater)
 }
 
 fn configured() -> Option<PathBuf> {
