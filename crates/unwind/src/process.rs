@@ -28,8 +28,8 @@ const POINTERS: [c_int; 2] = if cfg!(target_arch = "aarch64") { [31, 29] } else 
 pub struct Step {
     /// An address within the instruction that the frame is at, which for a caller is its call.
     pub address: u64,
-    /// Whether a signal's handler runs below this frame.
-    pub is_interrupted: bool,
+    /// Whether this is the frame that the kernel has made for a signal's handler to return to.
+    pub is_signal_frame: bool,
     /// The first registers in DWARF's order, where they are known.
     pub registers: [Option<u64>; 16],
 }
@@ -275,7 +275,9 @@ unsafe extern "C" fn on_frame(frame: Opaque, walk: Opaque) -> c_int {
         let (registers, steps) = (std::array::from_fn(register), &mut (*walk).steps);
         // A return address is that of the instruction after the call, perhaps on another line.
         let address = address.saturating_sub((!is_innermost).into());
-        steps.push(Step { address, is_interrupted: is_innermost && !steps.is_empty(), registers });
+        // libdw counts a signal's frame as innermost, and then also the frame that the signal has interrupted.
+        let is_signal_frame = is_innermost && steps.last().is_some_and(|it| !it.is_signal_frame);
+        steps.push(Step { address, is_signal_frame, registers });
         (steps.len() == MAX_DEPTH).into()
     })
     .unwrap_or(1)

@@ -61,7 +61,7 @@ impl<'a> Stack<'a> {
             || self.calls[depth..].iter().skip_while(|it| it.owner != Owner::Communication);
         let is_same_file =
             |other: &Call| other.code.iter().zip(code).any(|(a, b)| a.is_in_file_of(b));
-        self.steps[depth].is_interrupted
+        self.steps[depth].is_signal_frame
             || match owner {
                 Owner::Program | Owner::Python | Owner::ProfilingLayer => true,
                 Owner::Library | Owner::Package => {
@@ -140,6 +140,7 @@ impl<'a> Stack<'a> {
                     shown.push(Frame::named(self.call_name(entry)));
                     depth = entry;
                 }
+                None if self.steps[depth].is_signal_frame => shown.push(Frame::named("(signal)")),
                 None => shown.extend(self.calls[depth].frames().into_iter().rev()),
             }
             is_cut |= !full_depth && shown.last().is_some_and(|frame| frame.function == "main");

@@ -68,9 +68,9 @@ impl PendingSample {
         perf_event::enable_once(&sample.event).ok().and(Some(sample))
     }
 
-    /// Waits up to a millisecond for the registers and the top of the stack.
+    /// Waits a few milliseconds at most for the registers and the top of the stack.
     pub fn take(&self) -> Option<(Registers, Bytes)> {
-        poll(&mut [PollFd::new(self.event.as_fd(), PollFlags::POLLIN)], 1u8).ok()?;
+        poll(&mut [PollFd::new(self.event.as_fd(), PollFlags::POLLIN)], 5u8).ok()?;
         // SAFETY: the mapping begins with this structure, whose head the kernel writes atomically. The
         // ring before the head is complete, and stays as it is, since we never move the tail.
         let mut ring = unsafe {

@@ -226,15 +226,18 @@ impl Watch {
         calls.sort();
         calls.dedup();
         let digest = wire::digest(&calls);
-        let is_unsure = rows().any(|row| row.doing == Doing::SeemsStalled);
-        let ends = cx.spec.options.ends_on_stall && !is_unsure;
+        let unseen = report.jobs.iter().find(|job| job.verdict.is_none());
+        let doubt = match unseen {
+            Some(other) => Some(format!("They may be waiting for job {}", other.namespace)),
+            None => rows().any(|row| row.doing == Doing::SeemsStalled).then(|| {
+                "A tight loop would look the same, as perf_event_open gives no breakpoint".into()
+            }),
+        };
+        let ends = cx.spec.options.ends_on_stall && doubt.is_none();
         if !ends && (self.told_stalls.contains(&digest) || self.told_stalls.len() == MOST_STALLS) {
             return;
         }
         let mut text: String = stalled().map(report::as_alert).collect();
-        for other in report.jobs.iter().filter(|job| job.verdict.is_none()) {
-            text += &format!("  They may be waiting for job {}.\n", other.namespace);
-        }
         if cx.spec.options.ends_on_deadlock
             && self.has_unreadable_requests
             && self.told_stalls.is_empty()
@@ -242,13 +245,10 @@ impl Watch {
         {
             text += &format!("  {UNREADABLE_REQUESTS}.\n");
         }
-        text += match (ends, is_unsure) {
-            (true, _) => "",
-            (_, true) => {
-                "  A tight loop of these calls would look the same, as the kernel refuses \
-                 perf_event_open. So the job is left running."
-            }
-            (_, false) => "  The job is left running; pmix.on-stall=end would end it.",
+        text += &match doubt {
+            Some(doubt) => format!("  {doubt}, so the job is left running."),
+            None if ends => String::new(),
+            None => "  The job is left running; pmix.on-stall=end would end it.".into(),
         };
         self.told_stalls.push(digest);
         print(cx, Record::Stalled, text);
