@@ -113,7 +113,8 @@ test_expect_success 'nor at the terminal from which Flux was started' '
 test_expect_success 'the options of the watch give a job no terminal and no variable of mpirun' '
     run -N2 -o pmix.stall-warning=10m -o pmix.on-deadlock=end -o pmix.stacks sh -c "! test -t 1 && ! printenv OMPI_COMM_WORLD_SIZE" &&
     test_must_be_empty err && ! run -N2 -o pmix.stall-warning=soon true && grep "cannot be \"soon\"" err &&
-    run -n1 -o pmix.stall-warning=10m true && said "pmix.stall-warning has no effect"
+    run -n1 -o pmix.stall-warning=10m true && test_must_be_empty err &&
+    run -n1 -o pmi=simple -o pmix.hold true && said "pmix.hold has no effect"
 '
 test_expect_success OMPI5 'a crash under the mpirun of a task prints its trace' '
     ulimit -c 0 && for option in verbose=0 mpi=openmpi@5; do

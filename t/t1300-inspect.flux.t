@@ -91,6 +91,33 @@ test_expect_success 'a stripped program that has since been deleted gets offsets
     strip -o stripped "$TEST_BUILD/sleeper" && submit -n1 ./stripped && eventually are_ready 1 && rm stripped &&
     eventually shows stacks "epoll_wait" && test "$(grep -c "stripped.*+0x" out)" -ge 2 && end
 '
+test_expect_success 'a sleeper built with -O0 gets no frames of calls that have returned' '
+    submit -n1 "$TEST_BUILD/stale_frames" && eventually are_ready 1 && eventually shows stacks " rest at stale_frames.c" &&
+    grep " main at stale_frames.c" out && ! grep -E "descend|prepare" out && end
+'
+test_expect_success 'the frames in Python and in C are of one moment' '
+    submit -n1 "$TEST_PYTHON" "$top/t/src/phases.py" && eventually are_ready 1 &&
+    for _ in $(seq 12); do
+        shows stacks "<module> at phases.py" && ! { grep " shrink at" out && grep -iE "hmac|crypto" out; } &&
+        ! { grep " digest at" out && grep -E "deflate|libz" out; } || return
+    done && end
+'
+test_expect_success 'a rank that reads all the time is sampled, and no read is cut short' '
+    submit -n1 "$mpi" large_reads && eventually are_ready 1 &&
+    for _ in $(seq 20); do shows stacks case_large_reads || return; done && touch go && run_bare flux job attach "$id" && printed done
+'
+test_expect_success 'under gdb the program is shown, and under valgrind the reason' '
+    submit -n2 -N1 sh -c "test \$PMIX_RANK = 0 || set -- gdb -batch -ex run --args; exec \"\$@\" $mpi halo" && eventually are_ready 2 &&
+    eventually shows stacks "^1 +1 +await_halo at" && shows why "^cannot tell: rank 1 is stopped, or under a debugger" && end &&
+    submit -n1 valgrind -q --tool=none "$mpi" light_sleepers && eventually are_ready 1 &&
+    shows why "it runs under valgrind" && grep "^cannot tell: rank 0 could not" out && end
+'
+test_expect_success 'a command answers at once if the job ends meanwhile' '
+    submit -N2 -n2 "$mpi" halo && eventually are_ready 2 &&
+    { timeout 15 flux-pmix why "$id" 2>err & } && asker=$! && eventually pgrep -P "$(flux-pmix ps --json "$id" |
+        jq ".jobs[0].states[0].pids[0].pid" | xargs ps -o ppid= -p | xargs)" -x flux-pmix &&
+    end && test_expect_code 1 wait $asker && said "has ended"
+'
 test_expect_success 'a stopped rank stays stopped, and one that sleeps under a debugger is read' '
     submit -n2 -N1 "${noting[@]}" "$client" slow 0 && eventually are_ready 2 && kill -STOP "$(cat pid.0)" &&
     shows stacks "^0-1 +2 +main" && eventually grep "^State:.T" "/proc/$(cat pid.0)/status" && kill -CONT "$(cat pid.0)" &&

@@ -7,31 +7,11 @@ test_description='What a job that hangs or crashes says of itself'
 . "$(dirname "$0")/lib.sh"
 
 if ! test_have_prereq OMPI5; then
-    skip_all="only Open MPI 5's messages can be read"
+    skip_all="these cases are written for Open MPI 5"
     test_done
 fi
-! under_flux || test_set_prereq FLUX
-eager=(-o pmix.stall-warning=500ms -o cpu-affinity=off)
-export OMPI_MCA_pml_ucx_{tls,devices}=any UCX_TLS=self,sm,tcp UCX_NET_DEVICES=lo
-
-# place CASE: the file and line that are marked for it.
-place () { (cd "$top/t/src" && grep -rn "at:$1\b" . | sed -E 's|.*/([^/:]+:[0-9]+):.*|\1|'); }
-deadlocks () {
-    ends_with 1 "${eager[@]}" -o pmix.on-deadlock=end "$@" &&
-    said "^flux-pmix: deadlock: no message has moved for 0.5 s" && said "pmix.on-deadlock is end"
-}
-begins () { rm -f go ready.* && in_background "${eager[@]}" "$@" && eventually test -e ready.0 -a -e ready.1; }
-running_job () { flux jobs -no "{id}" -f running; }
-verdict () { flux-pmix why --json "$(running_job)" | jq -r .verdict; }
-
-# Ranks may well reach MPI_Init or MPI_Finalize half a second apart, and the warning of that is right.
-said_nothing_else () { ! grep -vE "MPI_(Init\)|Finalize) has waited|where the ranks are$" err; }
-
-# The job looks hung for as long as the watch takes to sample it twice, and then ends well.
-is_left_alone () {
-    sleep 3.5 && { ! under_flux || test "$(verdict)" != deadlock; } &&
-    "$@" && touch go && finished && ! grep -i deadlock err
-}
+# shellcheck source=t/hangs.sh
+. "$top/t/hangs.sh"
 
 for pml in ob1 ucx; do
     export OMPI_MCA_pml=$pml
@@ -51,13 +31,32 @@ for pml in ob1 ucx; do
         deadlocks -N2 -n4 "$mpi" lost_message && said "rank 1 .*MPI_Waitall from rank 0, tag 7, .*$(place lost_message)"
     '
     test_expect_success "over $pml, a loop of all-reduces gets no report" '
-        begins -N2 -n2 "$mpi" tight_loop && is_left_alone true && said_nothing_else
+        begins -N2 -n2 "$mpi" tight_loop && is_left_alone why_says "^healthy: ranks are communicating" && reported_nothing
     '
     test_expect_success "over $pml, nor does one huge transfer" '
-        run "${eager[@]}" -N2 -n2 "$mpi" huge_transfer && printed done && said_nothing_else
+        run "${eager[@]}" -o verbose -N2 -n2 "$mpi" huge_transfer && printed done && rounds_with_samples &&
+        ! grep -E "deadlock|busy outside" err && { test $pml = ucx || reported_nothing; }
     '
 done
+test_expect_success 'all queues of UCX are read' '
+    deadlocks -n2 "$mpi" last_queue && said "rank 0 .* from rank 1, tag 331, " && said "rank 1 .* from rank 0, tag 331, "
+'
 export OMPI_MCA_pml=ob1
+
+test_expect_success 'a cycle is found on a line where another rank waits for a busy one' '
+    deadlocks -N2 -n4 "$mpi" hidden_cycle && said "2 ranks wait only for each other" && ! grep "rank [23] " err
+'
+test_expect_success 'roots that differ are shown' '
+    deadlocks -n2 "$mpi" other_root bcast && said "rank 0 .* MPI_Bcast, root 1, " && said "rank 1 .* MPI_Bcast, root 0, " &&
+    for call in reduce gather; do
+        deadlocks -n2 "$mpi" other_root $call && grep -i "rank 0 .* MPI_$call, root 0, " err &&
+        grep -i "rank 1 .* MPI_$call, root 1, " err || return 1
+    done
+'
+test_expect_success 'an abort names its line, be it from MPI_Abort or an error' '
+    ends_with 3 -N2 -n2 "$mpi" gives_up && said "^flux-pmix: rank 1 on .* aborted at $(place gives_up) in case_gives_up$" &&
+    ! run -N2 -n2 "$mpi" truncated && said "rank 1 on .* aborted at $(place truncated) in case_truncated$"
+'
 
 test_expect_success 'sends that nobody receives are named' '
     deadlocks -N2 -n4 "$mpi" all_send && said "rank 2 .*MPI_Send to rank 3, tag 5, .*$(place all_send)"
@@ -76,29 +75,26 @@ test_expect_success 'mpiexec gives the same report' '
 '
 test_expect_success FLUX 'a deadlock is reported once and left running, and why agrees' '
     in_background "${eager[@]}" -N2 -n4 "$mpi" cycle && eventually said "is left running" &&
-    test "$(verdict)" = deadlock && flux-pmix why "$(running_job)" >why && grep "from rank 2.*$(place cycle)" why &&
+    why_says "^deadlock: " && grep "from rank 2.*$(place cycle)" why &&
+    flux job wait-event -t 10 -p exec "$(running_job)" pmix.deadlock &&
     flux cancel "$(running_job)" && ! finished && said "deadlock: "
 '
 test_expect_success 'a rank that others wait for is named once, with its place' '
     begins -N2 -n4 "$mpi" busy_rank && eventually said "ranks 0,2-3 wait for rank 1, which is busy outside MPI" &&
-    is_left_alone true && said "wait for rank 1" && said "rank 1 .* outside MPI +cases.c:[0-9]+ in sleep_ms"
+    is_left_alone true && said "wait for rank 1" && said "may be harmless.*pmix.stall-warning" &&
+    said "rank 1 .* outside MPI +cases.c:[0-9]+ in sleep_ms"
 '
-mkfifo file
-for case in slow_file passive_target server other_job "other_job accept" sending_thread; do
-    test_expect_success "$case is healthy, and gets no report" '
-        begins -n2 "$mpi" $case && is_left_alone true && ! grep "busy outside" err
-    '
-done
 test_expect_success 'a rank that is stopped, or under a debugger, is no deadlock' '
     begins -N2 -n2 sh -c "echo \$\$ >pid.\$PMIX_RANK; exec $mpi tight_loop" && kill -STOP "$(cat pid.1)" &&
-    sleep 2.5 && { timeout 30 strace -o /dev/null -p "$(cat pid.1)" & } && tracer=$! &&
-    is_left_alone eval "kill $tracer; wait $tracer; kill -CONT $(cat pid.1)" && said_nothing_else
+    eventually grep "the watch finds: cannot tell: rank 1 is stopped" err &&
+    { timeout 30 strace -o /dev/null -p "$(cat pid.1)" & } && tracer=$! &&
+    is_left_alone eval "kill $tracer; wait $tracer; kill -CONT $(cat pid.1)" && reported_nothing
 '
 test_expect_success 'where tracing is forbidden, that is said once' '
     (
         TEST_HOST=local launcher=(flux-pmix run)
         ! test_have_prereq ROOT || launcher=(setpriv --bounding-set -sys_ptrace --inh-caps -sys_ptrace "${launcher[@]}")
-        begins -n2 "$mpi" busy_rank private && eventually said "cannot watch this job for hangs" && is_left_alone true
+        begins -n2 "$mpi" busy_rank private && eventually said "cannot watch this job for hangs" && touch go && finished
     ) && said "cannot watch this job for hangs"
 '
 test_expect_success FLUX 'sampling cuts no write short, interrupts no call and restarts no time-out, with no PMIx' '

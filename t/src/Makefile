@@ -9,7 +9,7 @@ pmix_flags = $(shell pkg-config --cflags pmix | sed 's/-I/-isystem /g')
 pmix_link = -Wl,--no-as-needed $(LIBPMIX) -Wl,-rpath,$(dir $(LIBPMIX)),--allow-shlib-undefined
 common = $(src)cases.c $(src)cases.h
 
-all: mpi client fake_shell safepoint sleeper jitter.so
+all: mpi client fake_shell safepoint sleeper stale_frames without_perf jitter.so
 
 mpi: $(common) $(wildcard $(src)mpi/*)
 	mpicc $(CFLAGS) -Wno-deprecated-declarations $(filter %.c,$^) -pthread -o $@
@@ -22,6 +22,17 @@ safepoint: $(src)safepoint.c
 
 sleeper: $(src)sleeper.cpp
 	$(CXX) $(CFLAGS) $< -o $@
+
+stale_frames: $(src)stale_frames.c
+	$(CC) $(CFLAGS) -O0 $< -o $@
+
+without_perf: $(src)without_perf.c
+	$(CC) $(CFLAGS) $< -o $@
+
+# The cases about hangs, for another MPI: make hangs HANGS=FILE MPICC=... MPI_FLAGS=...
+.PHONY: hangs
+hangs: $(common) $(addprefix $(src)mpi/,world.c callbacks.c deadlocks.c look_alikes.c stalls.c)
+	$(MPICC) $(CFLAGS) -Wno-stringop-overflow $(filter %.c,$^) $(MPI_FLAGS) -pthread -o '$(HANGS)'
 
 jitter.so: $(src)jitter.c
 	$(CC) $(CFLAGS) -O2 -shared -fPIC $< -ldl -o $@

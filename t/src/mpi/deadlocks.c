@@ -72,3 +72,54 @@ CASE (bad_pointer)
         *(volatile int *)NULL = token; /* at:bad_pointer */
     MPI_Barrier (MPI_COMM_WORLD);
 }
+
+/* This source and tag fall in one of the last three of UCX's 1024 queues. */
+CASE (last_queue)
+{
+    begin ();
+    if (world_rank < 2)
+        MPI_Recv (&token, 1, MPI_INT, 1 - world_rank, 331, MPI_COMM_WORLD, MPI_STATUS_IGNORE); /* at:last_queue */
+    MPI_Barrier (MPI_COMM_WORLD);
+}
+
+/* Ranks 0 and 1 wait for each other, on the line on which rank 2 waits for rank 3, which only sleeps. */
+CASE (hidden_cycle)
+{
+    begin ();
+    if (world_rank == 3)
+        await_file ("never");
+    MPI_Recv (&token, 1, MPI_INT, world_rank ^ 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE); /* at:hidden_cycle */
+}
+
+/* other_root bcast|reduce|gather, with two ranks. */
+CASE (other_root)
+{
+    int results[2];
+    begin ();
+    if (strcmp (args[0], "bcast") == 0)
+        MPI_Bcast (&token, 1, MPI_INT, 1 - world_rank, MPI_COMM_WORLD);
+    if (strcmp (args[0], "reduce") == 0)
+        MPI_Reduce (&token, results, 1, MPI_INT, MPI_SUM, world_rank, MPI_COMM_WORLD);
+    if (strcmp (args[0], "gather") == 0)
+        MPI_Gather (&token, 1, MPI_INT, results, 1, MPI_INT, world_rank, MPI_COMM_WORLD);
+    finish ();
+}
+
+CASE (truncated)
+{
+    int pair[2] = { 0 };
+    begin ();
+    if (world_rank == 0)
+        MPI_Send (pair, 2, MPI_INT, 1, 0, MPI_COMM_WORLD);
+    if (world_rank == 1)
+        MPI_Recv (pair, 1, MPI_INT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE); /* at:truncated */
+    MPI_Barrier (MPI_COMM_WORLD);
+}
+
+CASE (gives_up)
+{
+    begin ();
+    if (world_rank == 1)
+        MPI_Abort (MPI_COMM_WORLD, 3); /* at:gives_up */
+    MPI_Barrier (MPI_COMM_WORLD);
+}

@@ -10,10 +10,8 @@ static void await_halo (void)
 /* The last rank waits for a message that never comes, and the others for it. */
 CASE (halo)
 {
-    char name[32];
     start ();
-    snprintf (name, sizeof name, "ready.%d", world_rank);
-    create_file (name);
+    say_ready ();
     if (world_rank == world_size - 1)
         await_halo ();
     MPI_Barrier (MPI_COMM_WORLD);

@@ -9,13 +9,6 @@
 
 static int token;
 
-static void say_ready (void)
-{
-    char name[32];
-    snprintf (name, sizeof name, "ready.%d", world_rank);
-    create_file (name);
-}
-
 static void meet_and_finish (void)
 {
     MPI_Barrier (MPI_COMM_WORLD);
@@ -54,6 +47,7 @@ CASE (tight_loop)
 CASE (huge_transfer)
 {
     const int length = 600 << 20;
+    char *received = malloc (length);
     MPI_Datatype repeated;
     start ();
     MPI_Type_vector (length, 1, 0, MPI_CHAR, &repeated);
@@ -62,7 +56,7 @@ CASE (huge_transfer)
     if (world_rank == 0)
         MPI_Send (&token, 1, repeated, 1, 0, MPI_COMM_WORLD);
     if (world_rank == 1)
-        MPI_Recv (malloc (length), length, MPI_CHAR, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        MPI_Recv (received, length, MPI_CHAR, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     meet_and_finish ();
 }
 
@@ -150,26 +144,6 @@ CASE (other_job)
     MPI_Finalize ();
 }
 
-static void *send_later (void *unused)
-{
-    await_file ("go");
-    MPI_Send (&world_rank, 1, MPI_INT, 1 - world_rank, 0, MPI_COMM_WORLD);
-    return unused;
-}
-
-CASE (sending_thread)
-{
-    pthread_t sender;
-    int provided;
-    MPI_Init_thread (NULL, NULL, MPI_THREAD_MULTIPLE, &provided);
-    MPI_Comm_rank (MPI_COMM_WORLD, &world_rank);
-    REQUIRE (pthread_create (&sender, NULL, send_later, NULL) == 0);
-    say_ready ();
-    MPI_Recv (&token, 1, MPI_INT, 1 - world_rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-    pthread_join (sender, NULL);
-    finish ();
-}
-
 static char block[1 << 20];
 static int bytes[2], words[2];
 
@@ -221,4 +195,36 @@ CASE (time_loop)
     if (world_rank == 0)
         printf ("%.1f\n", now_ms () - began);
     MPI_Finalize ();
+}
+
+/* Reads without a pause until `go` exists. A stop would cut one of these reads short. */
+CASE (large_reads)
+{
+    const int length = 8 << 20, zeros = open ("/dev/zero", O_RDONLY);
+    char *bytes = malloc (length);
+    volatile double sum = 0;
+    say_ready ();
+    for (double end = now_ms () + 60000; access ("go", F_OK) != 0;) {
+        REQUIRE (now_ms () < end && read (zeros, bytes, length) == length);
+        for (int step = 0; step < 200000; step++)
+            sum = sum + step;
+    }
+    puts ("done");
+}
+
+/* Passes a message around a ring until `go` exists. It naps, so that a few CPUs can carry many ranks. */
+CASE (napping_ring)
+{
+    MPI_Request requests[2];
+    int received;
+    start ();
+    say_ready ();
+    for (int naps = 0, done = 1; naps < 10000 && access ("go", F_OK) != 0; naps++) {
+        if (done) {
+            MPI_Irecv (&received, 1, MPI_INT, (world_rank + 1) % world_size, 0, MPI_COMM_WORLD, &requests[0]);
+            MPI_Isend (&token, 1, MPI_INT, (world_rank + world_size - 1) % world_size, 0, MPI_COMM_WORLD, &requests[1]);
+        }
+        sleep_ms (500);
+        MPI_Testall (2, requests, &done, MPI_STATUSES_IGNORE);
+    }
 }

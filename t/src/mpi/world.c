@@ -52,3 +52,10 @@ int world_attribute (int key)
     REQUIRE (found);
     return *value;
 }
+
+void say_ready (void)
+{
+    char name[32];
+    snprintf (name, sizeof name, "ready.%d", world_rank);
+    create_file (name);
+}

@@ -10,6 +10,9 @@ extern int world_rank, world_size;
 
 void start (void);
 
+/* Makes the file `ready.RANK`. */
+void say_ready (void);
+
 /* Finalizes. Rank 0 prints "done". */
 void finish (void);
 

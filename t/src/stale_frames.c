@@ -1,0 +1,30 @@
+/* Built with -O0. It sleeps in `rest`, whose variables still hold the frames of `prepare` and `descend`. */
+#include <stdio.h>
+#include <unistd.h>
+
+static void descend (int depth)
+{
+    volatile char room[256];
+    room[0] = 0;
+    if (depth > room[0])
+        descend (depth - 1);
+}
+
+static void prepare (void)
+{
+    descend (4);
+}
+
+static void rest (void)
+{
+    volatile char unused[4096];
+    unused[4095] = 0;
+    sleep (60 + unused[4095]);
+}
+
+int main (void)
+{
+    fclose (fopen ("ready.0", "w"));
+    prepare ();
+    rest ();
+}
