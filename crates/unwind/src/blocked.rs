@@ -11,7 +11,7 @@ use flux_pmix_core::notation::IdSet;
 
 use crate::call::ActiveCall;
 use crate::owner::Owner;
-use crate::requests::{Library, MpiRequest, MpiRequests};
+use crate::requests::{Envelope, Library, MpiRequest, MpiRequests};
 
 const MOST_MESSAGES: usize = 3;
 
@@ -81,7 +81,8 @@ pub fn wait_of(
         && BlockingCall::named(&call.name) == Some(BlockingCall::Finalize)
     {
         ensure!(
-            library.has_run_last_callbacks() && requests.pending.iter().all(|it| !it.is_send),
+            library.has_run_last_callbacks()
+                && requests.pending.iter().all(|it| !it.is_send && !is_collective(it)),
             "it may still send"
         );
         return Ok(Wait {
@@ -108,6 +109,16 @@ pub fn wait_of(
             shown.push(None);
         }
         ensure!(!shown.is_empty(), "it waits for no message");
+        // A nonblocking collective goes on within any call, and sends more once its peers have answered.
+        let is_awaited =
+            |request: &MpiRequest| awaited.iter().any(|it| it.handle == request.handle);
+        let in_background =
+            requests.pending.iter().filter(|it| is_collective(it) && !is_awaited(it));
+        let mut has_more_peers = false;
+        for Envelope { communicator, peer, .. } in in_background.filter_map(|it| it.envelope) {
+            needs.insert_all(&library.world_ranks(&library.communicator(communicator)?, peer)?);
+            has_more_peers = true;
+        }
         for known in shown {
             let Some((envelope, is_send)) = known else {
                 ensure!(!library.knows_other_jobs(), "it may wait for another job");
@@ -123,6 +134,7 @@ pub fn wait_of(
             needs.insert_all(&library.world_ranks(&communicator, envelope.peer)?);
             let (direction, tag) = match envelope.tag {
                 Some(..0) => (Direction::Collective, None),
+                tag if has_more_peers => (Direction::Unknown, tag),
                 tag if is_send => (Direction::To, tag),
                 tag if envelope.peer.is_some() => (Direction::From, tag),
                 tag => (Direction::FromAny, tag),
@@ -140,6 +152,10 @@ pub fn wait_of(
         messages: messages.into_iter().take(MOST_MESSAGES).collect(),
         needs,
     })
+}
+
+fn is_collective(request: &MpiRequest) -> bool {
+    request.envelope.is_some_and(|envelope| envelope.tag.is_some_and(|tag| tag < 0))
 }
 
 /// Whether a call has marked a request as awaited, or has its handle among the `words` of its frames.
@@ -161,9 +177,6 @@ fn awaited<'a>(
             || requests.pending.iter().all(|it| !it.is_send),
         "a send may end it"
     );
-    let is_collective = |request: &MpiRequest| {
-        request.envelope.is_some_and(|envelope| envelope.tag.is_some_and(|tag| tag < 0))
-    };
     let possible = requests.pending.iter().filter(|request| match call {
         BlockingCall::Send => request.is_send && !is_collective(request) && !requests.hides_sends,
         // With UCX, a receive that has been matched is in no queue, and must not be taken for another.

@@ -24,7 +24,7 @@ use crate::process::{Module, Process};
 use crate::types::Symbols;
 use layout::{COMPONENT_NAME, COMPONENT_VERSION, Layout};
 pub use open_mpi::Library;
-pub use pending::{MpiRequest, MpiRequests};
+pub use pending::{Envelope, MpiRequest, MpiRequests};
 
 /// The value of `ompi_mpi_state` once `MPI_Init` has returned.
 const INIT_COMPLETED: i32 = 2;
@@ -52,7 +52,7 @@ struct Reader {
     layout: Layout,
     pml: Pml,
     offloads_collectives: bool,
-    has_io_apart: bool,
+    has_separate_io_library: bool,
 }
 
 enum Pml {
@@ -127,7 +127,7 @@ impl Readers {
         let version = |index: u64| memory.int(component + COMPONENT_VERSION + 4 * index);
         let offloads_collectives =
             ["libucc_tl_", "hmca_"].iter().any(|plugin| maps.find(plugin).is_some());
-        let has_io_apart = maps.find("libmca_common_ompio").is_some();
+        let has_separate_io_library = maps.find("libmca_common_ompio").is_some();
         let fits = |&layout: &Layout| {
             Library {
                 memory,
@@ -135,7 +135,7 @@ impl Readers {
                 symbols: symbols.clone(),
                 layout,
                 offloads_collectives,
-                has_io_apart,
+                has_separate_io_library,
             }
             .check()
             .is_ok()
@@ -157,7 +157,7 @@ impl Readers {
             layout,
             pml,
             offloads_collectives,
-            has_io_apart,
+            has_separate_io_library,
         }))
     }
 
@@ -183,14 +183,14 @@ impl Readers {
 
 impl Reader {
     fn read<'a>(&self, memory: &'a Memory) -> Result<Reading<'a>> {
-        let Self { start, layout, offloads_collectives, has_io_apart, .. } = *self;
+        let Self { start, layout, offloads_collectives, has_separate_io_library, .. } = *self;
         let library = Library {
             memory,
             start,
             symbols: self.symbols.clone(),
             layout,
             offloads_collectives,
-            has_io_apart,
+            has_separate_io_library,
         };
         let mut requests = MpiRequests::default();
         match &self.pml {

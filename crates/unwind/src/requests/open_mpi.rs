@@ -29,7 +29,7 @@ pub struct Library<'a> {
     /// Whether UCC or hcoll is in use, whose collectives have no requests of the PML.
     pub offloads_collectives: bool,
     /// Whether it has loaded a library for MPI-IO whose requests we cannot count.
-    pub has_io_apart: bool,
+    pub has_separate_io_library: bool,
 }
 
 pub struct Communicator {
@@ -96,7 +96,10 @@ impl Library<'_> {
             [array_size, array_free_count].map(|it| self.int("ompi_mpi_windows", it).ok());
         // One entry is `MPI_WIN_NULL`.
         let has_window = size.zip(free).is_none_or(|(size, free)| size.saturating_sub(free) > 1);
-        has_made_generalized || has_window || self.offloads_collectives || self.has_io_apart
+        has_made_generalized
+            || has_window
+            || self.offloads_collectives
+            || self.has_separate_io_library
     }
 
     /// Whether a thread may call MPI while another is in it. In doubt, it may.
