@@ -132,7 +132,7 @@ struct Printed {
     bytes: u64,
 }
 
-/// Watches a job for ten minutes. `activity` gives what a rank does at a time, and from whom it receives.
+/// Watches a job. `activity` gives what a rank does at a time, and from whom it receives.
 fn watch(
     nodes: u32,
     per_node: u32,
@@ -142,7 +142,9 @@ fn watch(
     let (mut printed, mut sampled) = (Vec::new(), IdSet::default());
     let receive = Message { direction: Direction::From, tag: Some(7), communicator: None };
     sim.after(ms(0), job.leader(), Input::Watch);
-    while let Some((node, effect)) = sim.next_effect().filter(|_| sim.now < ms(600_000)) {
+    // Large jobs take long to simulate.
+    let end = ms(if nodes > 1000 { 70_000 } else { 600_000 });
+    while let Some((node, effect)) = sim.next_effect().filter(|_| sim.now < end) {
         match effect {
             Effect::Examine { number, command, ranks, mut findings } => {
                 for LocalRank { proc, mut group, .. } in ranks {
@@ -274,6 +276,15 @@ fn a_stall_of_any_size_costs_the_leader_the_same_and_is_told_once() {
     });
     println!("{few} and {many} bytes");
     assert!(many < 2 * few && many < 24_000, "{few} and {many} bytes");
+}
+
+#[test]
+fn a_deadlock_that_the_next_gather_does_not_find_is_not_told() {
+    // The first verdict is gathered at 20.1 s, and takes 0.1 s.
+    let printed = watch(2, 2, |rank, now| {
+        (if now < ms(20_200) { Doing::Blocked } else { Doing::Communicating }, rank ^ 1)
+    });
+    assert!(printed.is_empty(), "{printed:?}");
 }
 
 #[test]

@@ -2,19 +2,15 @@
 //! still there, be the cause `MPI_Abort`, an MPI error, or a library's error handler.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::Result;
 use flux_pmix_core::inspection::Frame;
 
-use crate::helper::Helper;
+use crate::helper::{Helper, LOOKUP_LIMIT};
 use crate::members::{Member, Scanner};
 use crate::questions::Question;
 use crate::snapshot::pointers_if_asleep;
 use crate::target::Target;
-
-/// How long the node waits for the line. It has a helper of its own for that, as the watch's may be busy.
-const LOOKUP_LIMIT: Duration = Duration::from_secs(2);
 
 /// The innermost frame of the user's own code, in the thread of this rank that aborts.
 pub fn place(rank_pid: i32, helper: Result<PathBuf>) -> Option<Frame> {

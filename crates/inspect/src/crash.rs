@@ -4,20 +4,16 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::Result;
 use flux_pmix_core::inspection::Frame;
 use flux_pmix_core::job::{JobSpec, Rank};
 
-use crate::helper::Helper;
+use crate::helper::{Helper, LOOKUP_LIMIT};
 use crate::questions::Question;
 
 /// A trace has 32 frames at most.
 const LONGEST_TRACE: u64 = 64 << 10;
-
-/// How long the node waits for the helper to look up the source lines.
-const LOOKUP_LIMIT: Duration = Duration::from_secs(2);
 
 const MOST_CALLERS: usize = 8;
 

@@ -17,6 +17,10 @@ use crate::framing;
 use crate::memory::Obstacle;
 use crate::questions::{Question, VERSION};
 
+/// How long a node waits for the source line of a crash or an abort. It starts a helper for that alone, as
+/// the watch's may be busy.
+pub const LOOKUP_LIMIT: Duration = Duration::from_secs(2);
+
 /// The helper starts at the first question, and exits when its socket closes. It is started again after a
 /// crash, so that one rank which it cannot read does not cost the others their stacks.
 pub struct Helper {

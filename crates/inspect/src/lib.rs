@@ -31,7 +31,7 @@ use anyhow::Result;
 use flux_pmix_core::inspection::{Command, Finding, Findings, LocalRank};
 use flux_pmix_core::notation::IdSet;
 
-pub use helper::next_question;
+pub use helper::{LOOKUP_LIMIT, next_question};
 use members::Scanner;
 use sampler::with_sampler;
 pub use snapshot::{Registers, Snapshot};

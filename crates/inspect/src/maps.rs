@@ -79,7 +79,7 @@ impl Maps {
 }
 
 /// What matters to us of the files that a process has loaded.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Libraries {
     /// Where the code of each of its [`INTERFACES`] is.
     pub interfaces: Vec<Range<u64>>,

@@ -134,10 +134,12 @@ fn members_among(candidates: Vec<Candidate>, rank_pid: i32) -> Vec<Member> {
     }
     let numbers: Vec<_> = candidates.iter().map(|it| numbers_of(it.member.pid)).collect();
     let (mut members, mut is_launcher) = (Vec::new(), vec![false; candidates.len()]);
+    let has_mpi: Vec<_> = candidates.iter().map(|it| it.member.libraries.has_mpi).collect();
     let of_rank = numbers_of(rank_pid);
     for (index, candidate) in candidates.into_iter().enumerate().rev() {
         let Candidate { mut member, ancestor, is_mere_fork } = candidate;
-        let is_helper = ancestor.is_some_and(|it| is_mere_fork || numbers[it] == numbers[index]);
+        let is_like = |it: usize| numbers[it] == numbers[index] && (has_mpi[it] || !has_mpi[index]);
+        let is_helper = ancestor.is_some_and(|it| is_mere_fork || is_like(it));
         let is_member = !(is_helper || is_launcher[index]) || has_process_group(&member);
         if let Some(ancestor) = ancestor {
             is_launcher[ancestor] |= is_member || is_launcher[index];

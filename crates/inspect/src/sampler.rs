@@ -68,9 +68,7 @@ impl Sampler {
             };
             let old = known.extract_if(.., is_it).next();
             match old {
-                Some(old) if old.member.libraries.interfaces == member.libraries.interfaces => {
-                    Tracked { member, ..old }
-                }
+                Some(old) if old.member.libraries == member.libraries => Tracked { member, ..old },
                 _ => Tracked::new(member),
             }
         });
@@ -162,9 +160,8 @@ impl Tracked {
         let mut target = Target::open(&self.member, helper, detail.with_place)?;
         let look = Look::at(&mut target, self.usage, detail)?;
         self.usage = Usage::of(pid, pid);
-        let has_counters = self.has_counters();
         Ok(match stay {
-            Some(stay) => self.stay.insert(stay).update(look, has_counters),
+            Some(stay) => self.stay.insert(stay).update(look),
             None => {
                 self.stay = Some(Stay::begin(pid, look));
                 Change::Unknown

@@ -10,7 +10,7 @@ use flux_pmix_core::inspection::evidence::Doing;
 
 use crate::look::Look;
 use crate::perf_event::Breakpoint;
-use crate::usage::bytes_of;
+use crate::usage::{bytes_of, is_in_futex};
 
 /// A process that reads or writes more than this between two looks moves data, as in a long call of MPI-IO.
 const IDLE_BYTES: u64 = 1 << 20;
@@ -32,7 +32,7 @@ pub struct Stay {
 pub enum Change {
     /// The process was in a call, and has left it.
     Returned,
-    /// It was in no call.
+    /// It was in no call, or its callers' frames have changed.
     Unknown,
     /// It is in the same calls, but another thread works, or data moves.
     Busy,
@@ -52,14 +52,15 @@ impl Stay {
         !matches!(self.last.doing(), Doing::OutsideMpi | Doing::InCallback)
     }
 
-    /// With `has_counters`, the caller knows by other means that no message has moved.
-    pub fn update(&mut self, look: Look, has_counters: bool) -> Change {
-        let proof = self.is_in_call().then(|| self.shows_same_calls(&look, has_counters));
-        let Some(Some(is_proven)) = proof else {
-            // The old breakpoints go first, as a thread has only four.
-            self.breakpoints.clear();
-            *self = Self::begin(self.pid, look);
-            return proof.map_or(Change::Unknown, |_| Change::Returned);
+    pub fn update(&mut self, look: Look) -> Change {
+        let is_proven = match self.shows_same_calls(&look) {
+            Ok(is_proven) => is_proven,
+            Err(change) => {
+                // The old breakpoints go first, as a thread has only four.
+                self.breakpoints.clear();
+                *self = Self::begin(self.pid, look);
+                return change;
+            }
         };
         let bytes = std::mem::replace(&mut self.bytes, bytes_of(self.pid));
         let is_idle = self.bytes.saturating_sub(bytes) <= IDLE_BYTES && self.are_others_idle(&look);
@@ -72,20 +73,25 @@ impl Stay {
         Change::Busy
     }
 
-    /// `None` if the calls differ, and else whether it is proven that they have not returned.
-    fn shows_same_calls(&self, look: &Look, has_counters: bool) -> Option<bool> {
-        let (old, new, polls) = (&self.last.sample, &look.sample, look.doing() == Doing::Polling);
+    /// If the calls seem the same, whether it is proven that they have not returned.
+    fn shows_same_calls(&self, look: &Look) -> Result<bool, Change> {
+        let (old, new) = (&self.last.sample, &look.sample);
+        if !self.is_in_call() || look.doing() == Doing::InCallback {
+            return Err(Change::Unknown);
+        }
         if !look.is_steady
-            || look.doing() == Doing::InCallback
             || (&old.calls, old.path_digest) != (&new.calls, new.path_digest)
             || self.breakpoints.iter().flatten().any(Breakpoint::has_been_reached)
         {
-            return None;
+            return Err(Change::Returned);
         }
         let mut calls = new.calls.iter().zip(&self.breakpoints);
         let is_proven = calls.all(|(&(id, _), it)| it.is_some() || self.has_slept(look, id));
-        (is_proven || polls && has_counters || old.frames_digest == new.frames_digest)
-            .then_some(is_proven)
+        if is_proven || old.frames_digest == new.frames_digest {
+            Ok(is_proven)
+        } else {
+            Err(Change::Unknown)
+        }
     }
 
     fn has_slept(&self, look: &Look, thread: i32) -> bool {
@@ -95,12 +101,12 @@ impl Stay {
         })
     }
 
-    /// A main thread outside the calls must sleep throughout, as it does when it joins the others. If it
-    /// naps, it may be the one that works, while another thread only listens.
+    /// A main thread outside the calls must wait for the others throughout. If it naps, or waits for a
+    /// child, it may be the one that works, while another thread only listens.
     fn are_others_idle(&self, look: &Look) -> bool {
         look.sample.other_threads.iter().all(|&id| {
             match self.last.thread(id).zip(look.thread(id)) {
-                _ if id == self.pid => self.has_slept(look, id),
+                _ if id == self.pid => self.has_slept(look, id) && is_in_futex(id),
                 Some((old, new)) => new.usage.is_idle_since(&old.usage),
                 None => false,
             }

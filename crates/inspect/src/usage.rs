@@ -75,10 +75,19 @@ pub fn bytes_of(pid: i32) -> u64 {
     bytes_in(&format!("/proc/{pid}/io"))
 }
 
-/// The first two lines of such a file are `rchar: N` and `wchar: N`.
+/// The first two counters grow only as a system call returns, and the others as a file system works.
 fn bytes_in(file: &str) -> u64 {
     let text = fs::read_to_string(file).unwrap_or_default();
-    text.split_whitespace().take(4).filter_map(|word| word.parse::<u64>().ok()).sum()
+    let counters = text.lines().filter_map(|line| line.split_once(": "));
+    let wanted =
+        counters.filter(|(name, _)| ["rchar", "wchar", "read_bytes", "write_bytes"].contains(name));
+    wanted.filter_map(|(_, count)| count.parse::<u64>().ok()).sum()
+}
+
+/// Whether a thread waits for a lock, or for another thread.
+pub fn is_in_futex(thread: i32) -> bool {
+    let call = fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default();
+    call.split(' ').next().and_then(|number| number.parse().ok()) == Some(libc::SYS_futex)
 }
 
 #[cfg(test)]

@@ -42,6 +42,8 @@ pub enum Verdict {
 pub enum Doubt {
     Unread(IdSet),
     Stopped(IdSet),
+    /// All other ranks stand still, and these are in calls that may or may not go on.
+    InCalls(IdSet),
     NoLibrary,
 }
 
@@ -106,10 +108,12 @@ pub fn verdict(evidence: &Evidence) -> Verdict {
         Verdict::Healthy
     } else if live == evidence.doing(Doing::NoLibrary) {
         Verdict::Unknown(Doubt::NoLibrary)
-    } else if going_on.is_empty() && !evidence.has_busy_relative {
+    } else if evidence.has_busy_relative || going_on != evidence.doing(Doing::InMpi) {
+        Verdict::Healthy
+    } else if going_on.is_empty() {
         Verdict::Stalled(live)
     } else {
-        Verdict::Healthy
+        Verdict::Unknown(Doubt::InCalls(going_on))
     }
 }
 
@@ -141,6 +145,7 @@ mod tests {
             Verdict::Waiting { waiting, busy } => format!("{waiting} wait for {busy}"),
             Verdict::Unknown(Doubt::Unread(ranks)) => format!("unread {ranks}"),
             Verdict::Unknown(Doubt::Stopped(ranks)) => format!("stopped {ranks}"),
+            Verdict::Unknown(Doubt::InCalls(ranks)) => format!("in calls {ranks}"),
             Verdict::Unknown(Doubt::NoLibrary) => "no library".into(),
             Verdict::Healthy => "healthy".into(),
         }
@@ -171,7 +176,8 @@ mod tests {
         let chain =
             |last| judged(&[(Blocked, "0", "1"), (Blocked, "1-2", "2-3"), (last, "3", "")], false);
         assert_eq!(chain(OutsideMpi), "0-2 wait for 3");
-        assert_eq!([InMpi, InCallback, Communicating, NoLibrary].map(chain), ["healthy"; 4]);
+        assert_eq!([InCallback, Communicating, NoLibrary].map(chain), ["healthy"; 3]);
+        assert_eq!(chain(InMpi), "in calls 3");
         assert_eq!([Stalled, SeemsStalled, Polling].map(chain), ["stalled 0-3"; 3]);
         assert_eq!(chain(Stopped), "stopped 3");
         assert_eq!(judged(&[(Blocked, "0-2", "0-3")], false), "unread 3");

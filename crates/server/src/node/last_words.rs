@@ -1,8 +1,12 @@
 //! Says where a rank has crashed or aborted. Looking up source lines blocks for a moment, so only a node's
 //! first crash or abort gets them.
 
+use std::sync::mpsc;
+use std::thread;
+
 use flux_pmix_core::job::{JobSpec, Proc, Rank, Stream};
-use flux_pmix_inspect::{abort, crash};
+use flux_pmix_inspect::{LOOKUP_LIMIT, abort, crash};
+use flux_pmix_libpmix::without_signals;
 
 use super::host::Host;
 use super::local_jobs::LocalJobs;
@@ -24,6 +28,15 @@ fn print(job: &JobSpec, rank: Rank, text: String, host: &mut impl Host) {
     host.output(job.output_owner(rank), Stream::Stderr, &as_line(text));
 }
 
+/// The lookup has a thread of its own, so that a file system which does not answer cannot hold up the node.
+fn within_limit<T: Send + 'static>(
+    look_up: impl FnOnce() -> Option<T> + Send + 'static,
+) -> Option<T> {
+    let (sender, result) = mpsc::channel();
+    without_signals(|| thread::Builder::new().spawn(move || sender.send(look_up()))).ok()?.ok()?;
+    result.recv_timeout(LOOKUP_LIMIT).ok()?
+}
+
 impl LastWords {
     /// Call this before the rank is answered, as it then exits.
     pub fn print_abort(&mut self, jobs: &LocalJobs, host: &mut impl Host) {
@@ -31,7 +44,8 @@ impl LastWords {
             && let Some((job, pid)) = jobs.spec(proc.job).zip(jobs.pid_of(proc))
             && job.options.tracing
             && !std::mem::replace(&mut self.has_explained, true)
-            && let Some(place) = abort::place(pid, host.command_path())
+            && let helper = host.command_path()
+            && let Some(place) = within_limit(move || abort::place(pid, helper))
         {
             let at = if place.source().is_some() { "at " } else { "" };
             let text = format!(
@@ -51,7 +65,8 @@ impl LastWords {
             let Some(trace) = crash::take_trace(job, Some(rank)) else { continue };
             print(job, rank, trace.clone(), host);
             if !std::mem::replace(&mut self.has_explained, true)
-                && let Some(text) = crash::explain(job, rank, trace, host.command_path())
+                && let (spec, helper) = (job.clone(), host.command_path())
+                && let Some(text) = within_limit(move || crash::explain(&spec, rank, trace, helper))
             {
                 print(job, rank, text, host);
             }

@@ -111,6 +111,11 @@ fn summary(verdict: &Verdict, evidence: &Evidence, quiet_for: Duration) -> Strin
         Verdict::Unknown(Doubt::Stopped(ranks)) => {
             format!("cannot tell: {} {} stopped, or under a debugger", named(ranks), is(ranks))
         }
+        Verdict::Unknown(Doubt::InCalls(ranks)) => format!(
+            "cannot tell: {} {} in MPI, but may have just come, or move data, or have a thread at work",
+            named(ranks),
+            is(ranks)
+        ),
         Verdict::Unknown(Doubt::NoLibrary) => {
             "cannot tell: no rank has loaded a shared library of MPI, NCCL or PyTorch".into()
         }

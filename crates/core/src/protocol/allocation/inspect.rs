@@ -11,7 +11,7 @@ use super::time_limit::TimeLimits;
 use super::watch::Watch;
 use crate::input::{Ticket, Time};
 use crate::inspection::evidence::{Activity, Doing};
-use crate::inspection::report::{self, JobReport, Report};
+use crate::inspection::report::{self, JobReport, Report, VerdictName};
 use crate::inspection::{
     Command, Finding, Findings, RankGroup, RankState, SAMPLING_LIMIT, StackOptions,
 };
@@ -79,12 +79,15 @@ struct PendingCommand {
     silent: IdSet,
     /// Whether the gather under way is the roll call that precedes the command.
     is_roll_call: bool,
+    /// Whether an earlier gather for this command has found a deadlock.
+    is_confirmation: bool,
 }
 
 impl PendingCommand {
     fn new(command: Command, recipient: Recipient, silent: IdSet) -> Self {
         Self {
             is_roll_call: command.reads_ranks() && !matches!(recipient, Recipient::Watch),
+            is_confirmation: false,
             command,
             recipient,
             silent,
@@ -237,7 +240,7 @@ impl Inspection {
         pending: PendingCommand,
         mut findings: Findings,
     ) {
-        let PendingCommand { command, recipient, silent, .. } = pending;
+        let PendingCommand { command, recipient, silent, is_confirmation, .. } = pending;
         let silent = silent.without(&self.left);
         if let Command::Progress { .. } = command {
             return self.watch.on_progress(cx, &findings, !silent.is_empty());
@@ -246,6 +249,18 @@ impl Inspection {
         let uri = findings.server_uri.take();
         let mut report =
             Report::new(&cx.job, findings, &silent.intersection(&cx.job.nodes), &command);
+        // Nodes sample at different moments, and a small message leaves no trace at its sender. So one that
+        // was sent in between could make a deadlock of ranks that were never all blocked at once.
+        if report.verdict == Some(VerdictName::Deadlock) && !is_confirmation {
+            let again = PendingCommand {
+                command,
+                recipient,
+                silent,
+                is_roll_call: false,
+                is_confirmation: true,
+            };
+            return self.ask(cx, again);
+        }
         match recipient {
             Recipient::Client(ticket, Client::User) => cx.answer(ticket, Ok(Reply::Report(report))),
             // A user gets a partial report. A PMIx call can only fail, with a status that says why.

@@ -12,7 +12,7 @@ use crate::inspection::evidence::{Doing, Progress};
 use crate::inspection::report::{self, ActivityRow, JobReport, Report, VerdictName};
 use crate::inspection::{Command, Finding, Findings, Record};
 use crate::job::{Failure, Level, Options};
-use crate::protocol::engine::{Context, Effect, Notice, wire};
+use crate::protocol::engine::{Context, Effect, wire};
 
 const ROUNDS_PER_STALL: u32 = 3;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(200);
@@ -44,6 +44,7 @@ pub struct Watch {
     held_back: Option<(VerdictName, Time)>,
     /// A digest of the calls of each stall that has been reported.
     told_stalls: Vec<u128>,
+    has_told_of_deadlock: bool,
     has_told_of_wait: bool,
     has_told_of_refusal: bool,
     has_unreadable_requests: bool,
@@ -202,21 +203,27 @@ impl Watch {
     }
 
     fn report_deadlock(&mut self, cx: &mut Context, job: &JobReport) {
-        self.end();
-        let (text, rules) = (report::as_alert(job), cx.spec.rules);
-        if cx.spec.options.ends_on_deadlock {
-            print(cx, Record::Deadlock, text);
-            let note = "the job is in a deadlock, and pmix.on-deadlock is end";
-            return cx.emit(Effect::Terminate(Failure::new(note)));
-        }
+        let Options { ends_on_deadlock, ends_on_stall, .. } = cx.spec.options;
         let has_ended_rank = job.activities.iter().any(|row| row.doing == Doing::Ended);
-        if rules.spares_survivors && has_ended_rank && cx.activation.is_on() {
-            print(cx, Record::Deadlock, text);
-            let note = "the remaining ranks wait for one that has ended";
-            return cx.notify(Notice::End(Failure::new(note)));
+        let is_stalled_too =
+            job.activities.iter().all(|row| row.doing == Doing::Ended || row.doing.stands_still());
+        let cause = if ends_on_deadlock {
+            Some("the job is in a deadlock, and pmix.on-deadlock is end")
+        } else if ends_on_stall && is_stalled_too {
+            Some("the job is in a deadlock, and pmix.on-stall is end")
+        } else {
+            let ends = cx.spec.rules.spares_survivors && has_ended_rank && cx.activation.is_on();
+            ends.then_some("the remaining ranks wait for one that has ended")
+        };
+        if !std::mem::replace(&mut self.has_told_of_deadlock, true) {
+            let advice = "  The job is left running; pmix.on-deadlock=end would end it.";
+            print(cx, Record::Deadlock, report::as_alert(job) + cause.map_or(advice, |_| ""));
         }
-        let advice = "  The job is left running; pmix.on-deadlock=end would end it.";
-        print(cx, Record::Deadlock, text + advice);
+        // With `pmix.on-stall=end` the watch goes on, until the other ranks have come to stand still too.
+        if cause.is_some() || !ends_on_stall {
+            self.end();
+        }
+        cause.into_iter().for_each(|cause| cx.emit(Effect::Terminate(Failure::new(cause))));
     }
 
     fn report_stall(&mut self, cx: &mut Context, report: &Report) {
@@ -230,7 +237,8 @@ impl Watch {
         let doubt = match unseen {
             Some(other) => Some(format!("They may be waiting for job {}", other.namespace)),
             None => rows().any(|row| row.doing == Doing::SeemsStalled).then(|| {
-                "A tight loop would look the same, as perf_event_open gives no breakpoint".into()
+                "These calls may be returning in a tight loop, which cannot be checked without hardware breakpoints \
+                 (see kernel.perf_event_paranoid)".into()
             }),
         };
         let ends = cx.spec.options.ends_on_stall && doubt.is_none();
