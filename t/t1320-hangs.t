@@ -46,6 +46,9 @@ export OMPI_MCA_pml=ob1
 test_expect_success 'a cycle is found on a line where another rank waits for a busy one' '
     deadlocks -N2 -n4 "$mpi" hidden_cycle && said "2 ranks wait only for each other" && ! grep "rank [23] " err
 '
+test_expect_success 'a deadlock of all ranks is a stall too' '
+    ends_with 1 "${eager[@]}" -o pmix.on-stall=end -N2 -n4 "$mpi" cycle && said "deadlock: " && said "pmix.on-stall is end"
+'
 test_expect_success 'roots that differ are shown' '
     deadlocks -n2 "$mpi" other_root bcast && said "rank 0 .* MPI_Bcast, root 1, " && said "rank 1 .* MPI_Bcast, root 0, " &&
     for call in reduce gather; do

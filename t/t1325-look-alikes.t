@@ -16,7 +16,10 @@ for case in slow_operator slow_error_handler slow_signal_handler; do
     '
 done
 test_expect_success 'a slow profiling layer is a busy rank, at the line that calls it' '
-    begins -n2 -o pmix.on-deadlock=end "$mpi" slow_profiler && is_left_alone eventually said "rank 1 .* outside MPI +callbacks.c:"
+    begins -n2 -o pmix.on-deadlock=end "$mpi" slow_profiler && is_left_alone eventually said "rank 1 .* outside MPI +$(place slow_profiler)"
+'
+test_expect_success 'a nonblocking collective may release the ranks behind a receive' '
+    begins -n4 -N2 -o pmix.on-deadlock=end "$mpi" background_barrier && is_left_alone eventually said "for rank 3, which is busy"
 '
 mkfifo file
 for case in generalized_request slow_file "other_job accept" second_thread; do
@@ -24,7 +27,7 @@ for case in generalized_request slow_file "other_job accept" second_thread; do
         begins -n2 -o pmix.on-deadlock=end "$mpi" $case && is_left_alone true && ! grep "busy outside" err
     '
 done
-for case in passive_target server "second_thread computes"; do
+for case in passive_target server probing_worker "second_thread computes"; do
     test_expect_success "$case gets no report" '
         begins -n2 -o pmix.on-deadlock=end -o pmix.on-stall=end "$mpi" $case && is_left_alone true && reported_nothing
     '

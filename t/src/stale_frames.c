@@ -1,6 +1,6 @@
 /* Built with -O0. It sleeps in `rest`, whose variables still hold the frames of `prepare` and `descend`. */
+#include <poll.h>
 #include <stdio.h>
-#include <unistd.h>
 
 static void descend (int depth)
 {
@@ -19,7 +19,7 @@ static void rest (void)
 {
     volatile char unused[4096];
     unused[4095] = 0;
-    sleep (60 + unused[4095]);
+    poll (NULL, 0, 60000 + unused[4095]);
 }
 
 int main (void)

@@ -100,17 +100,17 @@ CASE (slow_signal_handler)
 }
 
 /* The profiling layer of this program, which only the next case calls. */
-int MPI_Waitsome (int count, MPI_Request *requests, int *done, int *indexes, MPI_Status *statuses)
+int MPI_Mprobe (int source, int tag, MPI_Comm comm, MPI_Message *message, MPI_Status *status)
 {
     work ();
-    return PMPI_Testsome (0, requests, done, indexes, statuses);
+    return PMPI_Mprobe (source, tag, comm, message, status);
 }
 
 CASE (slow_profiler)
 {
-    int done, index;
+    MPI_Message message;
     begin ();
-    MPI_Waitsome (1, &pending, &done, &index, MPI_STATUSES_IGNORE);
+    MPI_Mprobe (MPI_PROC_NULL, 0, MPI_COMM_WORLD, &message, MPI_STATUS_IGNORE); /* at:slow_profiler */
     end ();
 }
 

@@ -228,3 +228,33 @@ CASE (napping_ring)
         MPI_Testall (2, requests, &done, MPI_STATUSES_IGNORE);
     }
 }
+
+/* With four ranks. Rank 2 waits for rank 0's part in the barrier, and rank 0 for a message of rank 2's. But
+ * rank 0's part goes on within its receive, once rank 3 has come. */
+CASE (background_barrier)
+{
+    MPI_Request barrier;
+    start ();
+    say_ready ();
+    if (world_rank == 3)
+        await_file ("go");
+    MPI_Ibarrier (MPI_COMM_WORLD, &barrier);
+    if (world_rank == 0)
+        MPI_Recv (&token, 1, MPI_INT, 2, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Wait (&barrier, MPI_STATUS_IGNORE);
+    if (world_rank == 2)
+        MPI_Send (&token, 1, MPI_INT, 0, 0, MPI_COMM_WORLD);
+    finish ();
+}
+
+/* Each rank works in small steps, and asks for a message after each. */
+CASE (probing_worker)
+{
+    start ();
+    say_ready ();
+    for (volatile long steps = 1; steps % 1000 != 0 || access ("go", F_OK) != 0; steps++) {
+        REQUIRE (steps < 1L << 32);
+        MPI_Iprobe (MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, &token, MPI_STATUS_IGNORE);
+    }
+    meet_and_finish ();
+}
