@@ -31,6 +31,9 @@ for program in ./mpich "$mpi"; do
         stalls -n2 "$program" lone_resize && rank_1_is_in MPI_File_set_size lone_resize
     '
 done
+test_expect_success 'so does a loop of polls in Python' '
+    stalls -n2 "$TEST_PYTHON" "$top/t/src/poll.py" && said "MPI_Test, over and over +$(place python_polls) "
+'
 test_expect_success INTEL_MPI 'so does Intel MPI, also as a job of one task' '
     intel=$TEST_INTEL_MPI && build_hangs intel gcc "-I$intel/include $intel/lib/libmpi.so.12 -Wl,-rpath,$intel/lib" &&
     (export I_MPI_ROOT=$intel FI_PROVIDER_PATH=$intel/lib FI_PROVIDER=tcp LD_LIBRARY_PATH=$intel/lib &&

@@ -10,11 +10,13 @@ use crate::questions::{Question, Sample};
 use crate::target::Target;
 use crate::usage::Usage;
 
+/// How often a process is sampled that is in a call which waits.
 const MOST_SAMPLES: usize = 8;
 
-/// A process polls if this many of [`MOST_SAMPLES`] find it in a call such as `MPI_Test`. One that tests now
-/// and then as it computes is found there less often.
+/// A process polls if so many of so many samples find it in a call such as `MPI_Test`. A bare loop in Python
+/// is there half of the time, and a program that tests now and then as it computes far less.
 const POLLS_NEEDED: usize = 5;
+const MOST_SAMPLES_OF_POLLS: usize = 20;
 
 /// What is wanted beyond where a process is.
 #[derive(Clone, Copy, Default)]
@@ -22,6 +24,8 @@ pub struct Detail {
     /// As in `Question::Sample`.
     pub identity: Option<(Rank, u32)>,
     pub with_place: bool,
+    /// Whether a first sample outside any call is too little to rule out that it polls.
+    pub may_poll: bool,
 }
 
 pub struct Look {
@@ -67,7 +71,7 @@ impl Look {
 
     /// A main thread that runs outside any call says enough, so the others are then left alone.
     fn once(target: &mut Target, earlier: Option<Usage>, detail: Detail) -> Result<Self> {
-        let (pid, Detail { identity, with_place }) = (target.pid, detail);
+        let (pid, Detail { identity, with_place, .. }) = (target.pid, detail);
         let mut snapshots = vec![target.snapshot(pid, earlier)?];
         let ask = |target: &mut Target, threads| {
             target.helper.ask::<Sample>(&Question::Sample { threads, identity, with_place })
@@ -114,11 +118,14 @@ impl Look {
 
 fn wants_more(looks: &[Look], detail: Detail) -> bool {
     let count = |doing| looks.iter().filter(|look| look.doing() == doing).count();
-    let Some(last) = looks.last().filter(|_| looks.len() < MOST_SAMPLES) else { return false };
+    let (Some(last), polls) = (looks.last(), count(Doing::Polling)) else { return false };
+    let may_turn_out_to_poll = polls < POLLS_NEEDED && looks.len() < MOST_SAMPLES_OF_POLLS;
     match last.doing() {
-        Doing::Polling => true,
+        Doing::Polling => may_turn_out_to_poll,
         // A loop that polls is found between its calls too.
-        Doing::OutsideMpi => count(Doing::Polling) > 0 || last.is_running() && looks.len() < 2,
+        Doing::OutsideMpi if polls > 0 => may_turn_out_to_poll,
+        _ if looks.len() >= MOST_SAMPLES => false,
+        Doing::OutsideMpi => last.is_running() && detail.may_poll,
         // Only a sample within the library's loop of progress can show that a call is blocked. And without
         // a breakpoint, more samples are the best chance to see a call return.
         Doing::InMpi => last.is_running() && (detail.identity.is_some() || !*HAS_BREAKPOINTS),

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use flux_pmix_core::inspection::evidence::Progress;
+use flux_pmix_core::inspection::evidence::{Doing, Progress};
 use flux_pmix_core::inspection::{Finding, Findings, LocalRank, RankGroup, RankState};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -131,7 +131,8 @@ fn may_stand_still(
     helper: &mut Helper,
     needs_history: bool,
 ) -> Result<bool> {
-    Ok(match tracked.look(helper, Detail::default())? {
+    let may_poll = tracked.stay.as_ref().is_some_and(|stay| stay.last.doing() == Doing::Polling);
+    Ok(match tracked.look(helper, Detail { may_poll, ..Detail::default() })? {
         Change::None => true,
         Change::Unknown => !needs_history && tracked.stay.as_ref().is_some_and(Stay::is_in_call),
         Change::Returned | Change::Busy => false,

@@ -68,8 +68,10 @@ pub fn add_activities(
                     tracked.has_been_examined |= quiet_for.is_some();
                     let identity =
                         (is_only && tracked.has_counters()).then_some((rank.proc.rank, rank.size));
-                    let (pid, detail) =
-                        (tracked.member.pid, Detail { identity, with_place: false });
+                    let (pid, detail) = (
+                        tracked.member.pid,
+                        Detail { identity, with_place: false, may_poll: true },
+                    );
                     let first = tracked
                         .look(&mut sampler.helper, detail)
                         .and_then(|_| last_sample(tracked));
@@ -88,8 +90,12 @@ pub fn add_activities(
         thread::sleep(gap);
     }
     for Subject { pid, detail, change, first, .. } in &mut subjects {
-        if let Some(tracked) = find(&mut sampler.ranks, *pid).filter(|_| first.is_ok()) {
-            *change = tracked.look(&mut sampler.helper, Detail { with_place: true, ..*detail });
+        if let (Some(tracked), Ok((sample, _))) = (find(&mut sampler.ranks, *pid), first) {
+            let has_polled = sample.activity.doing == Doing::Polling;
+            *change = tracked.look(
+                &mut sampler.helper,
+                Detail { with_place: true, may_poll: has_polled, ..*detail },
+            );
         }
     }
     has_counters &= sampler.read_counters().is_ok();
