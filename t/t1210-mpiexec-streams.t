@@ -72,6 +72,24 @@ test_expect_success 'a job outlives a few writes to a closed pipe, and not many'
 test_expect_success 'a rank may leave its input unread' '
     seq 5000000 | launch -n 1 head -n 1 >out && printed 1
 '
+drive () { timeout -k 5 "$limit" python3 "$top/t/src/driver.py" "$@" >out 2>err; }
+
+test_expect_success 'a non-blocking pipe that runs empty has not ended' '
+    drive nonblocking_input mpirun -n 1
+'
+test_expect_success 'its own messages wait for a full non-blocking pipe too' '
+    drive full_output mpirun --display-map -x UNSET -n 1 echo hi && grep "UNSET names" out && grep "rank: 0" out && grep -x hi out &&
+    test_expect_code 1 drive full_output mpirun --no-such-flag && grep no-such-flag out &&
+    ! drive full_output mpirun -n 1 false && grep "rank 0 on .* exited with code 1" out
+'
+test_expect_success 'input goes on after Ctrl-Z, bg and fg' '
+    drive job_control mpirun -n 1
+'
+test_expect_success 'input that breaks off fails the job, and input that was never readable does not' '
+    test_expect_code 1 drive broken_input mpirun -n 1 && said "cannot read the rest of stdin: Connection reset" &&
+    launch -n 1 cat 0>/dev/null 2>err && test_must_be_empty err &&
+    launch -n 1 cat <. 2>err && said "the job gets no input.*Is a directory"
+'
 test_expect_success 'a full disk fails the job' '
     test_expect_code 1 launch -n 1 echo hi >/dev/full 2>err </dev/null && said "No space left"
 '

@@ -12,6 +12,7 @@ use flux_pmix_libpmix::{Loaded, parse_version, version_text};
 use serde::Serialize;
 
 use crate::install::{HOW_TO_INSTALL, Installation};
+use crate::launch::inherited::print;
 
 /// The error of a rank of the test job that finds no PMIx server.
 const NO_SERVER: &str = "this rank was given no PMIx server";
@@ -60,24 +61,22 @@ pub fn examine(json: bool, options: &[String], program: Option<&str>) -> Result<
     findings.extend(run_test_job(flux.is_some(), options, &probe)?);
     let ok = findings.iter().all(|finding| finding.ok);
     if json {
-        println!("{:#}", serde_json::json!({ "ok": ok, "findings": findings }));
+        print(&format!("{:#}\n", serde_json::json!({ "ok": ok, "findings": findings })))?;
     } else {
-        findings.iter().for_each(print);
+        print(&findings.iter().map(text_of).collect::<String>())?;
     }
     Ok(u8::from(!ok))
 }
 
-fn print(Finding { check, ok, detail, cure }: &Finding) {
+fn text_of(Finding { check, ok, detail, cure }: &Finding) -> String {
     let mark = match (ok, cure) {
         (false, _) => "PROBLEM",
         (true, Some(_)) => "note",
         (true, None) => "ok",
     };
     let mut lines = detail.lines().chain(cure.as_deref());
-    println!("{mark:<8}{check:<10}{}", lines.next().unwrap_or_default());
-    for line in lines {
-        println!("{:18}{line}", "");
-    }
+    let first = format!("{mark:<8}{check:<10}{}\n", lines.next().unwrap_or_default());
+    lines.fold(first, |text, line| format!("{text}{:18}{line}\n", ""))
 }
 
 /// Runs a command for a minute at most, and returns its standard output. The error holds all of its standard

@@ -1,7 +1,5 @@
 //! `ps`, `stacks`, `why` and `release`.
 
-use std::io::{self, Write};
-
 use anyhow::{Result, ensure};
 use clap::Args;
 use flux_pmix_core::inspection::report::{self, Report};
@@ -11,6 +9,7 @@ use flux_pmix_flux::api::broker::{Broker, job_name};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::launch::inherited::print;
 use crate::running_job::RunningJob;
 
 #[derive(Args)]
@@ -136,14 +135,6 @@ fn as_json(data: &impl Serialize) -> String {
 fn show(reports: &[Report], form: fn(&Report) -> String) -> Result<u8> {
     print(&reports.iter().map(form).collect::<String>())?;
     Ok(reports.iter().any(|report| report.silent.is_some()).into())
-}
-
-/// Ignores a closed pipe, as a reader such as `head` may exit early.
-fn print(text: &str) -> io::Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written,
-    }
 }
 
 fn list(broker: Broker, json: bool) -> Result<u8> {

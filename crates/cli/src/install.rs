@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::launch::inherited::print;
+
 pub const HOW_TO_INSTALL: &str = "this command was installed without the Flux plugin. To get that, run \
     `./autogen.sh && ./configure --prefix=DIR && make && make install` in a checkout of flux-pmix";
 
@@ -49,13 +51,14 @@ pub fn print_exports(with_mpirun: bool) -> Result<()> {
     ];
     for (name, dir) in search_paths.into_iter().chain(mpirun) {
         let dir = dir.to_str().with_context(|| format!("{} is not UTF-8", dir.display()))?;
-        println!("export {name}={}\"${{{name}:+:${name}}}\"", shlex::try_quote(dir)?);
+        print(&format!("export {name}={}\"${{{name}:+:${name}}}\"\n", shlex::try_quote(dir)?))?;
     }
     // mpirun would split the agent's path at a space.
     let agent = installation.prefix.join(AGENT_OF_OTHER_MPIRUN).display().to_string();
     if with_mpirun && !agent.contains(' ') {
         const NAME: &str = "PRTE_MCA_odls_base_exec_agent";
-        println!("[ -n \"${{{NAME}:-}}\" ] || export {NAME}={}", shlex::try_quote(&agent)?);
+        let agent = shlex::try_quote(&agent)?;
+        print(&format!("[ -n \"${{{NAME}:-}}\" ] || export {NAME}={agent}\n"))?;
     }
     Ok(())
 }

@@ -17,6 +17,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
+use launch::inherited::{print, say};
+
 /// Run MPI and PMIx programs with flux-pmix
 #[derive(Parser)]
 #[command(name = "flux-pmix", version)]
@@ -72,7 +74,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(status) => status.into(),
         Err(error) => {
-            eprintln!("{name}: {error:#}");
+            say(&format!("{name}: {error:#}"));
             ExitCode::FAILURE
         }
     }
@@ -114,6 +116,5 @@ fn print_completion() -> Result<()> {
     // clap_complete loses the subcommands' options when the command's name has a hyphen.
     let mut script = Vec::new();
     clap_complete::generate(clap_complete::Shell::Bash, &mut command, "flux_pmix", &mut script);
-    print!("{}", String::from_utf8(script)?.replace(" flux_pmix\n", " flux-pmix\n"));
-    Ok(())
+    print(&String::from_utf8(script)?.replace(" flux_pmix\n", " flux-pmix\n"))
 }

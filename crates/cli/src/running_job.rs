@@ -14,6 +14,8 @@ use nix::unistd::gethostname;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::launch::inherited::say;
+
 /// How long a shell gets to answer a ping.
 const PING_LIMIT: Duration = Duration::from_millis(1200);
 
@@ -101,7 +103,7 @@ impl RunningJob {
                 match job.reports(inner, command, depth + 1) {
                     Ok(found) => reports.extend(found),
                     Err(error) => {
-                        failure = Some(error).inspect(|error| eprintln!("flux-pmix: {error:#}"))
+                        failure = Some(error).inspect(|error| say(&format!("flux-pmix: {error:#}")))
                     }
                 }
             }

@@ -5,14 +5,13 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use flux_pmix_core::job::{Rank, Stream};
 use flux_pmix_flux::transfer::output::Frame;
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::inherited::write_all;
 
 /// A large job has more ranks than we may have open files.
 const MAX_OPEN_FILES: usize = 256;
@@ -119,8 +118,8 @@ impl OutputWriter {
             }
         }
         let written = match stream {
-            Stream::Stdout => write_all(io::stdout().as_fd(), bytes),
-            Stream::Stderr => write_all(io::stderr().as_fd(), bytes),
+            Stream::Stdout => write_all(io::stdout(), bytes),
+            Stream::Stderr => write_all(io::stderr(), bytes),
         };
         match written {
             Err(error)
@@ -184,27 +183,12 @@ impl OutputWriter {
                 place.insert(file)
             }
         };
-        write_all(file.as_fd(), bytes)
+        write_all(file, bytes)
     }
 }
 
 fn name_of(stream: Stream) -> &'static str {
     if stream == Stream::Stdout { "stdout" } else { "stderr" }
-}
-
-/// Waits on `EAGAIN`, as another process that shares our output may have made it non-blocking.
-fn write_all(to: BorrowedFd, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match nix::unistd::write(to, bytes) {
-            Ok(length) => bytes = &bytes[length..],
-            Err(Errno::EAGAIN) => {
-                _ = poll(&mut [PollFd::new(to, PollFlags::POLLOUT)], PollTimeout::NONE)
-            }
-            Err(Errno::EINTR) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
-    Ok(())
 }
 
 /// As in `[Wed Dec 30 05:04:06 2026]`.

@@ -1,6 +1,5 @@
-//! What a launcher does with the signals and the input of its terminal.
+//! What a launcher does with the signals that it gets.
 
-use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::mpsc::Sender;
@@ -23,14 +22,6 @@ pub const FORWARDED: [Signal; 14] = [
 pub fn detach(command: &mut Command, mask: SigSet) {
     // SAFETY: the closure makes one system call, which is safe after a fork.
     unsafe { command.process_group(0).pre_exec(move || Ok(mask.thread_set_mask()?)) };
-}
-
-/// Copies our standard input to a child, as a process in another group may not read the terminal.
-/// Call it on a thread of its own. In the background we may not read the terminal either: with
-/// SIGTTIN blocked, the read then fails instead of stopping us.
-pub fn copy_input(mut to: impl Write) -> io::Result<u64> {
-    SigSet::from(SIGTTIN).thread_block()?;
-    io::copy(&mut io::stdin(), &mut to)
 }
 
 /// Takes over `signals` and turns each into an event. Call it before any other thread starts.

@@ -1,4 +1,4 @@
-//! What a launcher does about a signal or a failure of its output, and the status that it then exits with.
+//! What a launcher does about a signal or a failure of its streams, and the status that it then exits with.
 //! This is the same whether Flux runs the ranks, or the local host does.
 
 use anyhow::Error;
@@ -34,7 +34,7 @@ impl Supervisor {
         None
     }
 
-    pub fn on_failed_output(self, error: &Error) -> Failure {
+    pub fn on_failed_stream(self, error: &Error) -> Failure {
         let dies_of_pipe = self == Self::LikeFluxRun && is_closed_pipe(error);
         let status = if dies_of_pipe { 128 + Signal::SIGPIPE as u8 } else { 1 };
         Failure { status, note: format!("{error:#}") }

@@ -1,11 +1,12 @@
 //! The launcher: starts the node processes, passes their messages on, and ends the job.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -23,12 +24,16 @@ use nix::unistd::gethostname;
 use super::link::{self, NodeLaunch, Settings, ToLauncher, ToNode, id_of};
 use super::output::{Outcome, SharedWriter};
 use super::process;
+use crate::launch::inherited::Input;
 use crate::launch::output_writer::{OutputOptions, OutputWriter};
 use crate::launch::signals;
 use crate::launch::supervisor::Supervisor;
 
 /// How long ranks get between the signal that ends a job and SIGKILL.
 const KILL_DELAY: Duration = Duration::from_secs(2);
+
+/// As much as a pipe holds.
+const INPUT_PIECE: usize = 64 << 10;
 
 /// A job for the local host.
 pub struct Launch {
@@ -163,7 +168,8 @@ impl Launcher {
         command.stdout(OwnedFd::from(of_node));
         let mut child = command.spawn().context("cannot start a node")?;
         if let Some(pipe) = child.stdin.take() {
-            thread::Builder::new().spawn(move || signals::copy_input(pipe))?;
+            let events = self.events.clone();
+            thread::Builder::new().spawn(move || copy_input(pipe, &events))?;
         }
         let address = plan.map.address_at(broker);
         link::listen(&ours, self.events.clone(), move |frame| Event::Node(address, frame))?;
@@ -221,7 +227,7 @@ impl Launcher {
 
     fn on_output(&mut self, outcome: Outcome) {
         let Outcome::Failed(error) = outcome else { return self.undrained -= 1 };
-        let (own, failure) = (self.plan.map.id, self.supervisor.on_failed_output(&error));
+        let (own, failure) = (self.plan.map.id, self.supervisor.on_failed_stream(&error));
         if self.jobs.contains_key(&own) {
             self.fail(own, failure, Signal::SIGTERM);
         } else {
@@ -341,6 +347,23 @@ impl Launcher {
         if let Some((_, link)) = self.jobs.get(&to.job).and_then(|job| job.nodes.get(&to.broker()))
         {
             let _ = link::write(link, frame);
+        }
+    }
+}
+
+/// Copies our standard input to a node, as a process in another group may not read the terminal. A failure
+/// is reported before the node sees the end of the input, so that the job cannot succeed first.
+fn copy_input(mut node: ChildStdin, events: &Sender<Event>) {
+    let (mut input, mut piece) = (Input::default(), vec![0; INPUT_PIECE]);
+    loop {
+        match input.read(&mut piece) {
+            // The write fails if the rank has closed its input.
+            Ok(length @ 1..) if node.write_all(&piece[..length]).is_ok() => {}
+            Ok(_) => return,
+            Err(error) => {
+                let _ = events.send(Event::Output(Outcome::Failed(error)));
+                return;
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Starting, signalling and reaping processes so that none is left behind.
 
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -17,6 +17,8 @@ use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, dup2_stdout, getpid, getppid};
+
+use crate::launch::inherited;
 
 /// Makes this process the parent of any descendant that loses its own, for [`kill_descendants`].
 pub fn adopt_orphans() -> Result<()> {
@@ -95,9 +97,8 @@ pub fn prepare_rank(command: &mut Command, cpus: Option<&IdSet>, mask: SigSet) -
     Ok(())
 }
 
-/// Prints a note to standard error in one write, so that it does not mix with a rank's line.
 pub fn say(note: &str) {
-    let _ = io::stderr().write_all(format!("flux-pmix: {note}\n").as_bytes());
+    inherited::say(&format!("flux-pmix: {note}"));
 }
 
 /// A node's standard output is a socket that takes frames of its ranks' output. Nothing else may write

@@ -20,6 +20,7 @@ use nix::sys::signal::{SigSet, Signal};
 use serde_json::{Value, json};
 
 use super::invocation::Invocation;
+use crate::launch::inherited::{say, write_all};
 use crate::launch::signals;
 use crate::launch::supervisor::Supervisor;
 
@@ -56,11 +57,6 @@ pub struct WatchedJob {
     shared: Arc<Shared>,
     ignores_rank_failures: bool,
     canceller: Child,
-}
-
-/// Prints a line to standard error in one write, and without a panic if the pipe is closed.
-fn say(line: &str) {
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 impl Shared {
@@ -124,9 +120,9 @@ impl UnsubmittedJob {
         Ok(Self { shared: shared.into(), signals, mask, ignores_rank_failures })
     }
 
-    pub fn on_failed_output(&self) -> impl Fn(Broker, Error) + Clone + Send + use<> {
+    pub fn on_failed_stream(&self) -> impl Fn(Broker, Error) + Clone + Send + use<> {
         let shared = self.shared.clone();
-        move |broker, error| shared.cancel(broker, Supervisor::LikeMpirun.on_failed_output(&error))
+        move |broker, error| shared.cancel(broker, Supervisor::LikeMpirun.on_failed_stream(&error))
     }
 
     pub fn watch(self, job: JobId) -> Result<WatchedJob> {
@@ -212,9 +208,9 @@ fn print_log(job: JobId) -> Result<JoinHandle<Result<()>>> {
             let levels = LogLevel::Error as u64..=LogLevel::Notice as u64;
             match (context["level"].as_u64(), text("component")) {
                 (None, _) if text("encoding") == "base64" => {
-                    io::stderr().write_all(&BASE64_STANDARD.decode(text("data"))?)?
+                    write_all(io::stderr(), &BASE64_STANDARD.decode(text("data"))?)?
                 }
-                (None, _) => io::stderr().write_all(text("data").as_bytes())?,
+                (None, _) => write_all(io::stderr(), text("data").as_bytes())?,
                 (Some(level), _) if !levels.contains(&level) => {}
                 (_, "pmix") => say(&format!("flux-pmix: {}", text("message"))),
                 (_, component) => say(&format!(

@@ -1,7 +1,6 @@
 //! A placed command line, as the job that either Flux or the local host runs.
 
 use std::env;
-use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +13,7 @@ use super::display;
 use super::invocation::{Invocation, ProgramLine};
 use super::place::Placed;
 use super::pmix_choices::PmixChoices;
+use crate::launch::inherited::{print, say};
 
 pub struct Job {
     /// The programs. They carry no mappings, as their ranks have been placed already.
@@ -35,7 +35,7 @@ impl Job {
             invocation.stdin.is_none_or(|rank| rank < size),
             "--stdin names a rank that the job of {size} does not have"
         );
-        io::stdout().write_all(display::text(invocation, placed)?.as_bytes())?;
+        print(&display::text(invocation, placed)?)?;
         if runtime.is_dry_run == Some(true) {
             return Ok(None);
         }
@@ -63,7 +63,7 @@ fn rules(Invocation { runtime, display, programs, .. }: &Invocation) -> Rules {
         (runtime.reports_states == Some(true), runtime.reports_stacks != Some(false));
     let timeout = runtime.timeout.filter(|time| !time.is_zero());
     if timeout.is_none() && (prints_states || runtime.reports_stacks == Some(true)) {
-        eprintln!("mpiexec: warning: without --timeout, no states or stacks will be printed");
+        say("mpiexec: warning: without --timeout, no states or stacks will be printed");
     }
     Rules {
         ends_on_any_failure: true,

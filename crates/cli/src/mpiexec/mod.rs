@@ -23,6 +23,7 @@ use flux_pmix_core::job::Variables;
 use flux_pmix_flux::formats::resource_set::ResourceSet;
 use flux_pmix_libpmix::{locate, parse_version};
 
+use crate::launch::inherited::print;
 use instance::Instance;
 use parse::Parsed;
 
@@ -65,18 +66,18 @@ fn print_version(environment: &Variables) -> Result<u8> {
         parse_version(&String::from_utf8_lossy(&output.stdout).replace(" v", " "))
     });
     let (major, minor, patch) = version.filter(|&(major, ..)| major >= 5).unwrap_or((5, 0, 0));
-    println!("mpirun (Open MPI) {major}.{minor}.{patch}\n");
-    println!(
-        "This is the mpiexec of flux-pmix {}, which takes that mpirun's flags.",
+    print(&format!(
+        "mpirun (Open MPI) {major}.{minor}.{patch}\n\n\
+         This is the mpiexec of flux-pmix {}, which takes that mpirun's flags.\n",
         env!("CARGO_PKG_VERSION")
-    );
+    ))?;
     Ok(0)
 }
 
 fn print_help() -> Result<u8> {
     let usage = "mpiexec [FLAG]... PROGRAM [ARG]... [: [FLAG]... PROGRAM [ARG]...]...";
     let notes = "A flag may have one dash or two. See flux-pmix-mpiexec(1).";
-    flags::add_to_command(clap::Command::new("mpiexec").override_usage(usage).after_help(notes))
-        .print_help()?;
+    let command = clap::Command::new("mpiexec").override_usage(usage).after_help(notes);
+    print(&flags::add_to_command(command).render_help().to_string())?;
     Ok(0)
 }

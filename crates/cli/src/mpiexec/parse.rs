@@ -9,6 +9,7 @@ use flux_pmix_core::placement::hostfile;
 
 use super::flags::{self, Flag};
 use super::invocation::{Invocation, ProgramLine, read_signals};
+use crate::launch::inherited::say;
 use crate::launch::output_writer::{Files, Label};
 
 /// mpirun drops this many writes to a closed pipe, and ends its job at the next.
@@ -157,7 +158,9 @@ impl Parser<'_> {
                 Some((name, value)) => _ = line.variables.insert(name.to_owned(), value.to_owned()),
                 // The ranks get the whole environment anyway.
                 None if self.environment.contains_key(value) || value.ends_with('*') => {}
-                None => eprintln!("mpiexec: warning: -x {value} names a variable that is not set"),
+                None => {
+                    say(&format!("mpiexec: warning: -x {value} names a variable that is not set"))
+                }
             },
             Flag::WorkingDirectory => line.cwd = Some(value.to_owned()),
             Flag::Path => line.path = Some(value.to_owned()),

@@ -1,7 +1,6 @@
 //! mpiexec's end of the ranks' streams under Flux: two services, each with a thread that may block.
 
 use std::fs::File;
-use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::thread;
 
@@ -9,8 +8,8 @@ use anyhow::{Context, Error, Result};
 use flux_pmix_flux::api::{Broker, SpareBroker};
 use flux_pmix_flux::formats::forwarding::{Forwarding, Request};
 use flux_pmix_flux::transfer::preload::Preload;
-use nix::sys::signal::{SigSet, Signal};
 
+use crate::launch::inherited::Input;
 use crate::launch::output_writer::OutputWriter;
 
 /// The most that one answer holds of the input or of a file. Above 128 KiB, malloc maps new pages for
@@ -44,29 +43,21 @@ pub fn serve(
                 .get(index)
                 .context("a shell asks for a file that is not to be preloaded")?
                 .source;
-            read_piece(|piece| File::open(source)?.read_at(piece, offset))
+            read_piece(|piece| Ok(File::open(source)?.read_at(piece, offset)?))
                 .with_context(|| format!("cannot read {}", source.display()))
         }
         Request::Input => Ok(Vec::new()),
     })?;
     if forwarding.stdin.is_some() {
-        // Remember the end of input: a shell has several requests under way, and a terminal can be
-        // read again after its end.
-        let mut has_ended = false;
+        let mut input = Input::default();
         answer_all(&forwarding.input_service(), on_failure, move |_, _| {
-            // With SIGTTIN blocked, reading a terminal from the background fails instead of stopping
-            // us. That ends the input, as does any other error under mpirun.
-            SigSet::from(Signal::SIGTTIN).thread_block()?;
-            let piece = (!has_ended).then(|| read_piece(|piece| io::stdin().read(piece)));
-            let piece = piece.and_then(Result::ok).unwrap_or_default();
-            has_ended = piece.is_empty();
-            Ok(piece)
+            read_piece(|piece| input.read(piece))
         })?;
     }
     Ok(Streams(forwarding.clone()))
 }
 
-fn read_piece(read: impl FnOnce(&mut [u8]) -> io::Result<usize>) -> io::Result<Vec<u8>> {
+fn read_piece(read: impl FnOnce(&mut [u8]) -> Result<usize>) -> Result<Vec<u8>> {
     let mut piece = vec![0; PIECE];
     let length = read(&mut piece)?;
     piece.truncate(length);

@@ -25,6 +25,7 @@ use super::job::Job;
 use super::place::{self, Placed};
 use super::{hosts, streams};
 use crate::install::Installation;
+use crate::launch::inherited::say;
 use crate::launch::output_writer::OutputWriter;
 
 /// The jobspec's command. The plugin replaces it with each rank's program, so it runs only if the
@@ -122,7 +123,7 @@ pub fn run(instance: &Instance, invocation: &mut Invocation, environment: Variab
 
     let unsubmitted = UnsubmittedJob::new(invocation, placement_lock.is_some())?;
     let streams =
-        streams::serve(&forwarding, writer, job.preloads, unsubmitted.on_failed_output())?;
+        streams::serve(&forwarding, writer, job.preloads, unsubmitted.on_failed_stream())?;
     let id = broker.submit(&jobspec, DEFAULT_URGENCY)?.job_id().context("Flux refused the job")?;
     let job = unsubmitted.watch(id)?;
     if placement_lock.is_some() {
@@ -226,7 +227,7 @@ fn job_environment(mut environment: Variables) -> Variables {
         env::vars_os().filter(|(name, value)| name.to_str().and(value.to_str()).is_none())
     {
         let name = name.to_string_lossy();
-        eprintln!("mpiexec: warning: the ranks do not get {name}, as it is not UTF-8");
+        say(&format!("mpiexec: warning: the ranks do not get {name}, as it is not UTF-8"));
         environment.remove(&*name);
     }
     if let Some(installation) = Installation::find() {
