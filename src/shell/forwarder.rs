@@ -13,7 +13,6 @@ use std::time::Duration;
 use anyhow::Result;
 use bytes::Bytes;
 use flux_pmix_core::job::{Rank, Stream};
-use flux_pmix_flux::api::broker::Future;
 use flux_pmix_flux::api::{Broker, SpareBroker};
 use flux_pmix_flux::formats::forwarding::{Forwarding, Request};
 use flux_pmix_flux::transfer::output::{self, Frame};
@@ -61,14 +60,6 @@ struct Contents {
     is_ending: bool,
 }
 
-fn ask(broker: Broker, forwarding: &Forwarding, request: &Request) -> Result<Future> {
-    broker.call_raw(
-        &forwarding.topic_of(request),
-        forwarding.broker,
-        &postcard::to_stdvec(request)?,
-    )
-}
-
 impl Outbox {
     fn lock(&self) -> MutexGuard<'_, Contents> {
         self.contents.lock().unwrap_or_else(PoisonError::into_inner)
@@ -98,7 +89,7 @@ impl Outbox {
             drop(contents);
             self.sent.notify_all();
             // This fails only if mpiexec is gone, and then the job is being cancelled.
-            let _ = ask(broker, forwarding, &batch).and_then(|answer| answer.bytes().map(drop));
+            let _ = forwarding.ask(broker, &batch).and_then(|answer| answer.bytes().map(drop));
             self.lock().written = added;
             self.sent.notify_all();
         }
@@ -165,12 +156,7 @@ impl Forwarder {
         if rest.is_empty() {
             return Ok(());
         }
-        let rest = Request::Output(rest);
-        broker.post(
-            &self.forwarding.topic_of(&rest),
-            self.forwarding.broker,
-            &postcard::to_stdvec(&rest)?,
-        )
+        self.forwarding.post(broker, &Request::Output(rest))
     }
 }
 
@@ -188,7 +174,7 @@ pub fn connect(
 }
 
 fn copy_input(broker: Broker, forwarding: &Forwarding, mut stdin: File) -> Result<()> {
-    let next = || ask(broker, forwarding, &Request::Input);
+    let next = || forwarding.ask(broker, &Request::Input);
     let mut asked = (0..INPUT_AHEAD).map(|_| next()).collect::<Result<VecDeque<_>>>()?;
     while let Some(piece) = asked.pop_front()
         && !piece.bytes()?.is_empty()
@@ -219,11 +205,8 @@ struct RemoteFile<'a> {
 impl Read for RemoteFile<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.piece.position() == self.piece.get_ref().len() as u64 {
-            let answer = ask(
-                self.broker,
-                self.forwarding,
-                &Request::File { index: self.index, offset: self.offset },
-            );
+            let request = Request::File { index: self.index, offset: self.offset };
+            let answer = self.forwarding.ask(self.broker, &request);
             let piece =
                 answer.and_then(|answer| Ok(answer.bytes()?.to_vec())).map_err(io::Error::other)?;
             self.offset += piece.len() as u64;

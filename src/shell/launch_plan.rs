@@ -9,12 +9,13 @@ use nix::sched::sched_setaffinity;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 use serde::Deserialize;
+use serde_json::Value;
 
-use super::forwarder;
+use super::{forwarder, orphan_watch};
 
 /// Reads the job's plan, and applies its CPUs, umask and files to preload. The plan is empty unless
 /// mpiexec or a spawn has submitted the job. The result has only this node's bindings.
-pub fn follow(shell: Shell) -> Result<Plan> {
+pub fn follow(shell: Shell, info: &Value) -> Result<Plan> {
     let plan = Option::<Plan>::deserialize(shell.option(plan::OPTION)?).context("bad pmix-plan")?;
     let Some(mut plan) = plan else { return Ok(Plan::default()) };
     let broker = shell.broker()?;
@@ -32,6 +33,11 @@ pub fn follow(shell: Shell) -> Result<Plan> {
         umask(Mode::from_bits_truncate(mask));
     }
     if let Some(forwarding) = &plan.forwarding {
+        // A spawned job is ended with its parent.
+        if info["rank"] == 0 && plan.origin.is_none() {
+            let job = info["jobid"].as_u64().context("the shell has no job id")?;
+            orphan_watch::start(job, forwarding.clone(), plan.ownership.is_none())?;
+        }
         forwarder::install_files(broker, forwarding, &plan.preloads)?;
     }
     Ok(plan)

@@ -14,6 +14,7 @@ mod installed;
 mod launch_plan;
 mod nested_flux;
 mod options;
+mod orphan_watch;
 mod plugin;
 mod requests;
 mod spawned_ranks;
@@ -132,7 +133,7 @@ fn serve(shell: Shell, info: &Value, options: &ShellOptions) -> Result<bool> {
     }
     limits::make_room_for(0);
     let mut must_succeed = options.activation == Activation::Asked;
-    let mut plan = launch_plan::follow(shell)?;
+    let mut plan = launch_plan::follow(shell, info)?;
     let forwarding = plan.forwarding.take();
     let programs = describe::programs(shell, info, options, std::mem::take(&mut plan.apps));
     let started = programs.and_then(|programs| {

@@ -16,6 +16,7 @@ use flux_pmix_flux::api::log::LogLevel;
 use flux_pmix_flux::api::{Broker, SpareBroker};
 use flux_pmix_flux::formats::events;
 use flux_pmix_flux::formats::events::fatal_exception;
+use flux_pmix_flux::formats::forwarding::MPIEXEC_IS_GONE;
 use nix::sys::signal::{SigSet, Signal};
 use serde_json::{Value, json};
 
@@ -30,10 +31,10 @@ const PROMPT_START: Duration = Duration::from_secs(1);
 /// How long mpiexec stays for a job that a signal has ended. Flux kills the ranks after half of it.
 const ENDING_LIMIT: Duration = Duration::from_secs(10);
 
-/// A shell script that cancels the job if mpiexec is killed. mpiexec writes it a line before a normal
-/// exit, so end of input means that mpiexec was killed.
-const CANCELLER: &str =
-    r#"read -r _ || exec flux job raise --type=cancel "$1" 'mpiexec was killed'"#;
+/// A shell script that takes a job out of the queue if mpiexec is killed. The job's shells would end it
+/// too, but only once it has its resources. mpiexec writes the script a line before a normal exit, so end
+/// of input means that mpiexec was killed.
+const CANCELLER: &str = r#"read -r _ || exec flux job raise --type=cancel "$1" "$2""#;
 
 /// A job that is about to be submitted. Signals that come meanwhile are queued for it.
 pub struct UnsubmittedJob {
@@ -56,7 +57,8 @@ struct Shared {
 pub struct WatchedJob {
     shared: Arc<Shared>,
     ignores_rank_failures: bool,
-    canceller: Child,
+    /// `None` for a job that starts at once.
+    canceller: Option<Child>,
 }
 
 impl Shared {
@@ -128,21 +130,22 @@ impl UnsubmittedJob {
     pub fn watch(self, job: JobId) -> Result<WatchedJob> {
         let Self { shared, signals, mask, ignores_rank_failures } = self;
         shared.job.get_or_init(|| job);
-        let mut command = Command::new("sh");
-        // The terminal's signals are ours to act on.
-        signals::detach(&mut command, mask);
-        command.args(["-c", CANCELLER, "sh", &job.to_string()]);
-        let canceller = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .context("cannot run sh")?;
+        let is_queued = shared.has_started.get().is_none();
+        let canceller = is_queued.then(|| start_canceller(job, mask)).transpose()?;
         let (spare, for_signals) = (SpareBroker::open(None)?, shared.clone());
         thread::Builder::new()
             .spawn(move || for_signals.on_signals(spare.into_broker(), &signals))?;
         Ok(WatchedJob { shared, ignores_rank_failures, canceller })
     }
+}
+
+fn start_canceller(job: JobId, mask: SigSet) -> Result<Child> {
+    let mut command = Command::new("sh");
+    // The terminal's signals are ours to act on.
+    signals::detach(&mut command, mask);
+    command.args(["-c", CANCELLER, "sh", &job.to_string(), MPIEXEC_IS_GONE]);
+    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+    command.spawn().context("cannot run sh")
 }
 
 impl WatchedJob {
@@ -183,11 +186,13 @@ impl WatchedJob {
     }
 
     /// Prints why the job was ended, and returns mpiexec's exit status. Call it after the ranks' last output.
-    pub fn finish(mut self, (status, cause): (u8, Option<String>)) -> Result<u8> {
+    pub fn finish(self, (status, cause): (u8, Option<String>)) -> Result<u8> {
         cause.iter().for_each(|cause| say(&format!("flux-pmix: {cause}")));
-        // This line has the canceller exit. The write fails only if it has been killed already.
-        let _ = self.canceller.stdin.take().map(|mut input| input.write_all(b"\n"));
-        self.canceller.wait()?;
+        if let Some(mut canceller) = self.canceller {
+            // This line has the canceller exit. The write fails only if it has been killed already.
+            let _ = canceller.stdin.take().map(|mut input| input.write_all(b"\n"));
+            canceller.wait()?;
+        }
         Ok(self.shared.own_status.get().copied().unwrap_or(status))
     }
 }

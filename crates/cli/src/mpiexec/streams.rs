@@ -46,7 +46,7 @@ pub fn serve(
             read_piece(|piece| Ok(File::open(source)?.read_at(piece, offset)?))
                 .with_context(|| format!("cannot read {}", source.display()))
         }
-        Request::Input => Ok(Vec::new()),
+        Request::Input | Request::Ping => Ok(Vec::new()),
     })?;
     if forwarding.stdin.is_some() {
         let mut input = Input::default();
@@ -92,12 +92,6 @@ fn answer_all(
 impl Streams {
     /// Waits until all output that has arrived has been written.
     pub fn flush(&self, broker: Broker) -> Result<()> {
-        let (Self(forwarding), nothing) = (self, Request::Output(Vec::new()));
-        let answer = broker.call_raw(
-            &forwarding.topic_of(&nothing),
-            forwarding.broker,
-            &postcard::to_stdvec(&nothing)?,
-        )?;
-        answer.bytes().map(drop)
+        self.0.ask(broker, &Request::Ping)?.bytes().map(drop)
     }
 }

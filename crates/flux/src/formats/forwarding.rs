@@ -1,9 +1,14 @@
 //! What the shells of a job ask of the mpiexec that has started it, through a Flux service of its own.
 
+use anyhow::Result;
 use flux_pmix_core::job::Rank;
 use serde::{Deserialize, Serialize};
 
+use crate::api::broker::{Broker, Future};
 use crate::transfer::output::Frame;
+
+/// The note of the exception that ends a job whose mpiexec is no more.
+pub const MPIEXEC_IS_GONE: &str = "mpiexec was killed";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Forwarding {
@@ -24,6 +29,8 @@ pub enum Request {
     Input,
     /// Answered with the bytes at `offset` of one of the files to preload, or with none at its end.
     File { index: usize, offset: u64 },
+    /// Answered with nothing. Once mpiexec has gone, its broker refuses it.
+    Ping,
 }
 
 impl Forwarding {
@@ -32,10 +39,21 @@ impl Forwarding {
         format!("{}-input", self.service)
     }
 
-    pub fn topic_of(&self, request: &Request) -> String {
+    pub fn ask(&self, broker: Broker, request: &Request) -> Result<Future> {
+        broker.call_raw(&self.topic_of(request), self.broker, &postcard::to_stdvec(request)?)
+    }
+
+    /// Like [`Self::ask`], for a request that is to have no answer.
+    pub fn post(&self, broker: Broker, request: &Request) -> Result<()> {
+        broker.post(&self.topic_of(request), self.broker, &postcard::to_stdvec(request)?)
+    }
+
+    fn topic_of(&self, request: &Request) -> String {
         match request {
             Request::Input => format!("{}.ask", self.input_service()),
-            Request::Output(_) | Request::File { .. } => format!("{}.ask", self.service),
+            Request::Output(_) | Request::File { .. } | Request::Ping => {
+                format!("{}.ask", self.service)
+            }
         }
     }
 }
