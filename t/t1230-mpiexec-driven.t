@@ -49,6 +49,11 @@ if under_flux; then
         flux cancel $holder && no_job_is_left && has_ranks 0 &&
         flux job eventlog "$(flux job last)" | grep "mpiexec was killed"
     '
+    test_expect_success 'a shell that is lost before any rank has connected ends the job' '
+        ! run_bare mpirun --map-by node -n 1 sh -c "touch up; exec sleep 100" \
+            : -n 1 --host +n1 sh -c "until test -e up; do sleep 0.05; done; kill -KILL \$PPID" &&
+        said "rank 1 on .* was lost with its shell" && no_job_is_left
+    '
 fi
 
 test_done

@@ -374,9 +374,12 @@ impl Leader {
         let is_first = !std::mem::replace(&mut self.has_exit, true);
         let is_survived =
             cx.job.fault_tolerant && exit.phase.is_unfinalized() && self.has_survivors(cx);
-        let ends_job = exit.ending().is_some_and(|ending| rules.is_fatal(ending)) && !is_survived
-            || rules.exit_on_error && is_first && is_run_by_nodes;
-        if ends_job && exit.is_failure() {
+        let is_fatal = match exit.ending() {
+            Some(ending) => exit.is_failure() && rules.is_fatal(ending),
+            None => exit.cause == Cause::NodeLost && rules.ends_on_any_failure,
+        };
+        let is_first_error = is_first && exit.is_failure() && rules.exit_on_error;
+        if is_fatal && !is_survived || is_first_error && is_run_by_nodes {
             self.on_rank_needed(cx, rank);
         }
     }
