@@ -25,12 +25,14 @@ struct Parser<'a> {
     invocation: Invocation,
     environment: &'a Variables,
     in_app_file: bool,
+    /// The names, or patterns that end in `*`, that the current program's `-x` have named.
+    exported: Vec<String>,
 }
 
 pub fn parse(words: Vec<String>, environment: &Variables) -> Result<Parsed> {
     let mut invocation = Invocation { stdin: Some(0), ..Invocation::default() };
     invocation.output.closed_writes = CLOSED_WRITES;
-    let mut parser = Parser { invocation, environment, in_app_file: false };
+    let mut parser = Parser { invocation, environment, in_app_file: false, exported: Vec::new() };
     if let Some(seconds) = environment.get("MPIEXEC_TIMEOUT").filter(|text| !text.is_empty()) {
         parser.invocation.runtime.read(&format!("timeout={seconds}")).context("MPIEXEC_TIMEOUT")?;
     }
@@ -64,6 +66,7 @@ impl Parser<'_> {
                 .first()
                 .map_or(inherited.clone(), ProgramLine::inherited_by_later_programs);
             let mut app_file = None;
+            self.exported.clear();
             while words.front().is_some_and(|word| word.starts_with('-'))
                 && let Some(word) = words.pop_front()
             {
@@ -154,14 +157,7 @@ impl Parser<'_> {
                     .split(',')
                     .try_for_each(|name| self.apply(Flag::Export, &[name.to_owned()], line));
             }
-            Flag::Export => match value.split_once('=') {
-                Some((name, value)) => _ = line.variables.insert(name.to_owned(), value.to_owned()),
-                // The ranks get the whole environment anyway.
-                None if self.environment.contains_key(value) || value.ends_with('*') => {}
-                None => {
-                    say(&format!("mpiexec: warning: -x {value} names a variable that is not set"))
-                }
-            },
+            Flag::Export => self.export(value, line),
             Flag::WorkingDirectory => line.cwd = Some(value.to_owned()),
             Flag::Path => line.path = Some(value.to_owned()),
             Flag::Pset => line.pset = Some(value.to_owned()),
@@ -200,6 +196,29 @@ impl Parser<'_> {
             Flag::Ignored | Flag::Help | Flag::Version | Flag::AppFile | Flag::Refused(_) => {}
         }
         Ok(())
+    }
+
+    /// Follows `-x NAME[=VALUE]`. As under mpirun, the first of a program's flags to give a variable a
+    /// value holds, and that may be the value in the environment.
+    fn export(&mut self, word: &str, line: &mut ProgramLine) {
+        let (name, value) = word.split_once('=').map_or((word, None), |(n, v)| (n, Some(v)));
+        let is_set = self.environment.contains_key(name);
+        let covers = |earlier: &String| match earlier.strip_suffix('*') {
+            Some(start) => is_set && name.starts_with(start),
+            None => earlier == name,
+        };
+        match value {
+            _ if self.exported.iter().any(covers) => return,
+            Some(value) => _ = line.variables.insert(name.to_owned(), value.to_owned()),
+            // The ranks get the whole environment anyway, unless the first program's flags change it.
+            None if is_set || name.ends_with('*') => _ = line.variables.remove(name),
+            None => {
+                return say(&format!(
+                    "mpiexec: warning: -x {name} names a variable that is not set"
+                ));
+            }
+        }
+        self.exported.push(name.to_owned());
     }
 }
 
@@ -264,6 +283,24 @@ mod tests {
         let [_, second] = &parsed(line).unwrap().programs[..] else { panic!() };
         assert_eq!(second.variables, [("A".into(), "1".into()), ("B".into(), "2".into())].into());
         assert_eq!((second.mapping.map_by, &second.cwd), (MapBy::Node, &None));
+    }
+
+    #[test]
+    fn the_first_x_for_a_variable_holds() {
+        let environment = [("SET".into(), "0".into())].into();
+        for (flags, expected) in [
+            ("-x A=1 -x A=2", Some("1")),
+            ("-x A -x A=2", Some("2")),
+            ("-x SET=1 -x SET", Some("1")),
+            ("-x SET -x SET=2", None),
+            ("-x S* -x SET=2", None),
+            ("-x A=1 -n 1 first : -x A=2 -x A=3", Some("2")),
+        ] {
+            let words = shlex::split(&format!("{flags} -n 1 app")).unwrap();
+            let Ok(Parsed::Run(invocation)) = parse(words, &environment) else { panic!() };
+            let variables = &invocation.programs.last().unwrap().variables;
+            assert_eq!(variables.values().next().map(String::as_str), expected, "{flags}");
+        }
     }
 
     #[test]
