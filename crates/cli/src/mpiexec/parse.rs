@@ -136,10 +136,7 @@ impl Parser<'_> {
         let filled = |pattern: &str| pattern.replace("{}", value);
         match flag {
             // mpirun treats `-n 0` as if no number were given.
-            Flag::Count => {
-                line.ranks =
-                    Some(value.parse().context("it is not a number of ranks")?).filter(|&n| n > 0)
-            }
+            Flag::Count => line.ranks = Some(number_of_ranks(value)?).filter(|&n| n > 0),
             Flag::Host => line.mapping.hosts.extend(hostfile::read_list(value, Some(1))?),
             Flag::WholeHosts => line.mapping.hosts.extend(hostfile::read_list(value, None)?),
             Flag::HostFile => line.host_file = read_host_file(value)?,
@@ -181,7 +178,7 @@ impl Parser<'_> {
             Flag::WaitForScheduler => job.waits_for_scheduler = true,
             Flag::Queue => job.queue = Some(value.to_owned()),
             Flag::Stdin if value.eq_ignore_ascii_case("none") => job.stdin = None,
-            Flag::Stdin => job.stdin = Some(value.parse().context("use one rank, or none")?),
+            Flag::Stdin => job.stdin = Some(value.parse().ok().context("use one rank, or none")?),
             Flag::OutputFile => job.output.files = Some(Files::Named(value.into())),
             Flag::OutputDirectory => job.output.files = Some(Files::InDirectory(value.into())),
             Flag::PrependRank => job.output.label = Some(Label::Hydra),
@@ -220,6 +217,10 @@ impl Parser<'_> {
         }
         self.exported.push(name.to_owned());
     }
+}
+
+fn number_of_ranks(text: &str) -> Result<u32> {
+    text.trim().parse().ok().context("it is not a number of ranks")
 }
 
 /// Reads a file that a user has written. Bytes that are not UTF-8 are replaced, as they can only be
@@ -312,6 +313,26 @@ mod tests {
         );
         let own: Vec<_> = invocation.programs.iter().map(|line| line.own_variables.len()).collect();
         assert_eq!(own, [1, 0]);
+    }
+
+    #[test]
+    fn no_refusal_has_the_words_of_a_parser() {
+        let junk =
+            ["", "all", "-1", "99999999999", "a:b", "a[1-b]", "pe-list=a", "timeout=a", "a=b"];
+        for spec in flags::SPECS.iter().filter(|spec| !spec.values.is_empty()) {
+            for value in junk {
+                let values = format!(" '{value}'").repeat(spec.values.len());
+                let Err(error) = parsed(&format!("--{}{values} app", spec.names[0])) else {
+                    continue;
+                };
+                let is_of_parser = |cause: &(dyn std::error::Error + 'static)| {
+                    cause.is::<std::num::ParseIntError>()
+                        || cause.is::<std::num::ParseFloatError>()
+                        || cause.is::<serde_json::Error>()
+                };
+                assert!(!error.chain().any(is_of_parser), "{error:#}");
+            }
+        }
     }
 
     #[test]

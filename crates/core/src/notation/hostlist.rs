@@ -7,6 +7,8 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result, ensure};
 
+use super::whole_number;
+
 /// More hosts than any machine has, so that a mistyped range cannot exhaust memory.
 const MAX_HOSTS: usize = 1 << 20;
 
@@ -37,7 +39,7 @@ fn expand_item(item: &str, limit: usize, hosts: &mut Vec<String>) -> Result<()> 
     for range in ranges.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let width = first.len();
-        let (first, last): (u64, u64) = (first.parse()?, last.parse()?);
+        let (first, last): (u64, u64) = (whole_number(first)?, whole_number(last)?);
         ensure!(first <= last, "{range} runs backwards");
         let room = limit.saturating_sub(hosts.len()) as u64;
         ensure!(last - first < room, "it has more than {limit} hosts");

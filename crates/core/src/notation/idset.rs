@@ -8,6 +8,8 @@ use anyhow::{Context, Error, Result, ensure};
 use rangemap::RangeInclusiveSet;
 use serde::{Deserialize, Serialize};
 
+use super::whole_number;
+
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "Vec<(u32, u32)>", into = "Vec<(u32, u32)>")]
 pub struct IdSet(RangeInclusiveSet<u32>);
@@ -157,7 +159,7 @@ impl FromStr for IdSet {
         let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
         let ranges = bare.unwrap_or(text).split_terminator(',').map(|range| {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
-            Ok((first.parse()?, last.parse()?))
+            Ok((whole_number(first)?, whole_number(last)?))
         });
         let ranges: Result<Vec<(u32, u32)>> = ranges.collect();
         ranges.and_then(Self::try_from).with_context(|| format!("{text:?} is not an idset"))

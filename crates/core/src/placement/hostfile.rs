@@ -66,7 +66,7 @@ fn entry_of(entry: &str, default_slots: Option<u32>) -> Result<HostSlots> {
 }
 
 fn slot_count(text: &str) -> Result<u32> {
-    text.trim().parse().with_context(|| format!("{text:?} is not a number of slots"))
+    text.trim().parse().ok().with_context(|| format!("{text:?} is not a number of slots"))
 }
 
 /// A host that is named again gets more slots: one for each mention that gives no number.
