@@ -188,6 +188,11 @@ if under_flux; then
         runs --map-by node -n 5 "${node[@]}" && printed 0@0 1@1 2@2 3@3 4@0 &&
         runs -N 1 app layout && printed "1 1 1 1"
     '
+    test_expect_success '-ppn counts the ranks of all programs, and goes round the hosts again' '
+        runs -ppn 1 -n 1 "${node[@]}" : -n 2 "${node[@]}" && printed 0@0 1@1 2@2 &&
+        runs -ppn 2 -n 3 "${node[@]}" : -n 2 "${node[@]}" && printed 0@0 1@0 2@1 3@1 4@2 &&
+        runs -ppn 1 -n 4 "${node[@]}" : -n 2 "${node[@]}" && printed 0@0 1@1 2@2 3@3 4@0 5@1
+    '
     test_expect_success 'one that is to wait for the scheduler does, and says so' '
         start mpirun --wait-for-scheduler &&
         { FLUX_PMIX_WAIT_FOR_SCHEDULER=Yes timeout 40 mpirun echo late >late 2>waiting </dev/null & } && second=$! &&

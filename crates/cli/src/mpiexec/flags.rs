@@ -34,6 +34,8 @@ pub enum Flag {
     Queue,
     /// Hydra's `-hosts`. Unlike with `--host`, a host without a count has a slot for each core.
     WholeHosts,
+    /// Hydra's `-ppn`. Unlike `-N`, it counts the ranks of all programs together.
+    RanksPerHost,
     /// Hydra's `-genv` and `-env`.
     SetVariable {
         for_all: bool,
@@ -75,7 +77,7 @@ const KEY_VALUE: &[&str] = &["KEY", "VALUE"];
 #[rustfmt::skip]
 pub const SPECS: &[Spec] = &[
     spec(&["np", "n", "c"], &["RANKS"], Count, "Number of ranks [default: one for each slot]"),
-    spec(&["npernode", "N", "ppn", "perhost", "grr"], &["RANKS"], MapBy("ppr:{}:node"), "Ranks on each node"),
+    spec(&["npernode", "N"], &["RANKS"], MapBy("ppr:{}:node"), "Ranks on each node"),
     spec(&["host", "H"], &["HOST[:SLOTS],..."], Host, "Hosts to run on, with one slot each by default"),
     spec(&["hostfile", "machinefile", "f", "machine"], &["FILE"], HostFile, "A file of hosts, with slots=N"),
     spec(&["map-by"], &["POLICY"], MapBy("{}"), "slot, core, node, package, numa, ppr:N:OBJECT or pe-list=CPUS, with :PE=N, :SPAN, :HWTCPUS or :OVERSUBSCRIBE"),
@@ -141,6 +143,7 @@ pub const SPECS: &[Spec] = &[
     spec(&["stream-buffering"], &["0|1|2"], Parameter("ompi_stream_buffering"), ""),
 
     // The flags of MPICH's and Intel MPI's mpiexec.
+    spec(&["ppn", "perhost", "grr"], &["RANKS"], RanksPerHost, ""),
     spec(&["hosts", "hostlist"], &["HOST[:SLOTS],..."], WholeHosts, ""),
     spec(&["genv"], NAME_VALUE, SetVariable { for_all: true }, ""),
     spec(&["env"], NAME_VALUE, SetVariable { for_all: false }, ""),

@@ -25,6 +25,8 @@ pub struct Invocation {
     pub slots_per_node: Option<u32>,
     /// Whether those CPUs are hardware threads. `HWTCPUS` alone does not make them slots.
     pub counts_hwthreads: bool,
+    /// How many ranks of several programs together go to each host, whatever its slots.
+    pub ranks_per_host: Option<u32>,
     pub stdin: Option<Rank>,
     pub output: OutputOptions,
     pub display: Display,

@@ -47,7 +47,20 @@ pub fn parse(words: Vec<String>, environment: &Variables) -> Result<Parsed> {
         programs.len() == 1 || programs.iter().all(has_size),
         "each of several programs needs its -n"
     );
+    share_hosts_among_programs(&mut parser.invocation);
     Ok(Parsed::Run(Box::new(parser.invocation)))
+}
+
+/// A `ppr` counts each program's ranks apart. So with several programs, `-ppn` gives each host that many
+/// slots instead, which they fill in turn.
+fn share_hosts_among_programs(Invocation { programs, ranks_per_host, .. }: &mut Invocation) {
+    ranks_per_host.take_if(|_| programs.len() == 1 || programs.iter().any(|it| it.ranks.is_none()));
+    if ranks_per_host.is_some() {
+        for line in programs {
+            (line.is_mapped, line.mapping.map_by) = (true, MapBy::Slot);
+            line.mapping.hosts.iter_mut().for_each(|host| host.slots = None);
+        }
+    }
 }
 
 impl Parser<'_> {
@@ -137,6 +150,10 @@ impl Parser<'_> {
         match flag {
             // mpirun treats `-n 0` as if no number were given.
             Flag::Count => line.ranks = Some(number_of_ranks(value)?).filter(|&n| n > 0),
+            Flag::RanksPerHost => {
+                line.map_by(&format!("ppr:{}:node", number_of_ranks(value)?))?;
+                job.ranks_per_host = Some(number_of_ranks(value)?);
+            }
             Flag::Host => line.mapping.hosts.extend(hostfile::read_list(value, Some(1))?),
             Flag::WholeHosts => line.mapping.hosts.extend(hostfile::read_list(value, None)?),
             Flag::HostFile => line.host_file = read_host_file(value)?,

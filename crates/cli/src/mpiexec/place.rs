@@ -114,7 +114,11 @@ fn place_on(invocation: &Invocation, pool: &Pool, hardware: &[Hardware]) -> Resu
         .try_fold(0u32, |sum, &count| sum.checked_add(count))
         .context("there are too many ranks")?;
     let mut unbound = Vec::new();
+    // Hydra goes round the hosts again when each has its `-ppn`.
+    let wraps = invocation.ranks_per_host.is_some()
+        && u64::from(size) > candidates.iter().map(|node| u64::from(node.slots)).sum();
     for mapping in &mut mappings {
+        mapping.oversubscribe = mapping.oversubscribe.or(wraps.then_some(true));
         let is_given = mapping.bind_to.is_some();
         mapping.bind_to.get_or_insert(default_binding(mapping, size, &candidates));
         check(mapping, is_given)?;
@@ -210,6 +214,9 @@ fn candidates(
     let only_named = mappings.iter().all(Mapping::names_hosts);
     for (candidate, given) in candidates.iter_mut().zip(given) {
         candidate.slots = given.unwrap_or(0).max(if only_named { 0 } else { candidate.slots });
+        if candidate.slots > 0 {
+            candidate.slots = invocation.ranks_per_host.unwrap_or(candidate.slots);
+        }
     }
     Ok(candidates)
 }
