@@ -54,6 +54,19 @@ if under_flux; then
             : -n 1 --host +n1 sh -c "until test -e up; do sleep 0.05; done; kill -KILL \$PPID" &&
         said "rank 1 on .* was lost with its shell" && no_job_is_left
     '
+    cat >meet <<'END'
+#!/bin/sh
+# Says where it runs, and stays until all four launches have their cores.
+echo "$(flux getattr rank) $(grep Cpus_allowed_list /proc/self/status)" >>places
+timeout 30 sh -c 'until test "$(wc -l <places)" = 4; do sleep 0.05; done'
+END
+    chmod +x meet
+    test_expect_success 'launches that start at once on different nodes take different cores' '
+        for _ in 1 2 3; do
+            rm -f places && run_bare flux exec -r all mpirun -n 1 ./meet &&
+            test "$(sort -u places | wc -l)" = 4 && no_job_is_left || return
+        done
+    '
 fi
 
 test_done

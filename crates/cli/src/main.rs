@@ -61,6 +61,9 @@ enum Command {
     /// A shell's helper for `stacks` and `why`
     #[command(hide = true)]
     Unwind,
+    /// Holds broker 0's lock for an `mpiexec` on another node
+    #[command(hide = true)]
+    HoldPlacementLock,
     /// One pretend node of `run`
     #[command(hide = true)]
     Node { link: RawFd },
@@ -104,6 +107,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::Mpiexec => mpiexec::run(Vec::new()),
         Command::Env { mpirun } => install::print_exports(mpirun).map(|()| 0),
         Command::Completion => print_completion().map(|()| 0),
+        Command::HoldPlacementLock => mpiexec::placement_lock::hold().map(|()| 0),
         Command::Node { link } => local::serve(link).map(|()| 0),
     }
 }

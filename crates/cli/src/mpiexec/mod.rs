@@ -10,6 +10,7 @@ mod job;
 mod parameters;
 mod parse;
 mod place;
+pub mod placement_lock;
 mod pmix_choices;
 mod streams;
 mod this_machine;

@@ -12,7 +12,6 @@ use flux_pmix_flux::formats::bypass;
 use flux_pmix_flux::formats::forwarding::Forwarding;
 use flux_pmix_flux::formats::plan::{self, NodeBindings, Plan};
 use flux_pmix_flux::formats::resource_request::{Pool, ResourceRequest};
-use flux_pmix_flux::node_lock::NodeLock;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::getuid;
@@ -23,6 +22,7 @@ use super::instance::{Instance, Resources};
 use super::invocation::Invocation;
 use super::job::Job;
 use super::place::{self, Placed};
+use super::placement_lock::PlacementLock;
 use super::{hosts, streams};
 use crate::install::Installation;
 use crate::launch::inherited::say;
@@ -57,10 +57,8 @@ const LIMITS: [(&str, Resource); 15] = [
 
 pub fn run(instance: &Instance, invocation: &mut Invocation, environment: Variables) -> Result<u8> {
     let (broker, local) = (instance.broker, instance.broker.rank()?);
-    let placement_lock = instance
-        .starts_at_once(invocation)
-        .then(|| NodeLock::take(&bypass::lock_name(broker)))
-        .transpose()?;
+    let placement_lock =
+        instance.starts_at_once(invocation).then(|| PlacementLock::take(broker)).transpose()?;
     let mut resources = instance.resources(invocation)?;
     let own_gpus = resources
         .pool

@@ -130,6 +130,11 @@ impl Broker {
         self.send_json(topic, broker, request, 0)
     }
 
+    /// For a method with many answers. Read them with [`Future::next_answer`].
+    pub fn call_for_stream(self, topic: &str, broker: u32, request: &Value) -> Result<Future> {
+        self.send_json(topic, broker, request, ABI_RPC_STREAMING)
+    }
+
     fn send_json(self, topic: &str, broker: u32, request: &Value, flags: u32) -> Result<Future> {
         self.send(topic, broker, c_text(&request.to_string()).as_bytes_with_nul(), flags)
     }
@@ -177,7 +182,7 @@ impl Broker {
         // so it misses one in between. Only broker 0 is never new to the namespace of a job.
         let broker = if eventlog.starts_with("guest.") { 0 } else { ANY_BROKER };
         let request = json!({ "id": job, "path": eventlog, "flags": 0 });
-        self.send_json("job-info.eventlog-watch", broker, &request, ABI_RPC_STREAMING)
+        self.call_for_stream("job-info.eventlog-watch", broker, &request)
     }
 
     /// Cancels the watch of a job's main eventlog before that eventlog has ended.
@@ -218,16 +223,22 @@ impl Future {
         }
     }
 
+    /// Blocks until the next answer of a stream is there. Its end is the error `ENODATA`.
+    pub fn next_answer(&mut self) -> Result<Value> {
+        let answer = self.get()?;
+        // SAFETY: the future is valid.
+        unsafe { (flux().flux_future_reset)(self.0) };
+        Ok(answer)
+    }
+
     /// Blocks until the next entry of a watched eventlog is there. `None` is its end.
     pub fn next_event(&mut self) -> Result<Option<Value>> {
-        let answer = match self.get() {
+        let answer = match self.next_answer() {
             Err(error) if matches!(errno_of(&error), Some(libc::ENODATA | libc::ENOENT)) => {
                 return Ok(None);
             }
             answer => answer.context("lost the job's eventlog")?,
         };
-        // SAFETY: the future is valid.
-        unsafe { (flux().flux_future_reset)(self.0) };
         Ok(Some(serde_json::from_str(answer["event"].as_str().unwrap_or_default())?))
     }
 
