@@ -54,6 +54,18 @@ if under_flux; then
             : -n 1 --host +n1 sh -c "until test -e up; do sleep 0.05; done; kill -KILL \$PPID" &&
         said "rank 1 on .* was lost with its shell" && no_job_is_left
     '
+    cat >extend <<'END'
+#!/bin/sh -e
+mpirun -n 1 true
+flux --parent update --wait "$(flux getattr jobid)" duration=1h
+timeout 30 sh -c 'until test "$(flux job timeleft)" -gt 1000 &&
+    flux kvs eventlog get resource.eventlog | grep -q resource-update; do sleep 0.05; done'
+mpirun -n 1 flux job timeleft
+END
+    chmod +x extend
+    test_expect_success 'a launch has the time of an allocation that was extended' '
+        run_bare flux alloc -N1 -t 100s ./extend && test "$(cat out)" -gt 1000
+    '
     cat >meet <<'END'
 #!/bin/sh
 # Says where it runs, and stays until all four launches have their cores.

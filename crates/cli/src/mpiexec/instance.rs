@@ -10,6 +10,7 @@ use flux_pmix_flux::api::broker::{ANY_BROKER, Broker, errno_of, parse_job_id};
 use flux_pmix_flux::formats::bypass::{BusyCoreSearch, Ownership};
 use flux_pmix_flux::formats::resource_request::Pool;
 use flux_pmix_flux::formats::resource_set::{ResourceSet, core_sets, expiration};
+use flux_pmix_libpmix::parse_version;
 use nix::unistd::getuid;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_128;
@@ -85,8 +86,18 @@ impl Instance {
             search.read(&answer)?;
         }
         pool.mark_busy(&search.busy);
+        if self.enclosing_job.is_none() && self.caches_time_limit() {
+            status["all"] = self.broker.ask("resource.get", 0, &json!({}))?["R"].take();
+        }
         let expiration = expiration(&json!({ "R": status["all"] })).unwrap_or(0.0);
         Ok(Resources { pool, ownership: Some(ownership), expiration, queue })
+    }
+
+    /// Before Flux 0.83, `resource.sched-status` keeps giving the first time limit of an allocation that
+    /// has been extended. `resource.get` does not, but it also sends the scheduler's graph, which can be huge.
+    fn caches_time_limit(&self) -> bool {
+        let version = self.broker.attribute(c"version").and_then(|text| parse_version(&text));
+        version.is_some_and(|version| version < (0, 83, 0))
     }
 
     fn allow_bypass(&self) -> Result<()> {
