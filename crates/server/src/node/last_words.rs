@@ -17,6 +17,9 @@ pub struct LastWords {
     pub departed: Vec<Proc>,
     /// A rank that waits in `PMIx_Abort`.
     pub aborting: Option<Proc>,
+    /// The line that says where a rank has aborted. It is kept until the leader blames that rank, as many
+    /// ranks abort only because another has failed.
+    abort_place: Option<(Proc, String)>,
     has_explained: bool,
 }
 
@@ -39,7 +42,7 @@ fn within_limit<T: Send + 'static>(
 
 impl LastWords {
     /// Call this before the rank is answered, as it then exits.
-    pub fn print_abort(&mut self, jobs: &LocalJobs, host: &mut impl Host) {
+    pub fn locate_abort(&mut self, jobs: &LocalJobs, host: &mut impl Host) {
         if let Some(proc @ Proc { rank, .. }) = self.aborting.take()
             && let Some((job, pid)) = jobs.spec(proc.job).zip(jobs.pid_of(proc))
             && job.options.tracing
@@ -53,7 +56,16 @@ impl LastWords {
                 job.host(),
                 place.as_place()
             );
-            print(job, rank, text, host);
+            self.abort_place = Some((proc, text));
+        }
+    }
+
+    pub fn print_abort_place(&mut self, culprit: Proc, jobs: &LocalJobs, host: &mut impl Host) {
+        self.locate_abort(jobs, host);
+        if let Some((_, text)) = self.abort_place.take_if(|(proc, _)| *proc == culprit)
+            && let Some(job) = jobs.spec(culprit.job)
+        {
+            print(job, culprit.rank, text, host);
         }
     }
 

@@ -178,13 +178,13 @@ impl Node {
         }
         while let Some(effect) = self.next_effect() {
             if let Effect::Answer(..) = effect {
-                self.last_words.print_abort(&self.jobs, host);
+                self.last_words.locate_abort(&self.jobs, host);
             }
             if let Err(error) = self.carry_out(effect, host) {
                 self.fail(&format!("{error:#}"), host);
             }
         }
-        self.last_words.print_abort(&self.jobs, host);
+        self.last_words.locate_abort(&self.jobs, host);
         self.last_words.print_crashes(&self.jobs, exited, host);
     }
 
@@ -329,6 +329,9 @@ impl Node {
             }
             Effect::Log(level, text) => host.log(level, &text),
             Effect::Print(owner, text) => host.output(owner, Stream::Stderr, &as_line(text)),
+            Effect::PrintAbortPlace(proc) => {
+                self.last_words.print_abort_place(proc, &self.jobs, host)
+            }
             Effect::Sign(child, map) => {
                 let signature = signature::sign(self.job().map.id, &child, host);
                 self.protocol.handle(host.now(), Input::Signed(child, map, signature))

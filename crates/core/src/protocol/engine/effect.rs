@@ -21,6 +21,8 @@ pub enum Effect {
     Log(Level, String),
     /// Add a line to a rank's standard error.
     Print(OutputOwner, String),
+    /// Add where this local rank has called abort, as that abort is why the job ends.
+    PrintAbortPlace(Proc),
     /// Add an entry with this text to the job's eventlog, if the host keeps one.
     Record(Record, String),
 

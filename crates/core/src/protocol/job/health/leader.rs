@@ -191,7 +191,7 @@ impl Leader {
             }
             Verdict::Given => {
                 let node = cx.job.address_of(rank).map(|node| cx.job.endpoint_at(node.broker()));
-                cx.send_to_all(Vec::from_iter(node), HealthMessage::LetAbort {});
+                cx.send_to_all(Vec::from_iter(node), HealthMessage::LetAbort { culprit: None });
             }
             Verdict::Aborted { .. } | Verdict::Needed(_) => {}
         }
@@ -203,7 +203,7 @@ impl Leader {
         if self.departures.first_cause(cx, &self.exits).is_some() {
             return self.give_verdict(cx);
         }
-        cx.announce(HealthMessage::LetAbort {});
+        cx.announce(HealthMessage::LetAbort { culprit: Some(rank) });
         self.verdict = Verdict::Aborted { rank, status, is_held: false };
         self.timers.set(Timer::Verdict { last: true }, cx.after(ABORT_GRACE));
     }
@@ -535,6 +535,7 @@ impl Leader {
         // A rank that has died of the host's signal is not to blame, however late that was.
         let signalled =
             cx.termination.clone().map(|(cause, _)| cause).filter(|cause| cause.status == status);
+        self.verdict = verdict;
         self.fail(cx, signalled.unwrap_or_else(|| blame(cx, rank, status, what)));
     }
 
@@ -546,9 +547,12 @@ impl Leader {
     }
 
     fn fail(&mut self, cx: &mut Context, failure: Failure) {
-        self.verdict = Verdict::Given;
+        let culprit = match std::mem::replace(&mut self.verdict, Verdict::Given) {
+            Verdict::Aborted { rank, .. } => Some(rank),
+            Verdict::None | Verdict::Given | Verdict::Needed(_) => None,
+        };
         if !self.departures.aborted.is_empty() {
-            cx.announce(HealthMessage::LetAbort {});
+            cx.announce(HealthMessage::LetAbort { culprit });
         }
         cx.failure.get_or_insert(failure.clone());
         cx.fail(failure);

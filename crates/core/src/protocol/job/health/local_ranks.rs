@@ -233,7 +233,10 @@ impl LocalRanks {
         }
     }
 
-    pub fn let_abort(&mut self, cx: &mut Context) {
+    pub fn let_abort(&mut self, cx: &mut Context, culprit: Option<Rank>) {
+        if let Some(rank) = culprit.filter(|rank| self.states.contains_key(rank)) {
+            cx.emit(Effect::PrintAbortPlace(Proc { job: cx.job.name, rank }));
+        }
         for ticket in self.aborting.take().unwrap_or_default() {
             cx.answer(ticket, Ok(Reply::Done));
         }
@@ -241,7 +244,7 @@ impl LocalRanks {
 
     pub fn time_out(&mut self, cx: &mut Context, ticket: Ticket) {
         if self.aborting.as_ref().is_some_and(|held| held.contains(&ticket)) {
-            self.let_abort(cx);
+            self.let_abort(cx, None);
         }
     }
 

@@ -53,8 +53,9 @@ messages! {
         11 => WhoIsConnected { gone: Rank },
         /// A fault-tolerant job goes on without these ranks.
         12 => RanksDead { ranks: IdSet, ending: Option<Ending> },
-        /// The cause of the failure is settled, so the ranks that wait in `PMIx_Abort` may exit.
-        13 => LetAbort {},
+        /// The cause of the failure is settled, so the ranks that wait in `PMIx_Abort` may exit. There is a
+        /// `culprit` if the cause is that rank's abort.
+        13 => LetAbort { culprit: Option<Rank> },
         /// The job uses PMIx.
         17 => Engage { tree_broken: bool },
 
@@ -180,7 +181,7 @@ pub fn samples(ask: Ask) -> Vec<HealthMessage> {
         HealthMessage::MembersGone { members: vec![(4, 1)] },
         HealthMessage::WhoIsConnected { gone: 1 },
         HealthMessage::RanksDead { ranks, ending: Some(Ending::Code(3)) },
-        HealthMessage::LetAbort {},
+        HealthMessage::LetAbort { culprit: Some(1) },
         HealthMessage::Woke {},
         HealthMessage::Left { progress: Progress::default() },
         HealthMessage::Engage { tree_broken: true },

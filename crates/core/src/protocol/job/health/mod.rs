@@ -219,7 +219,7 @@ impl Health {
             }
             (WhoIsConnected { .. }, _) => {}
             (RanksDead { ranks, ending }, _) => on_ranks_dead(cx, &ranks, ending),
-            (LetAbort {}, _) => self.ranks.let_abort(cx),
+            (LetAbort { culprit }, _) => self.ranks.let_abort(cx, culprit),
         }
     }
 
