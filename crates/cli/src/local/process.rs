@@ -12,10 +12,11 @@ use flux_pmix_core::notation::IdSet;
 use flux_pmix_inspect::processes::ProcessTree;
 use flux_pmix_server::rank::cpus::cpu_set;
 use flux_pmix_server::rank::{limits, terminal};
+use nix::errno::Errno;
 use nix::sched::sched_setaffinity;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
-use nix::sys::wait::waitpid;
+use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::unistd::{Pid, dup2_stdout, getpid, getppid};
 
 use crate::launch::inherited;
@@ -27,7 +28,9 @@ pub fn adopt_orphans() -> Result<()> {
 
 /// Kills and reaps every descendant.
 pub fn kill_descendants() {
-    loop {
+    // Most jobs leave none, and reading every process of a large node takes longer than such a job.
+    let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    while waitid(Id::All, peek) != Err(Errno::ECHILD) {
         let tree = ProcessTree::read();
         let mut children: Vec<_> = tree.children_of(getpid().as_raw()).map(Pid::from_raw).collect();
         // A child that we may not signal would keep us waiting for ever.
@@ -59,7 +62,7 @@ pub fn prepare_node(command: &mut Command, link: &UnixStream, mask: SigSet) {
     // SAFETY: the closure makes only system calls, which are safe after a fork.
     unsafe {
         command.pre_exec(move || {
-            nix::errno::Errno::result(libc::fcntl(descriptor, libc::F_SETFD, 0))?;
+            Errno::result(libc::fcntl(descriptor, libc::F_SETFD, 0))?;
             Ok(mask.thread_set_mask()?)
         })
     };
@@ -70,7 +73,7 @@ pub fn inherited_link(descriptor: RawFd) -> Result<UnixStream> {
     // SAFETY: fcntl accepts any number. If it is open, we inherited it, and nothing else owns it.
     unsafe {
         let status = libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
-        nix::errno::Errno::result(status).context("only `flux-pmix run` can start a node")?;
+        Errno::result(status).context("only `flux-pmix run` can start a node")?;
         Ok(UnixStream::from_raw_fd(descriptor))
     }
 }
