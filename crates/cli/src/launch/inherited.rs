@@ -67,7 +67,7 @@ fn read_when_ready(from: BorrowedFd, buffer: &mut [u8]) -> nix::Result<usize> {
 }
 
 /// An error is left to the read or write that follows.
-fn wait_until(stream: BorrowedFd, readiness: PollFlags) {
+pub fn wait_until(stream: BorrowedFd, readiness: PollFlags) {
     let _ = poll(&mut [PollFd::new(stream, readiness)], PollTimeout::NONE);
 }
 

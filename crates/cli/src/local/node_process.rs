@@ -2,11 +2,12 @@
 
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, RawFd};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -18,6 +19,7 @@ use flux_pmix_core::job::{
 use flux_pmix_libpmix::locate;
 use flux_pmix_server::node::{Host, Node};
 use flux_pmix_server::rank::cpus::{cores_on_this_machine, own_cpus};
+use nix::poll::PollFlags;
 use nix::sys::signal::Signal;
 use nix::unistd::gethostname;
 
@@ -25,13 +27,15 @@ use super::host::LocalHost;
 use super::link::{self, NodeLaunch, ToLauncher, ToNode};
 use super::process;
 use super::ranks::Ranks;
-use crate::launch::signals;
+use crate::launch::{inherited, signals};
 
 enum Event {
     /// `None` once the launcher is gone.
     Launcher(Option<ToNode>),
     Signal(Signal),
     Woken,
+    /// A process has connected to the port, and the server has yet to start.
+    Connection,
     /// One stream of one rank has all been written.
     Drained,
 }
@@ -80,10 +84,12 @@ fn run(
     link::listen(&host.link, sender.clone(), Event::Launcher)?;
 
     let spec = describe(plan, host.cores, dirs)?;
-    let mut node = Node::new(spec.clone(), Box::new(move || _ = sender.send(Event::Woken)), host)?;
+    let waker = sender.clone();
+    let mut node = Node::new(spec.clone(), Box::new(move || _ = waker.send(Event::Woken)), host)?;
+    watch_port(&node, &sender)?;
     match spec.job.local_ranks().iter().try_for_each(|rank| start_rank(plan, &mut node, host, rank))
     {
-        Ok(()) => supervise(&mut node, host, &events),
+        Ok(()) => supervise(&mut node, host, &sender, &events),
         Err(error) => {
             let status = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
                 Some(ErrorKind::NotFound) => 127,
@@ -98,6 +104,17 @@ fn run(
     let remaining = events.iter().take_while(|event| !matches!(event, Event::Launcher(None)));
     let drained = remaining.filter(|event| matches!(event, Event::Drained));
     drained.take(host.ranks.undrained).for_each(drop);
+    Ok(())
+}
+
+/// Sends one `Event::Connection`, unless the server has started.
+fn watch_port(node: &Node, events: &Sender<Event>) -> Result<()> {
+    let Some(port) = node.unattended_port() else { return Ok(()) };
+    let (port, events) = (port.as_fd().try_clone_to_owned()?, events.clone());
+    thread::Builder::new().spawn(move || {
+        inherited::wait_until(port.as_fd(), PollFlags::POLLIN);
+        events.send(Event::Connection)
+    })?;
     Ok(())
 }
 
@@ -128,6 +145,10 @@ fn describe(plan: &NodeLaunch, cores: u32, [tmpdir, shm_dir]: &[PathBuf; 2]) -> 
         host_defaults: variables_against_singletons(plan),
         ..JobSpec::new(Arc::new(plan.map.clone()), plan.node)
     };
+    let links_open_mpi = job.apps.iter().any(|app| {
+        let programs = locate::programs_in(&app.argv, Path::new(&app.cwd), &job.variables);
+        programs.iter().any(|program| locate::links_open_mpi_5(program, &job.variables))
+    });
     let release = Some(format!("kill -USR1 {}", std::process::id()));
     Ok(NodeSpec {
         job: Arc::new(job),
@@ -136,7 +157,8 @@ fn describe(plan: &NodeLaunch, cores: u32, [tmpdir, shm_dir]: &[PathBuf; 2]) -> 
         cpus,
         cores: None,
         topology: settings.topology.clone(),
-        serves_at_once: true,
+        // As under Flux, a job that may never connect is spared libpmix, unless binding needs its hwloc.
+        serves_at_once: links_open_mpi || settings.topology.is_none(),
         refusal: None,
         is_guest: false,
         user_commands: UserCommands { release, ..UserCommands::default() },
@@ -166,7 +188,12 @@ fn start_rank(plan: &NodeLaunch, node: &mut Node, host: &mut LocalHost, rank: Ra
 }
 
 /// Runs until the job needs this node no more, or is ending and has no rank left here.
-fn supervise(node: &mut Node, host: &mut LocalHost, events: &Receiver<Event>) {
+fn supervise(
+    node: &mut Node,
+    host: &mut LocalHost,
+    sender: &Sender<Event>,
+    events: &Receiver<Event>,
+) {
     let mut ending = false;
     node.handle(Input::Launched(node.job().map.name), host);
     while !(host.ranks.running.is_empty() && (host.released || ending)) {
@@ -187,6 +214,14 @@ fn supervise(node: &mut Node, host: &mut LocalHost, events: &Receiver<Event>) {
                 ending |= terminates;
                 host.ranks.signal(signal);
                 Input::Signal { signal, terminates }
+            }
+            Ok(Event::Connection) => {
+                node.on_connection(host);
+                // The server has not started if that was another user's process.
+                if let Err(error) = watch_port(node, sender) {
+                    host.fail(Failure::new(format!("cannot start PMIx: {error:#}")));
+                }
+                continue;
             }
             Ok(Event::Signal(Signal::SIGUSR1)) => Input::ReleaseHeld,
             Ok(Event::Signal(Signal::SIGCHLD)) => {
