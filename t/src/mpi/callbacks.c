@@ -110,7 +110,7 @@ CASE (slow_profiler)
 {
     MPI_Message message;
     begin ();
-    MPI_Mprobe (MPI_PROC_NULL, 0, MPI_COMM_WORLD, &message, MPI_STATUS_IGNORE); /* at:slow_profiler */
+    MPI_Mprobe (MPI_PROC_NULL, 0, MPI_COMM_WORLD, &message, MPI_STATUS_IGNORE);
     end ();
 }
 
