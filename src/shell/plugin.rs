@@ -61,7 +61,7 @@ pub struct Plugin {
     task_cpus: Option<IdSet>,
     /// The streams of the task that is being started, if we take them over from Flux.
     redirection: Option<Redirection>,
-    /// Notices the deletion of `shm_dir`, once the job uses PMIx. The `Watcher` comes first, so that
+    /// Notices the deletion of `shm_dir`, once a rank uses it. The `Watcher` comes first, so that
     /// it is dropped before its descriptor is closed.
     shm_watch: Option<(Watcher, DeletionWatch)>,
     shm_dir: JobDir,
@@ -78,7 +78,9 @@ pub fn with_plugin(body: impl FnOnce(&mut Plugin) -> Result<()>) {
         while let Some(mail) = mailbox::next() {
             plugin.attempt(|plugin| plugin.read(mail));
         }
-        plugin.port_watcher.take_if(|_| plugin.node.unattended_port().is_none());
+        if plugin.port_watcher.take_if(|_| plugin.node.unattended_port().is_none()).is_some() {
+            plugin.watch_shm_dir_if_used();
+        }
         plugin.set_timer();
     });
 }
@@ -319,7 +321,17 @@ impl Plugin {
 
     fn on_engaged(&mut self) {
         self.await_release_or_exception();
-        if let Err(error) = self.watch_shm_dir() {
+        self.watch_shm_dir_if_used();
+    }
+
+    /// No rank uses the directory before it connects. A job whose ranks never do is spared the watch, as
+    /// the kernel takes about 10 ms to close one.
+    fn watch_shm_dir_if_used(&mut self) {
+        let is_used = self.node.activation().is_on() && self.node.unattended_port().is_none();
+        if is_used
+            && self.shm_watch.is_none()
+            && let Err(error) = self.watch_shm_dir()
+        {
             let text =
                 format!("cannot watch /dev/shm, so a logout may break shared windows: {error:#}");
             output::log(Level::Debug, &text);
