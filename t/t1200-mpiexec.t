@@ -225,6 +225,10 @@ if under_flux; then
         runs -n 1 "$client" launch 1 "$slots" true && said "cannot fit" &&
         runs -n 1 --oversubscribe "$client" launch 1 "$slots" true && printed "ended 0"
     '
+    test_expect_success 'a child that waits for the scheduler never waits for a node of its parent' '
+        runs --wait-for-scheduler --oversubscribe -n 1 "$client" launch 1 $((slots + 1)) true && printed "ended 0" &&
+        runs --wait-for-scheduler -n 1 "$client" launch 1 pmix.mapby=node $((slots - 1)) true && said "must do without its parent"
+    '
     test_expect_success 'the mpi option of an allocation is the default of its jobs' '
         run_bare flux alloc -t 30s -N2 -o mpi=openmpi@5 sh -c "flux run --env=-FLUX_PMIX* -N2 $mpi layout &&
             ! flux run -o pmi=simple printenv PMIX_RANK" && printed "1 1"

@@ -8,7 +8,7 @@ use flux_pmix_core::placement::Program;
 use flux_pmix_flux::formats::bypass::Ownership;
 use flux_pmix_flux::formats::forwarding::Forwarding;
 use flux_pmix_flux::formats::plan::{self, Plan};
-use flux_pmix_flux::formats::resource_request::{Pool, ResourceRequest, per_slot};
+use flux_pmix_flux::formats::resource_request::{Pool, PoolNode, ResourceRequest, per_slot};
 use flux_pmix_flux::formats::resource_set::{CoreSets, core_sets, expiration, now};
 use flux_pmix_server::rank::environment;
 use serde::Deserialize;
@@ -34,6 +34,9 @@ const OWN_OPTIONS: [&str; 10] = [
 /// What a site or `flux update` sets after a job has been signed. Only these are taken from the broker's
 /// copy of the parent's jobspec: we sign the child's, and other attributes can name a program to run.
 const SITE_ATTRIBUTES: [&str; 5] = ["bank", "constraints", "duration", "project", "queue"];
+
+const NOT_BESIDE_PARENT: &str =
+    "Flux gives a job as many cores on each node, so this one must do without its parent's nodes";
 
 /// All of a child's jobspec that does not depend on the state of the instance.
 pub struct Draft {
@@ -149,7 +152,7 @@ impl Draft {
         pool.mark_busy(busy);
         self.aliases.iter().for_each(|(broker, name)| pool.alias(*broker, name));
         let programs: Vec<Program> = apps.iter().map(Program::from).collect();
-        let placement = pool.place(&programs)?;
+        let mut placement = pool.place(&programs)?;
         let cores = apps.first().map_or(1, |app| app.mapping.cpus_per_rank());
         let is_plain = apps
             .iter()
@@ -166,6 +169,14 @@ impl Draft {
         } else if is_plain && !placement.oversubscribed {
             ResourceRequest::anywhere(placement.layout.size(), cores, self.gpus_per_rank)
         } else {
+            // A node on which an ancestor holds cores would never come free as a whole.
+            let is_held = |node: &PoolNode| !self.held_on(node.broker).is_empty();
+            if pool.needs_whole_nodes(&placement)
+                && placement.nodes.iter().any(|node| is_held(&pool.nodes[node.place]))
+            {
+                pool.nodes.retain(|node| !is_held(node));
+                placement = pool.place(&programs).context(NOT_BESIDE_PARENT)?;
+            }
             pool.request(&programs, &placement, self.gpus_per_rank)
         };
         Ok(request.into_jobspec(apps.first().map_or(&[], |app| &app.argv), self.system))

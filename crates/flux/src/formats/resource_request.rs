@@ -128,6 +128,20 @@ impl Pool {
         }
     }
 
+    /// The cores that the fullest node of a placement needs, and those that its smallest node has.
+    fn fullest_and_smallest(&self, Placement { nodes, .. }: &Placement) -> (u32, u32) {
+        let capacity = |place: usize| self.nodes[place].resources.cores.len();
+        let fullest = nodes.iter().map(|node| node.cpus.min(capacity(node.place))).max();
+        let smallest = nodes.iter().map(|node| capacity(node.place)).min();
+        (fullest.unwrap_or(1), smallest.unwrap_or(1))
+    }
+
+    /// The scheduler fills nodes of different sizes only for a job that takes them whole.
+    pub fn needs_whole_nodes(&self, placement: &Placement) -> bool {
+        let (fullest, smallest) = self.fullest_and_smallest(placement);
+        fullest > smallest
+    }
+
     /// For a job that waits for the scheduler. That gives a job the same amount on each node, so the
     /// request is for as much as the fullest node needs.
     pub fn request(
@@ -137,20 +151,16 @@ impl Pool {
         gpus_per_rank: u32,
     ) -> ResourceRequest {
         let Placement { nodes, layout, .. } = placement;
-        let capacity = |place: usize| self.nodes[place].resources.cores.len();
-        let most_cores =
-            nodes.iter().map(|node| node.cpus.min(capacity(node.place))).max().unwrap_or(1);
-        let smallest = nodes.iter().map(|node| capacity(node.place)).min().unwrap_or(1);
+        let (most_cores, smallest) = self.fullest_and_smallest(placement);
         let most_ranks = (0..nodes.len() as u32).map(|node| layout.ranks_on(node).len()).max();
         let slot =
             slots(1, most_cores.min(smallest).max(1), gpus_per_rank * most_ranks.unwrap_or(1));
         let mut node = json!({ "type": "node", "count": nodes.len(), "with": [slot] });
-        // Nodes of different sizes can all be filled only as whole nodes.
-        if most_cores > smallest {
+        let is_whole = self.needs_whole_nodes(placement);
+        if is_whole {
             node["exclusive"] = true.into();
         }
-        let is_pinned =
-            programs.iter().any(|program| program.mapping.names_hosts()) || most_cores > smallest;
+        let is_pinned = programs.iter().any(|program| program.mapping.names_hosts()) || is_whole;
         ResourceRequest {
             resources: json!([node]),
             task_count: json!({ "total": layout.size() }),
