@@ -19,6 +19,8 @@
 #define ABI_JOB_URGENCY_DEFAULT 16
 #define ABI_JOB_NOVALIDATE 8
 #define ABI_MSGTYPE_REQUEST 1
+#define ABI_MSGTYPE_RESPONSE 2
+#define ABI_O_NONBLOCK 4
 #define ABI_KVS_APPEND 32
 #define ABI_PLUGIN_ARG_IN 0
 #define ABI_PLUGIN_ARG_OUT 1
@@ -170,6 +172,10 @@ flux_future_t *flux_rpc_raw (flux_t *, const char *topic, const void *data, size
 int flux_rpc_get (flux_future_t *, const char **json);
 int flux_rpc_get_raw (flux_future_t *, const void **data, size_t *size);
 uint32_t flux_rpc_get_matchtag (flux_future_t *);
+flux_msg_t *flux_request_encode_raw (const char *topic, const void *data, size_t size);
+int flux_response_decode_raw (const flux_msg_t *, const char **topic, const void **data, size_t *size);
+int flux_msg_set_nodeid (flux_msg_t *, uint32_t node);
+int flux_send (flux_t *, const flux_msg_t *, int flags);
 flux_msg_t *flux_recv (flux_t *, struct flux_match, int flags);
 int flux_msg_authorize (const flux_msg_t *, uint32_t user);
 int flux_msg_get_payload (const flux_msg_t *, const void **data, size_t *size);

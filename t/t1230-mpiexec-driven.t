@@ -17,6 +17,7 @@ kill_tree () {
 
 # start FLAG...: runs two ranks that note their process ids, as $job.
 start () {
+    : >err
     mpirun "$@" -n 2 sh -c 'echo $$ >new.$$ && mv new.$$ pid.$$ && exec sleep 100' >out 2>err </dev/null &
     job=$!
 }
@@ -28,7 +29,7 @@ test_expect_success 'a job ends when its mpiexec is killed with all that descend
     start && eventually has_ranks 2 && kill_tree $job && eventually no_rank_is_left && no_job_is_left
 '
 test_expect_success 'also if mpiexec was stopped' '
-    rm pid.* && start && eventually has_ranks 2 && kill -STOP $job && sleep 2 && ! no_rank_is_left &&
+    rm pid.* && start && eventually has_ranks 2 && kill -STOP $job && sleep 3 && ! no_rank_is_left &&
     kill_tree $job && eventually no_rank_is_left && no_job_is_left
 '
 test_expect_success 'and at any moment of the launch' '

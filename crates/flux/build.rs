@@ -18,7 +18,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .generate()?
         .write_to_file(out.join("flux.rs"))?;
     builder
-        .allowlist_function("flux_(open|get_rank|recv|(attr|respond|rpc|msg|future|job).*)")
+        .allowlist_function("flux_(open|get_rank|send|recv|(attr|request_encode|response_decode|respond|rpc|msg|future|job).*)")
         .allowlist_recursively(false)
         .dynamic_library_name("FluxCore")
         .dynamic_link_require_all(true)

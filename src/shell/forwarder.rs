@@ -4,7 +4,6 @@
 //! sends the outbox to mpiexec, and waits until that has written it. So a slow reader holds the ranks
 //! up, and never the shell's reactor.
 
-use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -79,7 +78,7 @@ impl Outbox {
         }
     }
 
-    fn keep_sending(&self, broker: Broker, forwarding: &Forwarding) {
+    fn keep_sending(&self, spare: &SpareBroker, forwarding: &Forwarding) {
         loop {
             let filled = self.filled.wait_while(self.lock(), |contents| contents.frames.is_empty());
             let mut contents = filled.unwrap_or_else(PoisonError::into_inner);
@@ -89,7 +88,7 @@ impl Outbox {
             drop(contents);
             self.sent.notify_all();
             // This fails only if mpiexec is gone, and then the job is being cancelled.
-            let _ = forwarding.ask(broker, &batch).and_then(|answer| answer.bytes().map(drop));
+            let _ = forwarding.send(spare, &batch).and_then(|()| spare.next_response());
             self.lock().written = added;
             self.sent.notify_all();
         }
@@ -103,7 +102,7 @@ impl Forwarder {
         let outbox = Arc::new(Outbox { contents: Mutex::default(), filled, sent, capacity });
         let (spare, shared, address) =
             (SpareBroker::open(None)?, outbox.clone(), forwarding.clone());
-        spawn_copier(move || shared.keep_sending(spare.into_broker(), &address))?;
+        spawn_copier(move || shared.keep_sending(&spare, &address))?;
         Ok(Self { forwarding, outbox })
     }
 
@@ -133,7 +132,7 @@ impl Forwarder {
         let Some(stdin) = stdin else { return Ok(()) };
         let (spare, forwarding) = (SpareBroker::open(None)?, self.forwarding.clone());
         // The copy fails if the rank closes its input, and mpiexec's input is then read no further.
-        spawn_copier(move || _ = copy_input(spare.into_broker(), &forwarding, stdin))
+        spawn_copier(move || _ = copy_input(&spare, &forwarding, stdin))
     }
 
     /// Queues output that a rank has sent through PMIx. It never blocks.
@@ -173,16 +172,17 @@ pub fn connect(
     }
 }
 
-fn copy_input(broker: Broker, forwarding: &Forwarding, mut stdin: File) -> Result<()> {
-    let next = || forwarding.ask(broker, &Request::Input);
-    let mut asked = (0..INPUT_AHEAD).map(|_| next()).collect::<Result<VecDeque<_>>>()?;
-    while let Some(piece) = asked.pop_front()
-        && !piece.bytes()?.is_empty()
-    {
-        asked.push_back(next()?);
-        stdin.write_all(piece.bytes()?)?;
+fn copy_input(spare: &SpareBroker, forwarding: &Forwarding, mut stdin: File) -> Result<()> {
+    let ask = || forwarding.send(spare, &Request::Input);
+    (0..INPUT_AHEAD).try_for_each(|_| ask())?;
+    loop {
+        let piece = spare.next_response()?;
+        if piece.answer()?.is_empty() {
+            return Ok(());
+        }
+        ask()?;
+        stdin.write_all(piece.answer()?)?;
     }
-    Ok(())
 }
 
 /// Fetches the files of `--preload-files` from mpiexec. It blocks, so call it before the tasks run.

@@ -20,6 +20,8 @@ SAME (SHELL_NOTICE);
 SAME (SHELL_DEBUG);
 SAME (JOB_NOVALIDATE);
 SAME (MSGTYPE_REQUEST);
+SAME (MSGTYPE_RESPONSE);
+SAME (O_NONBLOCK);
 SAME (KVS_APPEND);
 
 _Static_assert (sizeof (struct abi_match) == sizeof (struct flux_match)

@@ -22,7 +22,7 @@ pub const ANY_BROKER: u32 = ABI_NODEID_ANY;
 pub const DEFAULT_URGENCY: u32 = ABI_JOB_URGENCY_DEFAULT;
 
 #[derive(Clone, Copy)]
-pub struct Broker(*mut flux_t);
+pub struct Broker(pub(super) *mut flux_t);
 
 /// The answer, or stream of answers, to a request.
 pub struct Future(*mut flux_future_t);
@@ -396,26 +396,5 @@ impl Drop for KeptRequest {
     fn drop(&mut self) {
         // SAFETY: the reference is ours, and is given up once.
         unsafe { (flux().flux_msg_decref)(self.1) }
-    }
-}
-
-/// A further connection, which is opened here and then used by one other thread alone.
-pub struct SpareBroker(Broker);
-
-// SAFETY: a handle belongs to no thread, and nothing else has this one.
-unsafe impl Send for SpareBroker {}
-
-impl SpareBroker {
-    /// With a `service`, registers that name. Read its requests with [`Broker::next_request`].
-    pub fn open(service: Option<&str>) -> Result<Self> {
-        let broker = Broker::connect(None)?;
-        if let Some(service) = service {
-            broker.ask("service.add", ANY_BROKER, &json!({ "service": service }))?;
-        }
-        Ok(Self(broker))
-    }
-
-    pub fn into_broker(self) -> Broker {
-        self.0
     }
 }

@@ -4,6 +4,7 @@ use anyhow::Result;
 use flux_pmix_core::job::Rank;
 use serde::{Deserialize, Serialize};
 
+use crate::api::SpareBroker;
 use crate::api::broker::{Broker, Future};
 use crate::transfer::output::Frame;
 
@@ -46,6 +47,11 @@ impl Forwarding {
     /// Like [`Self::ask`], for a request that is to have no answer.
     pub fn post(&self, broker: Broker, request: &Request) -> Result<()> {
         broker.post(&self.topic_of(request), self.broker, &postcard::to_stdvec(request)?)
+    }
+
+    /// Like [`Self::ask`], for a shell's thread.
+    pub fn send(&self, spare: &SpareBroker, request: &Request) -> Result<()> {
+        spare.send(&self.topic_of(request), self.broker, &postcard::to_stdvec(request)?)
     }
 
     fn topic_of(&self, request: &Request) -> String {
