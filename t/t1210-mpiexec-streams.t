@@ -85,6 +85,9 @@ test_expect_success 'its own messages wait for a full non-blocking pipe too' '
 test_expect_success 'input goes on after Ctrl-Z, bg and fg' '
     drive job_control mpirun -n 1
 '
+test_expect_success 'a terminal that hangs up has ended' '
+    drive closed_terminal mpirun -n 1
+'
 test_expect_success 'input that breaks off fails the job, and input that was never readable does not' '
     test_expect_code 1 drive broken_input mpirun -n 1 && said "cannot read the rest of stdin: Connection reset" &&
     launch -n 1 cat 0>/dev/null 2>err && test_must_be_empty err &&

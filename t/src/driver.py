@@ -60,6 +60,19 @@ def broken_input(command):
     return launch.wait(LIMIT)
 
 
+def closed_terminal(command):
+    """Gives the job either end of a terminal, and closes the other after a line."""
+    for order in 1, -1:
+        ours, theirs = pty.openpty()[::order]
+        launch = subprocess.Popen(command + ["cat"], stdin=theirs, stdout=subprocess.PIPE)
+        os.close(theirs)
+        os.write(ours, b"one\n")
+        assert launch.stdout.readline().strip() == b"one"
+        os.close(ours)
+        assert launch.wait(LIMIT) == 0
+    return 0
+
+
 def job_control(command):
     """Types at an interactive shell: a line for the job, Ctrl-Z, bg, fg, and another line."""
     shell, terminal = pty.fork()

@@ -10,7 +10,8 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::tcgetpgrp;
+use nix::sys::termios::tcgetsid;
+use nix::unistd::getsid;
 
 /// How often a command in the background looks whether it has the terminal back. `fg` sends no signal to
 /// a job that is running.
@@ -20,6 +21,8 @@ const FOREGROUND_CHECK: Duration = Duration::from_millis(200);
 #[derive(Default)]
 pub struct Input {
     has_begun: bool,
+    /// Once it has hung up, a terminal no longer says that it is one.
+    is_terminal: bool,
     /// A terminal can be read again after its end, so the end is remembered.
     has_ended: bool,
 }
@@ -33,10 +36,13 @@ impl Input {
         if self.has_ended {
             return Ok(0);
         }
+        self.is_terminal |= !self.has_begun && io::stdin().is_terminal();
         let read = read_when_ready(io::stdin().as_fd(), buffer);
         self.has_ended = !matches!(read, Ok(1..));
         match read {
             Err(Errno::EBADF) => Ok(0),
+            // The terminal has hung up.
+            Err(Errno::EIO) if self.is_terminal => Ok(0),
             Err(errno) if !self.has_begun => {
                 let cause = errno.desc();
                 say(&format!("flux-pmix: the job gets no input, as stdin cannot be read: {cause}"));
@@ -57,10 +63,10 @@ fn read_when_ready(from: BorrowedFd, buffer: &mut [u8]) -> nix::Result<usize> {
         match nix::unistd::read(from, buffer) {
             Err(Errno::EINTR) => {}
             Err(Errno::EAGAIN) => wait_until(from, PollFlags::POLLIN),
-            // It is still our terminal, so we were in the background.
-            Err(Errno::EIO) if tcgetpgrp(from).is_ok() => thread::sleep(FOREGROUND_CHECK),
-            // The terminal has hung up.
-            Err(Errno::EIO) if from.is_terminal() => return Ok(0),
+            // It is still our session's terminal, so we were in the background.
+            Err(Errno::EIO) if tcgetsid(from).is_ok_and(|session| getsid(None) == Ok(session)) => {
+                thread::sleep(FOREGROUND_CHECK)
+            }
             read => return read,
         }
     }
