@@ -35,8 +35,7 @@ const OWN_OPTIONS: [&str; 10] = [
 /// copy of the parent's jobspec: we sign the child's, and other attributes can name a program to run.
 const SITE_ATTRIBUTES: [&str; 5] = ["bank", "constraints", "duration", "project", "queue"];
 
-const NOT_BESIDE_PARENT: &str =
-    "Flux gives a job as many cores on each node, so this one must do without its parent's nodes";
+const NOT_BESIDE_PARENT: &str = "Flux gives a job the same number of cores on every node, so this one must do without its parent's";
 
 /// All of a child's jobspec that does not depend on the state of the instance.
 pub struct Draft {

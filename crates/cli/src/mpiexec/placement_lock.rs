@@ -4,9 +4,10 @@
 //! broker 0's node. A launch on another node has that broker run a process that holds it. The broker
 //! kills that process if the launch goes away.
 
+use std::time::Duration;
 use std::{env, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use flux_pmix_flux::api::Broker;
 use flux_pmix_flux::formats::bypass;
 use flux_pmix_flux::node_lock::{self, NodeLock};
@@ -16,6 +17,9 @@ use crate::launch::inherited::print;
 
 /// For `rexec.exec` (RFC 42).
 const FORWARD_STDOUT: u32 = 1;
+
+/// After this time, those who wait for a lock go on without it anyway.
+const LONGEST_HOLD: Duration = node_lock::PAUSE.saturating_mul(node_lock::ATTEMPTS);
 
 pub struct PlacementLock {
     broker: Broker,
@@ -53,6 +57,7 @@ fn start_holder(broker: Broker) -> Result<u64> {
     let request = json!({ "cmd": command, "flags": FORWARD_STDOUT, "local_flags": 0 });
     let mut answers = broker.call_for_stream("rexec.exec", 0, &request)?;
     loop {
+        ensure!(answers.is_answered_within(2 * LONGEST_HOLD), "the holder does not start");
         let answer = answers.next_answer()?;
         if answer["type"] == "output" {
             return answer["pid"].as_u64().context("the holder has no process id");
@@ -64,6 +69,6 @@ fn start_holder(broker: Broker) -> Result<u64> {
 pub fn hold() -> Result<()> {
     let _lock = NodeLock::take(&env::var("FLUX_URI")?)?;
     print("held\n")?;
-    thread::sleep(node_lock::PAUSE * node_lock::ATTEMPTS);
+    thread::sleep(LONGEST_HOLD);
     Ok(())
 }
