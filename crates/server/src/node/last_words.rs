@@ -1,5 +1,5 @@
 //! Says where a rank has crashed or aborted. Looking up source lines blocks for a moment, so only a node's
-//! first crash or abort gets them.
+//! first crash and first abort get them.
 
 use std::sync::mpsc;
 use std::thread;
@@ -20,7 +20,8 @@ pub struct LastWords {
     /// The line that says where a rank has aborted. It is kept until the leader blames that rank, as many
     /// ranks abort only because another has failed.
     abort_place: Option<(Proc, String)>,
-    has_explained: bool,
+    has_located_abort: bool,
+    has_explained_crash: bool,
 }
 
 pub fn as_line(text: String) -> Vec<u8> {
@@ -46,7 +47,7 @@ impl LastWords {
         if let Some(proc @ Proc { rank, .. }) = self.aborting.take()
             && let Some((job, pid)) = jobs.spec(proc.job).zip(jobs.pid_of(proc))
             && job.options.tracing
-            && !std::mem::replace(&mut self.has_explained, true)
+            && !std::mem::replace(&mut self.has_located_abort, true)
             && let helper = host.command_path()
             && let Some(place) = within_limit(move || abort::place(pid, helper))
         {
@@ -76,7 +77,7 @@ impl LastWords {
             let Some(job) = jobs.spec(job) else { continue };
             let Some(trace) = crash::take_trace(job, Some(rank)) else { continue };
             print(job, rank, trace.clone(), host);
-            if !std::mem::replace(&mut self.has_explained, true)
+            if !std::mem::replace(&mut self.has_explained_crash, true)
                 && let (spec, helper) = (job.clone(), host.command_path())
                 && let Some(text) = within_limit(move || crash::explain(&spec, rank, trace, helper))
             {
