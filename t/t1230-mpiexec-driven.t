@@ -58,7 +58,7 @@ if under_flux; then
     cat >extend <<'END'
 #!/bin/sh -e
 mpirun -n 1 true
-flux --parent update --wait "$(flux getattr jobid)" duration=1h
+flux --parent update "$(flux getattr jobid)" duration=1h
 timeout 30 sh -c 'until test "$(flux job timeleft)" -gt 1000 &&
     flux kvs eventlog get resource.eventlog | grep -q resource-update; do sleep 0.05; done'
 mpirun -n 1 flux job timeleft
