@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result, ensure};
 
-use super::whole_number;
+use super::number::whole_number;
 
 /// More hosts than any machine has, so that a mistyped range cannot exhaust memory.
 const MAX_HOSTS: usize = 1 << 20;

@@ -8,7 +8,7 @@ use anyhow::{Context, Error, Result, ensure};
 use rangemap::RangeInclusiveSet;
 use serde::{Deserialize, Serialize};
 
-use super::whole_number;
+use super::number::whole_number;
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "Vec<(u32, u32)>", into = "Vec<(u32, u32)>")]

@@ -2,10 +2,6 @@
 
 pub mod hostlist;
 mod idset;
+mod number;
 
 pub use idset::IdSet;
-
-/// Like `str::parse`, with an error that names the text.
-fn whole_number<T: std::str::FromStr>(text: &str) -> anyhow::Result<T> {
-    text.parse().map_err(|_| anyhow::anyhow!("{text:?} is not a number, or is too large"))
-}
