@@ -1,8 +1,12 @@
 //! The other parts of the installation, given that this code is in `flux/shell/plugins/pmix.so`.
 
 use std::ffi::{CStr, OsStr};
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 
@@ -23,9 +27,21 @@ pub fn client_plugin_dir() -> Option<PathBuf> {
     dir.join("pmix.so").is_file().then_some(dir)
 }
 
-/// The path of `bin/flux-pmix`. Two prefixes are tried, as Debian has a multiarch directory within `lib`.
+/// `bin/flux-pmix`. Two prefixes are tried, as Debian has a multiarch directory within `lib`.
+static COMMAND: LazyLock<Option<File>> = LazyLock::new(|| {
+    let mut prefixes = flux_libdir()?.ancestors().skip(2).take(2);
+    let mut as_path = File::options();
+    as_path.read(true).custom_flags(libc::O_PATH);
+    prefixes.find_map(|prefix| as_path.open(prefix.join("bin/flux-pmix")).ok())
+});
+
+/// Keeps the command that belongs to this plugin, as the package may be upgraded or removed under the job.
+pub fn hold_command() {
+    LazyLock::force(&COMMAND);
+}
+
+/// A path by which this process can run the command that it holds.
 pub fn command() -> Result<PathBuf> {
-    let prefixes = flux_libdir().into_iter().flat_map(|dir| dir.ancestors().skip(2).take(2));
-    let found = prefixes.map(|prefix| prefix.join("bin/flux-pmix")).find(|path| path.is_file());
-    found.context("the plugin's installation has no bin/flux-pmix")
+    let command = COMMAND.as_ref().context("the plugin's installation has no bin/flux-pmix")?;
+    Ok(format!("/proc/self/fd/{}", command.as_raw_fd()).into())
 }

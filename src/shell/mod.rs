@@ -87,6 +87,7 @@ fn on_unload(shell: Shell) {
 
 fn init(shell: Shell) -> Result<()> {
     LOADS.set(0);
+    installed::hold_command();
     let info = shell.info()?;
     if info["rank"] == 0 && exit_timeout::is_lifted(shell)? {
         exit_timer::start(shell, info["jobid"].as_u64().context("no job id")?)?;

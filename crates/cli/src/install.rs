@@ -10,6 +10,9 @@ use crate::launch::inherited::print;
 pub const HOW_TO_INSTALL: &str = "this command was installed without the Flux plugin. To get that, run \
     `./autogen.sh && ./configure --prefix=DIR && make && make install` in a checkout of flux-pmix";
 
+/// This program, also after its file has been replaced or removed by an upgrade.
+pub const RUNNING_PROGRAM: &str = "/proc/self/exe";
+
 /// Our exec agent for Open MPI's own mpirun: a script that gets each rank's program, and warns under Flux.
 pub const AGENT_OF_OTHER_MPIRUN: &str = "libexec/flux-pmix/other-mpirun";
 

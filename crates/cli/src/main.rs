@@ -93,6 +93,10 @@ fn mpirun_words() -> Option<Vec<OsString>> {
 }
 
 fn execute(command: Command) -> Result<u8> {
+    // These are started through /proc, and `ps` would show the name of that link.
+    if matches!(command, Command::Unwind | Command::Node { .. }) {
+        nix::sys::prctl::set_name(c"flux-pmix")?;
+    }
     match command {
         Command::Run(arguments) => run::run(arguments),
         Command::Doctor { json, options, program } => {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -59,17 +60,18 @@ impl Helper {
         let (ours, theirs) = UnixStream::pair()?;
         // Without DEBUGINFOD_URLS, libdw does not have every node download at once.
         let child = Command::new(program)
+            .arg0("flux-pmix")
             .arg("unwind")
             .env_remove("DEBUGINFOD_URLS")
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn();
-        let child = child.with_context(|| format!("cannot run {}", program.display()))?;
+        let child = child.context("cannot run `flux-pmix unwind`")?;
         let mut link = &self.running.insert((child, ours)).1;
         link.set_read_timeout(Some(limit))?;
         let version: u32 = framing::read(&mut link).context("`flux-pmix unwind` does not start")?;
-        ensure!(version == VERSION, "flux-pmix has been replaced by another version meanwhile");
+        ensure!(version == VERSION, "the command flux-pmix is of another version than the plugin");
         framing::read::<Result<(), String>>(&mut link)?.map_err(anyhow::Error::msg)
     }
 

@@ -120,7 +120,7 @@ impl Host for LocalHost {
     }
 
     fn command_path(&self) -> Result<PathBuf> {
-        Ok(std::env::current_exe()?)
+        Ok(crate::install::RUNNING_PROGRAM.into())
     }
 
     /// No probe is needed: all nodes run the launcher's own version, and the launcher reports a lost one.

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -157,9 +157,10 @@ impl Launcher {
 
     fn start_node(&mut self, broker: BrokerRank, plan: NodeLaunch) -> Result<(Child, UnixStream)> {
         let (ours, theirs) = UnixStream::pair().context("cannot connect to a node")?;
-        let mut command = Command::new(env::current_exe()?);
+        let mut command = Command::new(crate::install::RUNNING_PROGRAM);
         let has_input = plan.node == NodeIndex(0) && plan.settings.stdin.is_some();
-        command.arg("node").stdin(if has_input { Stdio::piped() } else { Stdio::null() });
+        command.arg0("flux-pmix").arg("node");
+        command.stdin(if has_input { Stdio::piped() } else { Stdio::null() });
         process::prepare_node(&mut command, &theirs, self.mask);
         let (output, of_node) = UnixStream::pair().context("cannot connect to a node")?;
         let events = self.events.clone();
