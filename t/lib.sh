@@ -9,7 +9,7 @@
 
 : "${TEST_HOST:?run the tests with scripts/check}"
 # shellcheck source=scripts/setup.sh
-. "$(dirname "$0")/../scripts/setup.sh"
+. "$(dirname "${BASH_SOURCE[0]}")/../scripts/setup.sh"
 
 # glibc spoils freed memory, so that it shows when libpmix reads what we no longer lend it.
 export MALLOC_PERTURB_=165
@@ -70,9 +70,9 @@ said () { test "$(grep -cE -- "$1" err)" = 1; }
 # There is none until the job's first shell has started.
 has_logged () { flux job eventlog -p output "$1" >note && grep -- "$2" note; }
 
-# eventually COMMAND...: waits up to 30 s for something that another process is about to do.
+# eventually COMMAND...: waits for something that another process is about to do, for 3/4 of a launch's limit.
 eventually () {
-    for _ in $(seq 600); do
+    for _ in $(seq $((15 * limit))); do
         "$@" && return
         sleep 0.05
     done
