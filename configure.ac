@@ -1,4 +1,4 @@
-AC_INIT([flux-pmix], m4_esyscmd_s([sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml]))
+AC_INIT([flux-pmix-rs], m4_esyscmd_s([sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml]))
 AC_CONFIG_SRCDIR([src/lib.rs])
 
 # Beside Flux if there is one, where its shell finds the plugin by itself.
@@ -13,7 +13,7 @@ AS_IF([test -z "$CARGO"], [AC_MSG_ERROR([cargo was not found; see https://rustup
 
 AC_ARG_WITH([pmix],
   [AS_HELP_STRING([--with-pmix=DIR],
-    [take PMIx's headers from DIR, and its library for jobs with no Open MPI on PATH])])
+    [take libpmix from DIR for jobs with no Open MPI on PATH, and in a git checkout its headers])])
 AS_CASE([$with_pmix],
   [''|yes], [with_pmix=],
   [/*], [AS_IF([test -e "$with_pmix/lib/libpmix.so.2" || test -e "$with_pmix/lib64/libpmix.so.2"], [],
@@ -37,7 +37,7 @@ AS_IF([test "$enable_vendored_pmix" = yes], [
     ln -sfn "$(pkg-config --variable=includedir $package)" vendored-deps/$package/include
   done
   AC_SUBST([vendored], [yes])
-], [
+], [test ! -d "$srcdir/crates/libpmix/bindings"], [
   AC_MSG_CHECKING([for PMIx's headers])
   AS_IF([test -n "$with_pmix" && test -e "$with_pmix/include/pmix_server.h"],
       [AC_MSG_RESULT([$with_pmix/include])],

@@ -6,8 +6,18 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let header = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../../include/flux_abi.h");
-    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let package = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?);
+    // A release's tarball brings the bindings, so that it builds without libclang.
+    let mut bindings = package.join("bindings");
+    if !bindings.exists() {
+        bindings = env::var("OUT_DIR")?.into();
+        generate(&package.join("../../include/flux_abi.h"), &bindings)?;
+    }
+    println!("cargo::rustc-env=BINDINGS={}", bindings.display());
+    Ok(())
+}
+
+fn generate(header: &Path, out: &Path) -> Result<(), Box<dyn Error>> {
     let builder = bindgen::builder()
         .header(header.to_string_lossy())
         .generate_comments(false)

@@ -2,9 +2,20 @@
 
 use std::env;
 use std::error::Error;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 fn main() -> Result<(), Box<dyn Error>> {
+    // A release's tarball brings the bindings, so that it builds without libclang and PMIx's headers.
+    let mut bindings = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("bindings");
+    if !bindings.exists() {
+        bindings = env::var("OUT_DIR")?.into();
+        generate(&bindings)?;
+    }
+    println!("cargo::rustc-env=BINDINGS={}", bindings.display());
+    Ok(())
+}
+
+fn generate(out: &Path) -> Result<(), Box<dyn Error>> {
     let includes = pmix_includes()?.into_iter().map(|dir| format!("-I{}", dir.display()));
     bindgen::builder()
         .header_contents("pmix_abi.h", "#include <pmix.h>\n#include <pmix_server.h>\n")
@@ -17,7 +28,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .layout_tests(false)
         .prepend_enum_name(false)
         .generate()?
-        .write_to_file(PathBuf::from(env::var("OUT_DIR")?).join("pmix.rs"))?;
+        .write_to_file(out.join("pmix.rs"))?;
     Ok(())
 }
 

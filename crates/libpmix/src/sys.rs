@@ -1,7 +1,7 @@
 //! PMIx's types and constants. Those that we use agree in OpenPMIx 4.2, 5 and 6.
 #![allow(warnings, clippy::all, clippy::restriction)]
 
-include!(concat!(env!("OUT_DIR"), "/pmix.rs"));
+include!(concat!(env!("BINDINGS"), "/pmix.rs"));
 
 pub const SUCCESS: pmix_status_t = PMIX_SUCCESS as pmix_status_t;
 
