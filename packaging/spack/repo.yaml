@@ -1,0 +1,3 @@
+repo:
+  namespace: flux_pmix_rs
+  api: v2.0
