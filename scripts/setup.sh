@@ -90,7 +90,7 @@ keep_mpi_local () {
 
 # Builds the programs of t/src against the Open MPI on PATH, into $TEST_BUILD.
 build_test_programs () {
-    TEST_BUILD=$top/target/t/$(realpath "$(command -v mpicc)" | cksum | cut -d' ' -f1)
+    TEST_BUILD=${test_builds:-$top/target/t}/$(realpath "$(command -v mpicc)" | cksum | cut -d' ' -f1)
     mkdir -p "$TEST_BUILD"
     make -s -j2 -C "$TEST_BUILD" -f "$top/t/src/Makefile"
     TEST_LIBPMIX=$(ldd "$TEST_BUILD/client" | awk '/libpmix/ { print $3 }')

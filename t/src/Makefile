@@ -2,7 +2,8 @@
 
 src := $(dir $(abspath $(lastword $(MAKEFILE_LIST))))
 abi := $(src)../../include/flux_abi.h
-CFLAGS = -O1 -g -Wall -Werror
+# On AArch64, return addresses are signed, as in distributions' own programs.
+CFLAGS = -O1 -g -Wall -Werror $(if $(filter aarch64,$(shell uname -m)),-mbranch-protection=standard)
 # The client links the libpmix that Open MPI uses, unless told another. The headers may be older.
 LIBPMIX ?= $(or $(shell ldd mpi | awk '/libpmix/ { print $$3 }'),$(shell pkg-config --variable=libdir pmix)/libpmix.so)
 pmix_flags = $(shell pkg-config --cflags pmix | sed 's/-I/-isystem /g')

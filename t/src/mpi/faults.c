@@ -32,6 +32,17 @@ CASE (killed_talking)
     }
 }
 
+/* The last rank fills its memory, up to 2 GiB, while the others wait for it. */
+CASE (out_of_memory)
+{
+    start ();
+    for (int megabytes = 0; world_rank == world_size - 1 && megabytes < 2048; megabytes++) {
+        char *volatile block = malloc (1 << 20);
+        memset (block, 1, 1 << 20);
+    }
+    finish ();
+}
+
 /* lag init|finalize: the last rank makes that call only once the file `go` exists. */
 CASE (lag)
 {
