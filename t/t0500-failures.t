@@ -43,6 +43,18 @@ test_expect_success 'a rank killed in a fence' '
     explains 137 "rank 1 on $host was killed by SIGKILL in a fence; other ranks were still running" \
         -N2 -n2 "$client" fault in-fence -9 nothing
 '
+
+# killed_after_oom_kills COUNT WORDS: the job's cgroup has counted 3 kills as it starts, and COUNT as a rank is killed.
+killed_after_oom_kills () {
+    local launcher=(unshare --mount --cgroup sh -c 'mount --bind cgroup /sys/fs/cgroup && exec "$@"' - flux-pmix run)
+    mkdir -p cgroup/memory && echo "oom_kill 3" | tee cgroup/memory.events cgroup/memory/memory.oom_control &&
+    explains 137 "rank 1 on $host was killed by SIGKILL $2 finalizing .*" -n2 \
+        sh -c 'test $PMIX_RANK = 0 || sed -i "s/3/$0/" cgroup/memory.events cgroup/memory/*; exec "$@"' "$1" \
+        "$client" fault connected -9 fence
+}
+under_flux || test_expect_success ROOT 'the OOM killer is named, if it has struck during the job' '
+    killed_after_oom_kills 4 ".probably by the OOM killer. without" && killed_after_oom_kills 3 without
+'
 test_expect_success 'an exit without finalizing, with nothing pending' '
     explains 3 "rank 3 on $host exited with code 3 without finalizing .*; other ranks were still running" \
         -N2 -n4 "$client" fault connected 3 nothing

@@ -23,6 +23,8 @@ pub enum Level {
 pub enum Ending {
     Code(u8),
     Signal(u8),
+    /// By SIGKILL, after the OOM killer has taken a process of its cgroup.
+    OutOfMemory,
 }
 
 impl Ending {
@@ -38,6 +40,7 @@ impl Ending {
         match self {
             Self::Code(code) => code,
             Self::Signal(signal) => signal.saturating_add(128),
+            Self::OutOfMemory => 128 + libc::SIGKILL as u8,
         }
     }
 }
@@ -50,6 +53,7 @@ impl fmt::Display for Ending {
                 Ok(signal) => write!(f, "was killed by {signal}"),
                 Err(_) => write!(f, "was killed by signal {number}"),
             },
+            Self::OutOfMemory => f.write_str("was killed by SIGKILL (probably by the OOM killer)"),
         }
     }
 }

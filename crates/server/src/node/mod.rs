@@ -31,6 +31,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::pmix::{self, Completion, Port, Upcall, Waker};
 use crate::rank::client::{self, ClientProcess};
 use crate::rank::job_dir;
+use crate::rank::oom_killer::OomKills;
 pub use examine::Examination;
 pub use host::{Host, RankLaunch};
 use last_words::LastWords;
@@ -52,6 +53,7 @@ pub struct Node {
     pending: BTreeMap<Ticket, (Completion, Option<Namespace>)>,
     last_ticket: Ticket,
     last_words: LastWords,
+    oom_kills: OomKills,
 }
 
 impl Node {
@@ -68,6 +70,7 @@ impl Node {
             pending,
             last_ticket: 0,
             last_words: LastWords::default(),
+            oom_kills: OomKills::from_now_on(),
         };
         node.jobs.add(job.clone());
         if job.activation.is_on() {
@@ -164,7 +167,10 @@ impl Node {
         self.jobs.restore_shm_dirs()
     }
 
-    pub fn handle(&mut self, input: Input, host: &mut impl Host) {
+    pub fn handle(&mut self, mut input: Input, host: &mut impl Host) {
+        if let Input::Exited(_, ending) = &mut input {
+            *ending = self.oom_kills.explain(*ending);
+        }
         self.note_process(&input, host);
         let exited = if let Input::Exited(proc, _) = input { Some(proc) } else { None };
         // Upcalls come first, so that the protocol hears of a rank's finalize before it hears of its exit.

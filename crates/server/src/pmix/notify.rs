@@ -43,7 +43,9 @@ fn death(library: &Library, dead: Proc, ending: Option<Ending>, to: Namespace) -
         notify(library, code, to_pmix_proc(dead), range, infos)
     };
     match ending {
-        Some(Ending::Signal(_)) => announce(PMIX_ERR_PROC_ABORTED_BY_SIG, true),
+        Some(Ending::Signal(_) | Ending::OutOfMemory) => {
+            announce(PMIX_ERR_PROC_ABORTED_BY_SIG, true)
+        }
         // Open MPI aborts if its default handler gets the first of these events, and it needs the second.
         Some(Ending::Code(1..)) => announce(PMIX_ERR_EXIT_NONZERO_TERM, false)
             .and_then(|()| announce(PMIX_ERR_PROC_TERM_WO_SYNC, true)),

@@ -6,6 +6,7 @@ pub mod environment;
 pub mod job_dir;
 pub mod lifeline;
 pub mod limits;
+pub mod oom_killer;
 pub mod redirection;
 pub mod spawned;
 pub mod terminal;

@@ -184,7 +184,7 @@ fn add_proc_table<'a>(infos: &'a mut Infos, key: &CStr, table: &[ProcInfo]) -> &
             None => PMIX_PROC_STATE_RUNNING,
             Some(Ending::Code(0)) => PMIX_PROC_STATE_TERMINATED,
             Some(Ending::Code(_)) => PMIX_PROC_STATE_TERM_NON_ZERO,
-            Some(Ending::Signal(_)) => PMIX_PROC_STATE_ABORTED_BY_SIG,
+            Some(Ending::Signal(_) | Ending::OutOfMemory) => PMIX_PROC_STATE_ABORTED_BY_SIG,
         } as u8,
     });
     let rows = rows.collect();
