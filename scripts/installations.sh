@@ -108,7 +108,8 @@ try_rpm () {
         rpmbuild --quiet -bb --define "_topdir $PWD/other-rpms" other.spec
     done
     $rpm -i other-rpms/RPMS/noarch/*.rpm 2>/dev/null
-    ! $rpm -i "$1" 2>said && grep -q 'flux-pmix conflicts with' said || die "beside flux-pmix, rpm said: $(cat said)"
+    $rpm -i "$1" 2>said && die "the rpm was installed beside flux-pmix"
+    grep -q 'flux-pmix conflicts with' said || die "beside flux-pmix, rpm said: $(cat said)"
     $rpm -e flux-pmix && $rpm -i "$1" 2>/dev/null
     runs_main_job "$(rpm --eval '%{_libdir}')" /etc
     harms_no_job "$rpm -U --replacepkgs $1" "$rpm -e flux-pmix-rs"

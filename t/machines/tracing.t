@@ -15,12 +15,12 @@ test_expect_success 'build the cases for MPICH' 'build_hangs mpich mpicc.mpich &
 reports () {
     local status=0
     in_background "${eager[@]}" "${@:2}" && eventually grep -E "$1" err || status=$?
-    id=$(running_job) && { "${as_guest[@]}" flux pmix stacks "$id" >stacks 2>&1; cat stacks; cancel_job; } && return $status
+    id=$(running_job) && { "${as_guest[@]}" flux pmix stacks "$id" >shown 2>&1; cat shown; cancel_job; } && return $status
 }
 
 shows_stacks () {
-    reports "rank 1 .*MPI_Waitall +$(place unsent)" -n2 ./mpich unsent && grep "case_unsent at $(place unsent)" stacks &&
-    reports "$(place python) in share_mesh" -n3 "$TEST_PYTHON" hang.py && grep "share_mesh at $(place python)" stacks
+    reports "rank 1 .*MPI_Waitall +$(place unsent)" -n2 ./mpich unsent && grep "case_unsent at $(place unsent)" shown &&
+    reports "$(place python) in share_mesh" -n3 "$TEST_PYTHON" hang.py && grep "share_mesh at $(place python)" shown
 }
 
 test_expect_success 'Yama at 1, without perf_event_open as in Debian' '
@@ -34,7 +34,7 @@ test_expect_success 'Yama at 1 and hidepid, with perf_event_open as in RHEL' '
 test_expect_success 'Yama at 2: the job says why it is not watched' '
     sysctl kernel.yama.ptrace_scope=2 && test_when_finished "sysctl kernel.yama.ptrace_scope=1" &&
     for program in "./mpich unsent" "$TEST_PYTHON hang.py"; do
-        reports "cannot watch this job for hangs: .*ptrace_scope is 2" -n3 $program && grep "ptrace_scope is 2" stacks || return 1
+        reports "cannot watch this job for hangs: .*ptrace_scope is 2" -n3 $program && grep "ptrace_scope is 2" shown || return 1
     done
 '
 
