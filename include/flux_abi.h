@@ -1,4 +1,4 @@
-/* The part of Flux's ABI that the plugin uses, all of it present in flux-core 0.70.
+/* The part of Flux's ABI that the plugin uses, all of it present in flux-core 0.77.
  *
  * The shell supplies these symbols when it loads the plugin, so building needs no Flux.
  * bindgen reads this file and the test fixture implements it. A test compiles it after
@@ -98,7 +98,6 @@ int flux_plugin_arg_pack (flux_plugin_arg_t *, int flags, const char *format, ..
 struct json_t *json_stringn_nocheck (const char *bytes, size_t length);
 
 /* The shell */
-int flux_core_version (int *major, int *minor, int *patch);
 flux_t *flux_shell_get_flux (flux_shell_t *);
 int flux_shell_getopt (flux_shell_t *, const char *name, char **json);
 int flux_shell_setopt (flux_shell_t *, const char *name, const char *json);

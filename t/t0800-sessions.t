@@ -89,7 +89,7 @@ for library in "${libraries[@]}"; do
     '
 done
 
-if under_flux && flux_is_at_least 0.76; then
+if under_flux; then
     test_expect_success 'under flux multi-prog, each program has its number' '
         printf "%s\n" "1,3 $mpi environment" "* $mpi environment # the rest" >conf &&
         run -N2 -n4 flux multi-prog conf && printed "0 1 4" "1 0 4" "2 1 4" "3 0 4"

@@ -18,7 +18,7 @@ class FluxPmixRs(AutotoolsPackage):
 
     depends_on("c", type="build")
     depends_on("rust@1.91:", type="build")
-    depends_on("flux-core@0.70:", type="run")
+    depends_on("flux-core@0.77:", type="run")
     # These two are loaded at run time. As link dependencies, they are in the binaries' search path.
     depends_on("elfutils", type=("link", "run"))
     depends_on("pmix@4.2:", type=("link", "run"), when="+pmix")

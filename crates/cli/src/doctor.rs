@@ -98,11 +98,11 @@ fn output(command: &[impl AsRef<OsStr>]) -> Result<String> {
 
 fn flux_version(banner: Option<&str>) -> Finding {
     const WHERE: &str =
-        "get flux-core 0.70 or later from https://github.com/flux-framework/flux-core";
+        "get flux-core 0.77 or later from https://github.com/flux-framework/flux-core";
     let words = banner.map(|banner| banner.split_whitespace().collect::<Vec<_>>().join(" "));
     match words.as_deref().and_then(parse_version) {
         None => limited("flux", "none on PATH, so only `flux-pmix run` can launch jobs", WHERE),
-        Some(version) if version < (0, 70, 0) => {
+        Some(version) if version < (0, 77, 0) => {
             problem("flux", format!("{} is too old", version_text(version)), WHERE)
         }
         Some(version) if version < (0, 84, 0) => {

@@ -1,11 +1,9 @@
 //! flux-shell's plugin API.
 
-use std::borrow::Cow;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 
 use anyhow::{Result, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use flux_pmix_libpmix::owned_text;
 use serde_json::Value;
 
@@ -89,19 +87,6 @@ unsafe extern "C" fn on_message(
     catch_panic((), || unsafe {
         std::mem::transmute::<*mut c_void, fn(Request)>(handler)(Request::new(handle, &*message))
     })
-}
-
-/// The data and the encoding of an output entry. Flux 0.70 stores an entry as it is given, so bytes
-/// that are not UTF-8 need base64. Later versions ignore the encoding, and take the string's bytes as
-/// they do a task's.
-fn output_data(bytes: &[u8]) -> (Cow<'_, [u8]>, &'static CStr) {
-    let none = ptr::null_mut();
-    // SAFETY: the call writes no number through a null pointer.
-    let version = unsafe { flux_core_version(none, none, none) };
-    match version < 71 << 8 && str::from_utf8(bytes).is_err() {
-        true => (BASE64_STANDARD.encode(bytes).into_bytes().into(), c"base64"),
-        false => (bytes.into(), c"UTF-8"),
-    }
 }
 
 impl Shell {
@@ -229,7 +214,6 @@ impl Shell {
     /// Adds bytes to a local task's `stdout` or `stderr`, wherever the job sends that.
     pub fn output(self, rank: u32, stream: &CStr, bytes: &[u8]) -> Result<()> {
         let rank = c_text(&rank.to_string());
-        let (data, encoding) = output_data(bytes);
         // SAFETY: the shell is valid, and the arguments live from here to their destruction. The values
         // are those that the format names, and the arguments take the new JSON string over.
         unsafe {
@@ -237,15 +221,13 @@ impl Shell {
             let packed = flux_plugin_arg_pack(
                 arguments,
                 ABI_PLUGIN_ARG_IN as c_int,
-                c"{s:s s:s s:s s:o}".as_ptr(),
+                c"{s:s s:s s:o}".as_ptr(),
                 c"stream".as_ptr(),
                 stream.as_ptr(),
                 c"rank".as_ptr(),
                 rank.as_ptr(),
-                c"encoding".as_ptr(),
-                encoding.as_ptr(),
                 c"data".as_ptr(),
-                json_stringn_nocheck(data.as_ptr().cast(), data.len()),
+                json_stringn_nocheck(bytes.as_ptr().cast(), bytes.len()),
             );
             let written = packed >= 0
                 && flux_shell_plugstack_call(self.0, c"shell.output".as_ptr(), arguments) >= 0;
