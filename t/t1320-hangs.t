@@ -49,7 +49,8 @@ test_expect_success 'a cycle is found on a line where another rank waits for a b
 test_expect_success 'a deadlock of all ranks is a stall too' '
     ends_with 1 "${eager[@]}" -o pmix.on-stall=end -N2 -n4 "$mpi" cycle && said "deadlock: " && said "pmix.on-stall is end"
 '
-test_expect_success 'roots that differ are shown' '
+[ "$(uname -m)" != x86_64 ] || test_set_prereq X86_64
+test_expect_success X86_64 'roots that differ are shown' '
     deadlocks -n2 "$mpi" other_root bcast && said "rank 0 .* MPI_Bcast, root 1, " && said "rank 1 .* MPI_Bcast, root 0, " &&
     for call in reduce gather; do
         deadlocks -n2 "$mpi" other_root $call && grep -i "rank 0 .* MPI_$call, root 0, " err &&

@@ -66,12 +66,13 @@ impl<'a> ActiveCall<'a> {
             argument(&target.memory, calls[depth].code.as_ref()?.extent()?, &steps[depth], index)
         };
         let calls_it = |&depth: &usize| {
-            let called = callee(&target.memory, &steps[depth]).and_then(|it| target.code_at(it));
+            let called = callee(&target.memory, steps[depth].return_address())
+                .and_then(|it| target.code_at(it));
             called.and_then(|code| code.symbol()).is_some_and(is_c_function)
         };
         let passes_on = |&depth: &usize| {
             is_c_function(calls[depth].symbol())
-                && callee(&target.memory, &steps[depth]).is_none()
+                && callee(&target.memory, steps[depth].return_address()).is_none()
                 && target.maps.find("libopen-pal").is_some()
         };
         let given = (1..=self.entry + 1).find(calls_it).and_then(passed_by);

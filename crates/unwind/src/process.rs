@@ -15,6 +15,7 @@ use flux_pmix_inspect::{Registers, Snapshot};
 use flux_pmix_libpmix::{catch_panic, owned_text};
 
 use crate::libdw::{FRAME_REGISTER, FileCallbacks, LOADED, Libdw, Opaque, ThreadCallbacks};
+use crate::machine_code::without_signature;
 use crate::memory::Memory;
 
 /// The most frames that are unwound, as a rank may hang in endless recursion.
@@ -22,6 +23,16 @@ pub const MAX_DEPTH: usize = 256;
 
 /// DWARF's numbers for the stack pointer and the frame pointer.
 const POINTERS: [c_int; 2] = if cfg!(target_arch = "aarch64") { [31, 29] } else { [7, 6] };
+
+/// DWARF's number for AArch64's link register.
+const LINK_REGISTER: usize = 30;
+
+/// Values to try for the registers that the kernel does not show of a sleeping thread.
+#[derive(Clone, Copy, Default)]
+pub struct Guess {
+    pub frame_pointer: Option<u64>,
+    pub link_register: Option<u64>,
+}
 
 /// One step of a walk up a stack.
 #[derive(Clone, PartialEq)]
@@ -70,8 +81,7 @@ struct Walk<'a> {
     libdw: &'static Libdw,
     snapshot: &'a Snapshot,
     memory: &'a Memory,
-    /// A guess, for a sleeping thread: the kernel does not show its frame pointer.
-    frame_pointer: Option<u64>,
+    guess: Guess,
     steps: Vec<Step>,
     /// How many steps there were when memory beyond the snapshot was first read.
     copied_steps: Cell<Option<usize>>,
@@ -127,15 +137,9 @@ impl Process {
     }
 
     /// The steps, the innermost first, and how many of them come from the snapshot alone.
-    pub fn walk(
-        &self,
-        snapshot: &Snapshot,
-        memory: &Memory,
-        frame_pointer: Option<u64>,
-    ) -> (Vec<Step>, usize) {
+    pub fn walk(&self, snapshot: &Snapshot, memory: &Memory, guess: Guess) -> (Vec<Step>, usize) {
         let (steps, copied_steps) = Default::default();
-        let mut walk =
-            Walk { libdw: self.libdw, snapshot, memory, frame_pointer, steps, copied_steps };
+        let mut walk = Walk { libdw: self.libdw, snapshot, memory, guess, steps, copied_steps };
         self.walk.set((&raw mut walk).cast());
         // SAFETY: libdw uses the walk only within this call. The call often reports an error for the end
         // of a whole stack, so the steps decide.
@@ -227,17 +231,21 @@ unsafe extern "C" fn get_thread(_: Opaque, _: c_int, walk: Opaque, argument: *mu
 unsafe extern "C" fn set_initial_registers(thread: Opaque, walk: Opaque) -> bool {
     // SAFETY: the argument is the walk that is under way, and libdw copies the registers.
     catch_panic(|| unsafe {
-        let Walk { libdw, snapshot, frame_pointer, .. } = &*walk.cast::<Walk>();
+        let Walk { libdw, snapshot, guess, .. } = &*walk.cast::<Walk>();
         let (Registers { program_counter, stack_pointer, all: registers }, set) =
             (&snapshot.registers, libdw.dwfl_thread_state_registers);
         (libdw.dwfl_thread_state_register_pc)(thread, *program_counter);
-        match registers.len() {
+        let link_register = registers.get(LINK_REGISTER).copied().or(guess.link_register);
+        let has_set = match registers.len() {
             0 => {
                 set(thread, POINTERS[0], 1, stack_pointer)
-                    && frame_pointer.is_none_or(|guess| set(thread, POINTERS[1], 1, &guess))
+                    && guess.frame_pointer.is_none_or(|it| set(thread, POINTERS[1], 1, &it))
             }
             count => set(thread, 0, count as _, registers.as_ptr()),
-        }
+        };
+        has_set
+            && link_register
+                .is_none_or(|it| set(thread, LINK_REGISTER as _, 1, &without_signature(it)))
     })
     .unwrap_or(false)
 }
@@ -251,8 +259,10 @@ unsafe extern "C" fn memory_read(_: Opaque, address: u64, word: *mut u64, cell: 
         if offset.is_some() && copied.is_none() && copied_steps.get().is_none() {
             copied_steps.set(Some(steps.len()));
         }
-        *word =
+        let read =
             copied.map(|bytes| u64::from_ne_bytes(*bytes)).or_else(|| memory.word(address).ok())?;
+        // libdw follows nothing but addresses, and only its newest releases can strip a signature.
+        *word = without_signature(read);
         Some(())
     })
     .is_ok_and(|read| read.is_some())

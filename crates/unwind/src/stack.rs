@@ -91,8 +91,10 @@ impl<'a> Stack<'a> {
     /// The public name of the call at `entry`. The caller's instruction has that even if the library's
     /// symbols do not, as after a jump to an inner function.
     pub fn call_name(&self, entry: usize) -> String {
-        let called =
-            self.steps.get(entry + 1).and_then(|it| machine_code::callee(&self.target.memory, it));
+        let called = self
+            .steps
+            .get(entry + 1)
+            .and_then(|it| machine_code::callee(&self.target.memory, it.return_address()));
         let called = called.and_then(|address| self.target.code_at(address));
         let called = called
             .filter(|code| code.owner() == Owner::Communication)

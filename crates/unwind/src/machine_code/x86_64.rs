@@ -1,4 +1,4 @@
-//! What a process's instructions say where its stack and its symbols say too little.
+//! The instructions of x86-64.
 
 use std::ops::Range;
 
@@ -7,10 +7,10 @@ use iced_x86::{
     OpKind, Register,
 };
 
+use super::LONGEST_FUNCTION;
 use crate::memory::Memory;
 use crate::process::Step;
 
-const LONGEST_FUNCTION: u64 = 1 << 20;
 const LONGEST_PROLOGUE: u64 = 192;
 
 /// The registers of a call's first arguments on x86-64. The others are on the stack.
@@ -38,11 +38,9 @@ fn instructions(memory: &Memory, code: Range<u64>) -> Option<Vec<Instruction>> {
     Some(Decoder::with_ip(64, &bytes.0, code.start, DecoderOptions::NONE).into_iter().collect())
 }
 
-/// The function that a caller has called, or `None` if it did so through a pointer. That function may since
-/// have jumped to another, and left no frame of its own.
-#[cfg(not(target_arch = "aarch64"))]
-pub fn callee(memory: &Memory, caller: &Step) -> Option<u64> {
-    let end = caller.return_address();
+/// The function that the call before `end` has called, or `None` if it did so through a pointer. That function
+/// may since have jumped to another, and left no frame of its own.
+pub fn callee(memory: &Memory, end: u64) -> Option<u64> {
     let ending_here = |length| {
         let first = *instructions(memory, end.checked_sub(length)?..end)?.first()?;
         (first.mnemonic() == Mnemonic::Call && first.next_ip() == end).then_some(first)
@@ -64,22 +62,14 @@ pub fn callee(memory: &Memory, caller: &Step) -> Option<u64> {
     Some(jump.and_then(from_table).unwrap_or(target))
 }
 
-#[cfg(target_arch = "aarch64")]
-pub fn callee(memory: &Memory, caller: &Step) -> Option<u64> {
-    const BTI_C: i32 = 0xd503_245f_u32 as i32;
-    let at = caller.return_address().checked_sub(4)?;
-    let call = memory.int(at).ok().filter(|&it| it as u32 >> 26 == 0b100101)?;
-    let target = at.wrapping_add_signed(i64::from(call << 6 >> 4));
-    // An entry of the procedure linkage table is `adrp x16, PAGE`, then `ldr x17, [x16, OFFSET]`.
-    let entry = target + if memory.int(target).ok()? == BTI_C { 4 } else { 0 };
-    let (page, load) = (memory.int(entry).ok()?, memory.int(entry + 4).ok()? as u32);
-    if page as u32 & 0x9f00_001f != 0x9000_0010 || load & 0xffc0_03ff != 0xf940_0211 {
-        return Some(target);
-    }
-    let pages = i64::from(page << 8 >> 13 << 2 | page >> 29 & 3);
-    let slot =
-        (entry & !0xfff).wrapping_add_signed(pages << 12) + 8 * u64::from(load >> 10 & 0xfff);
-    memory.word(slot).ok()
+/// x86-64 does not sign return addresses.
+pub fn without_signature(word: u64) -> u64 {
+    word
+}
+
+/// Nothing, as x86-64 has no link register: each return address is on the stack.
+pub fn return_addresses(_: &Memory, _: Range<u64>) -> Vec<u64> {
+    Vec::new()
 }
 
 /// How far above its stack pointer the frame pointer of the function at `start` is, after its prologue.
