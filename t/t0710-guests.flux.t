@@ -84,5 +84,9 @@ test_expect_success SECURITY 'the commands and mpiexec work for a guest' '
     touch go && flux job status "$id" &&
     run_bare "${as_guest[@]}" flux-pmix mpiexec -n 2 ./client exchange 10 && printed done
 '
+test_expect_success SECURITY 'the ranks of a guest may lock as much memory as under flux run' '
+    run bash -c "ulimit -l" && allowed=$(cat out) &&
+    (ulimit -Sl 16 && run_bare "${as_guest[@]}" flux-pmix mpiexec -n 1 bash -c "ulimit -l") && printed "$allowed"
+'
 
 test_done

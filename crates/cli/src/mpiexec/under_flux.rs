@@ -86,7 +86,7 @@ pub fn run(instance: &Instance, invocation: &mut Invocation, environment: Variab
         is_raw: invocation.output.raw,
     };
     let request = resource_request(&resources, &placed, &mut job)?;
-    let mut options = shell_options(&job)?;
+    let mut options = shell_options(&job, instance)?;
     if resources.ownership.is_some() {
         // Flux would bind the shell to just the cores that the ranks take.
         options["cpu-affinity"] = "off".into();
@@ -198,16 +198,20 @@ fn flux_sets_visible_gpus(
     has_gpus && (given.is_none() || given == own.as_ref())
 }
 
-fn shell_options(job: &Job) -> Result<Value> {
+fn shell_options(job: &Job, instance: &Instance) -> Result<Value> {
     let soft_limit = |(name, resource)| {
         let (soft, _) = getrlimit(resource)?;
         Ok((name, if soft == RLIM_INFINITY { -1 } else { i64::try_from(soft)? }))
     };
+    // A guest may be on a login node, whose limit on locked memory is too low for verbs. So `flux run` does
+    // not pass that on either.
+    let limits =
+        LIMITS.into_iter().filter(|&(_, it)| instance.is_owner || it != Resource::RLIMIT_MEMLOCK);
     Ok(json!({
         "mpi": "openmpi@5",
         "pmix": job.pmix.to_shell_option(),
         "exit-timeout": "none",
-        "rlimit": LIMITS.into_iter().map(soft_limit).collect::<Result<Value>>()?,
+        "rlimit": limits.map(soft_limit).collect::<Result<Value>>()?,
         // Where the mpibind plugin is installed, it would bind the ranks anew, and choose GPUs for them.
         "mpibind": "off",
     }))
