@@ -61,6 +61,12 @@ test_expect_success 'ranks are bound by default, and say so if asked' '
     runs --report-bindings -n 2 ./cpus && test "$(sort -u out | wc -l)" = 2 && said "rank 1 on .* is bound to CPUs" &&
     runs --map-by "slot:PE=$cores" -n 1 ./cpus && printed "$(./cpus)"
 '
+[ ! -e /proc/self/numa_maps ] || test_set_prereq NUMA
+test_expect_success NUMA 'memory is bound only if that is asked for' '
+    policy=(-n 1 --bind-to core grep -oE "[a-z]+[^ ]* stack" /proc/self/numa_maps) && runs "${policy[@]}" && printed "default stack" &&
+    runs --prtemca hwloc_default_mem_alloc_policy local_only "${policy[@]}" && grep -x "bind:[0-9]* stack" out &&
+    ! runs --prtemca hwloc_default_mem_alloc_policy near "${policy[@]}" && said "use none or local_only"
+'
 test_expect_success 'input goes to one rank' '
     echo deck | timeout 30 mpirun -n 2 --stdin 1 --tag-output cat >out && printed "[1,1]<stdout>: deck" &&
     echo deck | timeout 30 mpirun -n 2 --stdin none cat >out && test_must_be_empty out

@@ -8,21 +8,18 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use flux_pmix_core::input::{Input, Time};
 use flux_pmix_core::job::{Ending, Failure, JobId, Level, NodeIndex, NodeSpec, Origin, Proc, Rank};
-use flux_pmix_core::notation::IdSet;
 use flux_pmix_flux::api::log::catch_panic;
 use flux_pmix_flux::api::{Broker, Shell, Task, Timer, Watcher};
 use flux_pmix_flux::formats::events::fatal_exception;
 use flux_pmix_flux::formats::forwarding::Forwarding;
 use flux_pmix_flux::formats::{events, plan, resource_set, service};
 use flux_pmix_server::node::{Host, Node};
-use flux_pmix_server::rank::cpus::cpu_set;
+use flux_pmix_server::rank::binding::Binding;
 use flux_pmix_server::rank::environment::Changes;
 use flux_pmix_server::rank::job_dir::{DeletionWatch, JobDir};
 use flux_pmix_server::rank::redirection::{Redirection, Taken};
-use nix::sched::sched_setaffinity;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
-use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use super::forwarder::{self, Forwarder};
@@ -58,7 +55,7 @@ pub struct Plugin {
     /// libpmix's thread writes to this when there are upcalls.
     wakeups: Arc<EventFd>,
     /// The CPUs for the task that is being started, if we bind it and Flux does not.
-    task_cpus: Option<IdSet>,
+    task_binding: Option<Binding>,
     /// The streams of the task that is being started, if we take them over from Flux.
     redirection: Option<Redirection>,
     /// Notices the deletion of `shm_dir`, once a rank uses it. The `Watcher` comes first, so that
@@ -144,7 +141,7 @@ pub fn start(
         _watchers: watchers,
         port_watcher: port_watcher.transpose()?,
         wakeups,
-        task_cpus: None,
+        task_binding: None,
         redirection: None,
         shm_watch: None,
         shm_dir,
@@ -207,9 +204,11 @@ pub fn before_exec() -> Result<()> {
             unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
         }
         plugin.redirection.iter().try_for_each(Redirection::replace_streams)?;
-        let Some(cpus) = &plugin.task_cpus else { return Ok(()) };
-        sched_setaffinity(Pid::from_raw(0), &cpu_set(cpus)?)
-            .with_context(|| format!("cannot bind a rank to CPUs {cpus}"))
+        plugin
+            .task_binding
+            .iter()
+            .try_for_each(Binding::apply)
+            .context("cannot bind a rank to its CPUs or their memory")
     })
 }
 
@@ -279,7 +278,8 @@ impl Plugin {
         let (task, Proc { rank, .. }, _) = self.current_task()?;
         self.set_program(&task, rank)?;
         let launch = self.node.launch_of(rank)?;
-        self.task_cpus = launch.cpus.filter(|_| launch.job.is_bound_by_us()).cloned();
+        let cpus = launch.cpus.filter(|_| launch.job.is_bound_by_us());
+        self.task_binding = cpus.map(|cpus| Binding::new(launch.job, cpus)).transpose()?;
         let taken = self.host.forwarder.as_ref().map_or(Taken::Nothing, |it| it.streams_of(rank));
         self.redirection = Redirection::prepare(launch.job, taken)?;
         change_environment(&task, &launch.environment)

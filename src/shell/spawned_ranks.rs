@@ -8,7 +8,7 @@ use flux_pmix_core::notation::IdSet;
 use flux_pmix_flux::api::Shell;
 use flux_pmix_flux::api::subprocess::{Event, Subprocess};
 use flux_pmix_server::node::RankLaunch;
-use flux_pmix_server::rank::cpus::cpu_set;
+use flux_pmix_server::rank::binding::Binding;
 use flux_pmix_server::rank::limits;
 use flux_pmix_server::rank::redirection::{Redirection, Taken};
 
@@ -17,7 +17,8 @@ use crate::mailbox::{self, Mail};
 
 /// Starts a rank, and returns its process id. The shell is kept running until the process has ended.
 pub fn start(shell: Shell, forwarder: Option<&Forwarder>, launch: RankLaunch) -> Result<i32> {
-    let (job, cpus) = (launch.job, launch.cpus.map(cpu_set).transpose()?);
+    let job = launch.job;
+    let binding = launch.cpus.map(|cpus| Binding::new(job, cpus)).transpose()?;
     let (proc, owner) =
         (Proc { job: job.map.name, rank: launch.rank }, job.output_owner(launch.rank));
     let (_, app) = job.app_of(proc.rank).context("a rank has no program")?;
@@ -30,9 +31,8 @@ pub fn start(shell: Shell, forwarder: Option<&Forwarder>, launch: RankLaunch) ->
             eprintln!("pmix: {error:#}");
         }
         limits::restore_for_rank();
-        if let Some(cpus) = &cpus {
-            // These are among the shell's own CPUs, so it cannot fail.
-            let _ = nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), cpus);
+        if let Some(Err(error)) = binding.as_ref().map(Binding::apply) {
+            eprintln!("pmix: cannot bind a rank to its CPUs or their memory: {error}");
         }
     };
     let on_event = move |event: Event| match event {

@@ -13,14 +13,17 @@ echo "$OMPI_COMM_WORLD_RANK" $(awk '/_allowed_list/ { print $2 }' /proc/self/sta
 END
 chmod +x binding
 
-# binds_as_mpirun FLAG...: without Flux, and in the system instance.
+# binds_as_mpirun FLAG...: without Flux, and in an allocation. Outside one, the scheduler would choose the cores.
 binds_as_mpirun () {
     local line=(--host localhost:4 "$@" ./binding)
     run_bare "${as_guest[@]}" mpirun "${line[@]}" && mapfile -t wanted <out &&
     run_bare "${as_guest[@]}" flux-pmix mpiexec "${line[@]}" && printed "${wanted[@]}" &&
-    run_bare "${as_guest[@]}" FLUX_URI="$(flux getattr local-uri)" flux-pmix mpiexec "${line[@]}" && printed "${wanted[@]}"
+    run_bare "${as_guest[@]}" flux proxy "$allocation" flux-pmix mpiexec "${line[@]}" && printed "${wanted[@]}"
 }
 
+test_expect_success 'a guest allocates this node' '
+    allocation=$("${as_guest[@]}" flux alloc --bg -N1 -t 1h --requires=host:node0)
+'
 while read -r flags; do
     test_expect_success "mpiexec $flags" 'binds_as_mpirun $flags'
 done <<'END'
@@ -33,6 +36,7 @@ done <<'END'
 END
 
 test_expect_success 'Open MPI knows which ranks of flux run share a socket' '
+    flux cancel "$allocation" && flux queue idle --quiet &&
     run -N2 -n8 -o cpu-affinity=per-task "$mpi" neighbours && mapfile -t ours <out &&
     run_bare "${as_guest[@]}" mpirun --host localhost:4 -n 4 "$mpi" neighbours && printed "${ours[@]}" && grep "^2 " out
 '

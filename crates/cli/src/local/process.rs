@@ -8,12 +8,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use flux_pmix_core::job::Ending;
-use flux_pmix_core::notation::IdSet;
 use flux_pmix_inspect::processes::ProcessTree;
-use flux_pmix_server::rank::cpus::cpu_set;
+use flux_pmix_server::rank::binding::Binding;
 use flux_pmix_server::rank::{limits, terminal};
 use nix::errno::Errno;
-use nix::sched::sched_setaffinity;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
@@ -80,8 +78,8 @@ pub fn inherited_link(descriptor: RawFd) -> Result<UnixStream> {
 
 /// Binds a rank to its CPUs, gives it a process group, closes our descriptors in it, and has the
 /// kernel kill it when its node process dies.
-pub fn prepare_rank(command: &mut Command, cpus: Option<&IdSet>, mask: SigSet) -> Result<()> {
-    let (cpus, node) = (cpus.map(cpu_set).transpose()?, getpid());
+pub fn prepare_rank(command: &mut Command, binding: Option<Binding>, mask: SigSet) {
+    let node = getpid();
     // SAFETY: the closure makes only system calls, which are safe after a fork.
     unsafe {
         command.process_group(0).pre_exec(move || {
@@ -93,11 +91,10 @@ pub fn prepare_rank(command: &mut Command, cpus: Option<&IdSet>, mask: SigSet) -
             libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
             limits::restore_for_rank();
             terminal::leave_controlling_terminal();
-            cpus.iter().try_for_each(|cpus| sched_setaffinity(Pid::from_raw(0), cpus))?;
+            binding.iter().try_for_each(Binding::apply)?;
             Ok(mask.thread_set_mask()?)
         })
     };
-    Ok(())
 }
 
 pub fn say(note: &str) {

@@ -14,6 +14,7 @@ use flux_pmix_core::job::{Proc, Runner, Stream};
 use flux_pmix_flux::transfer::output::{self, Frame};
 use flux_pmix_inspect::framing;
 use flux_pmix_server::node::RankLaunch;
+use flux_pmix_server::rank::binding::Binding;
 use flux_pmix_server::rank::redirection::spawn_copier;
 use flux_pmix_server::rank::terminal::Terminal;
 use nix::sys::signal::{SigSet, Signal, killpg};
@@ -79,7 +80,8 @@ impl Ranks {
         command.args(arguments).stdin(stdin).stdout(writer).stderr(Stdio::piped());
         changes.unset.iter().for_each(|name| _ = command.env_remove(name));
         command.envs(changes.set);
-        process::prepare_rank(&mut command, cpus, self.mask)?;
+        let binding = cpus.map(|cpus| Binding::new(job, cpus)).transpose()?;
+        process::prepare_rank(&mut command, binding, self.mask);
 
         let failure = || format!("rank {rank} on {} cannot run {}", job.host(), program.display());
         let mut child = command.spawn().with_context(failure)?;

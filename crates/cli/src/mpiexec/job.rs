@@ -58,7 +58,7 @@ impl Job {
     }
 }
 
-fn rules(Invocation { runtime, display, programs, .. }: &Invocation) -> Rules {
+fn rules(Invocation { runtime, display, programs, binds_memory, .. }: &Invocation) -> Rules {
     let (prints_states, prints_stacks) =
         (runtime.reports_states == Some(true), runtime.reports_stacks != Some(false));
     let timeout = runtime.timeout.filter(|time| !time.is_zero());
@@ -73,6 +73,7 @@ fn rules(Invocation { runtime, display, programs, .. }: &Invocation) -> Rules {
             .any(|line| line.mapping.oversubscribe == Some(true)),
         time_limit: timeout.map(|after| TimeLimit { after, prints_states, prints_stacks }),
         reports_bindings: display.bindings,
+        binds_memory: *binds_memory,
         ..Rules::default()
     }
 }

@@ -24,6 +24,7 @@ enum Meaning {
     RankBy,
     BindTo,
     BindToIfTrue(&'static str),
+    MemoryPolicy,
     Slots,
     HostFile,
     Hosts,
@@ -52,6 +53,7 @@ const PARAMETERS: &[(&[&str], Meaning)] = {
         (&["bindto", "bind_to", "hwloc_default_binding_policy", "hwloc_base_binding_policy"], BindTo),
         (&["hwloc_base_bind_to_core"], BindToIfTrue("core")),
         (&["hwloc_base_bind_to_socket"], BindToIfTrue("package")),
+        (&["hwloc_default_mem_alloc_policy"], MemoryPolicy),
         (&["prte_set_default_slots"], Slots),
         (&["prte_default_dash_host"], Hosts),
         (&["prte_default_hostfile"], HostFile),
@@ -65,7 +67,7 @@ const PARAMETERS: &[(&[&str], Meaning)] = {
         (&["mca_base_env_list"], EnvList),
         (&["hwloc_default_cpu_list", "hwloc_base_cpu_list", "hwloc_base_cpu_set", "prte_daemon_cores"], Refused(&[])),
         (&["hwloc_use_topo_file", "hwloc_base_use_topo_file", "rmaps", "pmix_server_uri"], Refused(&[])),
-        (&["hwloc_default_mem_alloc_policy", "prte_set_max_sys_limits", "prte_set_default_slots_override"], Refused(OFF)),
+        (&["prte_set_max_sys_limits", "prte_set_default_slots_override"], Refused(OFF)),
         (&["prte_allowed_exit_without_sync", "prte_report_child_jobs_separately", "rmaps_default_inherit"], Refused(OFF)),
         (&["state_base_autorestart", "state_base_max_restarts", "odls_base_signal_direct_children_only"], Refused(OFF)),
         (&["ras_base_multiplier"], Refused(&["0", "1"])),
@@ -172,6 +174,10 @@ fn apply_parameter(
         Meaning::BindTo => mappings(invocation)
             .filter(|it| it.bind_to.is_none() && it.oversubscribe != Some(true))
             .try_for_each(|it| it.read_bind_to(value))?,
+        Meaning::MemoryPolicy => match value.to_lowercase().as_str() {
+            "local_only" | "local-only" => invocation.binds_memory = true,
+            other => ensure!(OFF.contains(&other), "use none or local_only"),
+        },
         Meaning::Slots => match value.to_lowercase().as_str() {
             "cores" => {}
             "hwthreads" => invocation.counts_hwthreads = true,

@@ -127,6 +127,8 @@ pub struct Rules {
     pub time_limit: Option<TimeLimit>,
     /// mpirun's `--report-bindings`.
     pub reports_bindings: bool,
+    /// mpirun's `hwloc_default_mem_alloc_policy=local_only`: a bound rank gets only the memory beside its CPUs.
+    pub binds_memory: bool,
 }
 
 /// How long a job may run on after one of its ranks has exited.

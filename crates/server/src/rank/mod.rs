@@ -1,5 +1,6 @@
 //! A rank's process: what it is started with, and what ties it to its node.
 
+pub mod binding;
 pub mod client;
 pub mod cpus;
 pub mod environment;
