@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::unistd::geteuid;
 
-use crate::processes::Status;
+use crate::processes::{Status, status_field};
 
 pub const HAS_ENDED: &str = "it has just ended";
 
@@ -30,17 +30,17 @@ pub fn open(pid: i32) -> Result<File> {
         "it is another user's process"
     );
     File::open(format!("/proc/{pid}/mem")).map_err(|error| match error.kind() {
-        // The files of a process that is exiting belong to root.
-        ErrorKind::PermissionDenied
-            if Status::of(pid).is_some_and(|now| now.field("VmSize").is_some()) =>
-        {
-            forbidden()
-        }
+        ErrorKind::PermissionDenied => forbidden(pid),
         _ => anyhow!(HAS_ENDED),
     })
 }
 
-pub fn forbidden() -> anyhow::Error {
+/// Why the kernel has denied us access to a process or a thread.
+pub fn forbidden(pid: i32) -> anyhow::Error {
+    // A process that is exiting has no memory left, and its files belong to root.
+    if status_field(pid, "VmSize").is_none() {
+        return anyhow!(HAS_ENDED);
+    }
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     anyhow!(Obstacle(refusal(scope.trim()).into()))
 }

@@ -45,7 +45,7 @@ pub fn add_progress(
             && sampler.ranks[&pid].is_empty()
             && *state != RankState::NotConnected
         {
-            error = Some(memory::forbidden());
+            error = error.or(Some(memory::forbidden(pid)).filter(anyhow::Error::is::<Obstacle>));
         }
     }
     // PMIx has its own warning about ranks that wait in `MPI_Init`.

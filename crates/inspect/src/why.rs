@@ -53,7 +53,7 @@ pub fn add_activities(
             (RankState::Ended(_), _) => add(just(Doing::Ended)),
             (RankState::Held, _) => add(just(Doing::Stopped)),
             (_, Some(pid)) if members.is_empty() && hidden.contains(&pid) => {
-                add(unsampled(pid, &memory::forbidden()))
+                add(unsampled(pid, &memory::forbidden(pid)))
             }
             _ if members.is_empty() => add(just(Doing::NoLibrary)),
             _ => {

@@ -104,7 +104,11 @@ pub fn take(
 pub fn pointers_if_asleep(pid: i32, thread: i32) -> Result<Option<(u64, u64)>> {
     let line = fs::read_to_string(format!("/proc/{pid}/task/{thread}/syscall"));
     let line = line.map_err(|error| {
-        if error.kind() == ErrorKind::PermissionDenied { forbidden() } else { anyhow!(HAS_ENDED) }
+        if error.kind() == ErrorKind::PermissionDenied {
+            forbidden(thread)
+        } else {
+            anyhow!(HAS_ENDED)
+        }
     })?;
     let mut numbers = line
         .split_whitespace()
@@ -123,4 +127,23 @@ fn read_stack(memory: &File, pointer: u64) -> Bytes {
     let length = memory.read_at(&mut stack, pointer).unwrap_or(0);
     stack.truncate(length);
     stack.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::wait::{Id, WaitPidFlag, waitid};
+    use nix::unistd::{Pid, Uid, setfsuid};
+
+    use super::*;
+
+    #[test]
+    fn a_rank_that_has_exited_is_not_said_to_forbid_tracing() {
+        let mut rank = std::process::Command::new("true").spawn().unwrap();
+        let pid = rank.id() as i32;
+        waitid(Id::Pid(Pid::from_raw(pid)), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap();
+        // Root may open any file. This makes the thread an ordinary user's.
+        setfsuid(Uid::from_raw(65534));
+        assert_eq!(pointers_if_asleep(pid, pid).unwrap_err().to_string(), HAS_ENDED);
+        rank.wait().unwrap();
+    }
 }

@@ -135,7 +135,7 @@ fn ptrace_error(thread: i32, errno: Errno) -> anyhow::Error {
         Some(status) if status.is_traced() => {
             anyhow!("a debugger is attached to it; ask that, or detach it")
         }
-        Some(_) if errno != Errno::ESRCH => forbidden(),
+        Some(_) if errno != Errno::ESRCH => forbidden(thread),
         _ => anyhow!(HAS_ENDED),
     }
 }
