@@ -55,18 +55,21 @@ pub struct Layout {
     pub process_name: u64,
 }
 
+/// Some members follow a mutex, which has 40 bytes on x86-64 and 48 on AArch64.
+const MUTEX: u64 = size_of::<libc::pthread_mutex_t>() as u64;
+
 /// For 64-bit processors.
 const OF_5_0: Layout = Layout {
     list_length: 56,
     list_next: 16,
-    array_size: 88,
-    array_free_count: 84,
-    array_entries: 112,
+    array_size: MUTEX + 48,
+    array_free_count: MUTEX + 44,
+    array_entries: MUTEX + 72,
     pool_item_size: 112,
     pool_item_alignment: 120,
     pool_item_count: 88,
     pool_items_per_chunk: 96,
-    pool_chunks: 272,
+    pool_chunks: MUTEX + 232,
     chunk_header_size: 56,
     request_size: 160,
     request_completion: 88,
@@ -75,9 +78,9 @@ const OF_5_0: Layout = Layout {
     request_communicator: 176,
     request_peer: 24,
     request_tag: 20,
-    communicator_name: 160,
+    communicator_name: MUTEX + 120,
     has_inline_name: false,
-    communicator_group: 272,
+    communicator_group: MUTEX + 232,
     group_size: 16,
     group_flags: 40,
     group_members: 32,
@@ -87,7 +90,9 @@ const OF_5_0: Layout = Layout {
 impl Layout {
     pub fn of_version(major: i32, minor: i32) -> Option<Self> {
         match (major, minor) {
-            (4, 1) => Some(Self { has_inline_name: true, communicator_group: 256, ..OF_5_0 }),
+            (4, 1) => {
+                Some(Self { has_inline_name: true, communicator_group: MUTEX + 216, ..OF_5_0 })
+            }
             (5 | 6, 0) => Some(OF_5_0),
             _ => None,
         }
