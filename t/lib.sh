@@ -72,9 +72,10 @@ has_logged () { flux job eventlog -p output "$1" >note && grep -- "$2" note; }
 
 # eventually COMMAND...: waits for something that another process is about to do, for 3/4 of a launch's limit.
 eventually () {
-    for _ in $(seq $((15 * limit))); do
+    local pause=$((limit * 3 / 4 * 1000 / 600))e-3
+    for _ in $(seq 600); do
         "$@" && return
-        sleep 0.05
+        sleep $pause
     done
     return 1
 }

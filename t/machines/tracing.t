@@ -26,8 +26,9 @@ shows_stacks () {
 test_expect_success 'Yama at 1, without perf_event_open as in Debian' '
     sysctl kernel.yama.ptrace_scope=1 kernel.perf_event_paranoid=3 && shows_stacks
 '
+# Flux itself reads the cgroup of a guest's shell in /proc, so its group is exempt.
 test_expect_success 'Yama at 1 and hidepid, with perf_event_open as in RHEL' '
-    sysctl kernel.perf_event_paranoid=2 && mount -o remount,hidepid=2 /proc &&
+    sysctl kernel.perf_event_paranoid=2 && mount -o remount,hidepid=2,gid=$(id -g flux) /proc &&
     test_when_finished "mount -o remount,hidepid=0 /proc" && ! "${as_guest[@]}" test -e /proc/1 && shows_stacks &&
     run -n2 "$mpi" spawn 1 NONE && grep -x done out
 '
