@@ -34,7 +34,7 @@ use flux_pmix_core::notation::IdSet;
 pub use helper::{LOOKUP_LIMIT, next_question};
 use members::Scanner;
 use sampler::with_sampler;
-pub use snapshot::{Registers, Snapshot};
+pub use snapshot::{Registers, Snapshot, without_signature};
 
 /// Adds what a command asks about these ranks. `helper` is the path of `flux-pmix`, and `may_trace` the
 /// option `pmix.tracing`.

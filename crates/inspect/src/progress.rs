@@ -19,7 +19,7 @@ use crate::perf_event::HAS_BREAKPOINTS;
 use crate::processes::Stat;
 use crate::questions::Counters;
 use crate::sampler::{Sampler, Tracked};
-use crate::snapshot::pointers_if_asleep;
+use crate::snapshot::{pointers_if_asleep, without_signature};
 use crate::stay::{Change, Stay};
 use crate::usage::Usage;
 
@@ -163,7 +163,10 @@ fn digest_of_callers(&Member { pid, ref libraries, .. }: &Member) -> Option<u64>
     let start = base.checked_sub(STACK_BASE_BYTES as u64)?;
     memory::open(pid).ok()?.read_exact_at(&mut bytes, start).ok()?;
     let is_in_library = |word: &[u8; 8]| {
-        libraries.interfaces.iter().any(|code| code.contains(&u64::from_ne_bytes(*word)))
+        libraries
+            .interfaces
+            .iter()
+            .any(|code| code.contains(&without_signature(u64::from_ne_bytes(*word))))
     };
     let entry = bytes.as_chunks().0.iter().rposition(is_in_library).map_or(0, |index| index + 1);
     Some(xxh3_64(&bytes[8 * entry..]))

@@ -11,11 +11,10 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use anyhow::{Result, ensure};
-use flux_pmix_inspect::{Registers, Snapshot};
+use flux_pmix_inspect::{Registers, Snapshot, without_signature};
 use flux_pmix_libpmix::{catch_panic, owned_text};
 
 use crate::libdw::{FRAME_REGISTER, FileCallbacks, LOADED, Libdw, Opaque, ThreadCallbacks};
-use crate::machine_code::without_signature;
 use crate::memory::Memory;
 
 /// The most frames that are unwound, as a rank may hang in endless recursion.

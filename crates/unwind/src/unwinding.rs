@@ -1,9 +1,9 @@
 //! From a snapshot to its callers, and only to those that it did have at that moment.
 
-use flux_pmix_inspect::Snapshot;
+use flux_pmix_inspect::{Snapshot, without_signature};
 
 use crate::files::Target;
-use crate::machine_code::{callee, frame_size, return_addresses, without_signature};
+use crate::machine_code::{callee, frame_size, return_addresses};
 use crate::memory::words_of;
 use crate::owner::Owner;
 use crate::process::{Guess, MAX_DEPTH, Step};

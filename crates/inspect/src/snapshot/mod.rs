@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use crate::memory::{HAS_ENDED, forbidden};
 use crate::usage::Usage;
 use perf::PendingSample;
-pub use registers::Registers;
+pub use registers::{Registers, without_signature};
 
 /// Only the top of the stack is copied. The helper reads deeper frames later, if they are still there.
 const STACK_BYTES: usize = 64 << 10;

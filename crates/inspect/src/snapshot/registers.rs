@@ -40,3 +40,18 @@ impl Order {
         }
     }
 }
+
+/// With AArch64's pointer authentication, a saved return address has a signature in its upper bits.
+#[cfg(target_arch = "aarch64")]
+pub fn without_signature(mut word: u64) -> u64 {
+    // SAFETY: this is `xpaclri`, which changes the link register alone. Older processors skip it.
+    unsafe {
+        std::arch::asm!("hint #7", inout("lr") word, options(pure, nomem, nostack, preserves_flags))
+    };
+    word
+}
+
+#[cfg(not(target_arch = "aarch64"))]
+pub fn without_signature(word: u64) -> u64 {
+    word
+}

@@ -1,6 +1,5 @@
 //! The instructions of AArch64.
 
-use std::arch::asm;
 use std::ops::Range;
 
 use super::LONGEST_FUNCTION;
@@ -28,13 +27,6 @@ pub fn callee(memory: &Memory, end: u64) -> Option<u64> {
     let slot =
         (entry & !0xfff).wrapping_add_signed(pages << 12) + 8 * u64::from(load >> 10 & 0xfff);
     memory.word(slot).ok()
-}
-
-/// With pointer authentication, a saved return address has a signature in its upper bits.
-pub fn without_signature(mut word: u64) -> u64 {
-    // SAFETY: this is `xpaclri`, which changes the link register alone. Older processors skip it.
-    unsafe { asm!("hint #7", inout("lr") word, options(pure, nomem, nostack, preserves_flags)) };
-    word
 }
 
 /// What each direct call within `code` leaves in the link register.

@@ -4,6 +4,6 @@
 #[cfg_attr(not(target_arch = "aarch64"), path = "x86_64.rs")]
 mod processor;
 
-pub use processor::{argument, callee, frame_size, return_addresses, without_signature};
+pub use processor::{argument, callee, frame_size, return_addresses};
 
 const LONGEST_FUNCTION: u64 = 1 << 20;

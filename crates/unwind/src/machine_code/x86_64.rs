@@ -62,11 +62,6 @@ pub fn callee(memory: &Memory, end: u64) -> Option<u64> {
     Some(jump.and_then(from_table).unwrap_or(target))
 }
 
-/// x86-64 does not sign return addresses.
-pub fn without_signature(word: u64) -> u64 {
-    word
-}
-
 /// Nothing, as x86-64 has no link register: each return address is on the stack.
 pub fn return_addresses(_: &Memory, _: Range<u64>) -> Vec<u64> {
     Vec::new()
