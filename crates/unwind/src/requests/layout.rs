@@ -88,13 +88,28 @@ const OF_5_0: Layout = Layout {
 };
 
 impl Layout {
-    pub fn of_version(major: i32, minor: i32) -> Option<Self> {
-        match (major, minor) {
+    /// The layouts that builds of this version have.
+    pub fn of_version(major: i32, minor: i32) -> impl Iterator<Item = Self> {
+        let usual = match (major, minor) {
             (4, 1) => {
                 Some(Self { has_inline_name: true, communicator_group: MUTEX + 216, ..OF_5_0 })
             }
             (5 | 6, 0) => Some(OF_5_0),
             _ => None,
+        };
+        usual.into_iter().flat_map(|layout| [layout, layout.with_unpadded_pools()])
+    }
+
+    /// The head of a free list is padded to 16 bytes only in a build that exchanges 128 bits atomically.
+    /// Debian's for AArch64 does not.
+    fn with_unpadded_pools(self) -> Self {
+        Self {
+            pool_item_size: self.pool_item_size - 8,
+            pool_item_alignment: self.pool_item_alignment - 8,
+            pool_item_count: self.pool_item_count - 8,
+            pool_items_per_chunk: self.pool_items_per_chunk - 8,
+            pool_chunks: self.pool_chunks - 8,
+            ..self
         }
     }
 

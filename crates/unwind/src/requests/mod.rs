@@ -129,18 +129,17 @@ impl Readers {
             ["libucc_tl_", "hmca_"].iter().any(|plugin| maps.find(plugin).is_some());
         let has_separate_io_library = maps.find("libmca_common_ompio").is_some();
         let fits = |&layout: &Layout| {
-            Library {
+            let library = Library {
                 memory,
                 start,
                 symbols: symbols.clone(),
                 layout,
                 offloads_collectives,
                 has_separate_io_library,
-            }
-            .check()
-            .is_ok()
+            };
+            library.check().is_ok() && (!matches!(pml, Pml::Ob1) || ob1::check(&library).is_ok())
         };
-        let layout = match Layout::of_version(version(0)?, version(1)?).filter(fits) {
+        let layout = match Layout::of_version(version(0)?, version(1)?).find(fits) {
             Some(layout) => Some(layout),
             None => {
                 anyhow::ensure!(has_started, "it is still in MPI_Init, or uses only sessions");

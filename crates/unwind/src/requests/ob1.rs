@@ -13,6 +13,18 @@ const REQUEST_ACTIVE: i32 = 2;
 const REQUEST_COMPLETED: u64 = 1;
 const ANY: i32 = -1;
 
+/// Fails unless the layout finds a pool whose items can hold requests.
+pub fn check(library: &Library) -> Result<()> {
+    let (pool, layout) = (library.variable("mca_pml_base_recv_requests")?, &library.layout);
+    let size = library.memory.word(pool + layout.pool_item_size)?;
+    let alignment = library.memory.word(pool + layout.pool_item_alignment)?;
+    ensure!(
+        size >= library.size_of("mca_pml_base_request_t_class")? && alignment.is_power_of_two(),
+        "its pools differ"
+    );
+    Ok(())
+}
+
 /// Reads the pending requests. A hash of all requests' bytes serves as the message counters: each receive
 /// gets the next sequence number of its communicator, and a long message counts its bytes in its requests.
 pub fn read(library: &Library, requests: &mut MpiRequests) -> Result<()> {
