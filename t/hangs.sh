@@ -2,7 +2,9 @@
 # Sourced after lib.sh by the scripts about jobs that hang, or only seem to.
 # shellcheck disable=SC2154
 
-eager=(-o pmix.stall-warning=500ms -o cpu-affinity=off)
+# In seconds. An emulated machine needs more.
+watch=${TEST_WATCH:-0.5}
+eager=(-o "pmix.stall-warning=${watch}s" -o cpu-affinity=off)
 export OMPI_MCA_pml_ucx_{tls,devices}=any UCX_TLS=self,sm,tcp UCX_NET_DEVICES=lo FI_TCP_IFACE=lo
 ! under_flux || test_set_prereq FLUX
 
@@ -14,12 +16,12 @@ build_hangs () { make -s -f "$top/t/src/Makefile" hangs HANGS="$1" MPICC="$2" MP
 
 deadlocks () {
     ends_with 1 "${eager[@]}" -o pmix.on-deadlock=end "$@" &&
-    said "^flux-pmix: deadlock: no message has moved for 0.5 s" && said "pmix.on-deadlock is end"
+    said "^flux-pmix: deadlock: no message has moved for $watch s" && said "pmix.on-deadlock is end"
 }
 
 stalls () {
     ends_with 1 "${eager[@]}" -o pmix.on-stall=end "$@" &&
-    said "^flux-pmix: stalled: .* been in the same calls? for 0.5 s$" && said "pmix.on-stall is end"
+    said "^flux-pmix: stalled: .* been in the same calls? for $watch s$" && said "pmix.on-stall is end"
 }
 
 # begins ARG...: starts a job whose ranks make `ready.RANK`. With -o verbose, it logs each round of the watch.

@@ -74,7 +74,7 @@ test_expect_success 'Python ranks show their frames, and Fortran ranks their nam
     said "rank 0 .*MPI_Recv from rank 1, tag 9, .*$(place fortran) in swap_halo$"
 '
 test_expect_success 'mpiexec gives the same report' '
-    ! run_bare flux-pmix mpiexec --stall-warning 500ms --on-deadlock end --oversubscribe -n 4 "$mpi" cycle &&
+    ! run_bare flux-pmix mpiexec --stall-warning "${watch}s" --on-deadlock end --oversubscribe -n 4 "$mpi" cycle &&
     said "rank 1 .* from rank 2, tag 0, .*$(place cycle)"
 '
 test_expect_success FLUX 'a deadlock is reported once and left running, and why agrees' '

@@ -21,6 +21,8 @@ binds_as_mpirun () {
     run_bare "${as_guest[@]}" flux proxy "$allocation" flux-pmix mpiexec "${line[@]}" && printed "${wanted[@]}"
 }
 
+# Flux would otherwise reach the allocation by ssh.
+export FLUX_URI_RESOLVE_LOCAL=t
 test_expect_success 'a guest allocates this node' '
     allocation=$("${as_guest[@]}" flux alloc --bg -N1 -t 1h --requires=host:node0)
 '
