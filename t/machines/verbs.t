@@ -16,7 +16,7 @@ as_under_mpirun () {
     if limit=60 run_bare "${as_guest[@]}" mpirun --host localhost:4 -n 2 "$mpi" "$@"; then
         over_verbs "$mpi" "$@"
     else
-        echo "mpirun cannot run $1 over $OMPI_MCA_pml" >>../not-under-mpirun
+        echo "mpirun cannot run $1 over $OMPI_MCA_pml either"
     fi
 }
 
