@@ -11,17 +11,17 @@ packets () { cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts; }
 # over_verbs ARG...: runs a job of both nodes, which sends through the device.
 over_verbs () { local before && before=$(packets) && run -N2 "$@" && test "$(packets)" -gt "$before"; }
 
-# as_under_mpirun ARG...: a case works, unless it fails under mpirun too. mpirun has one node, and the same device.
+# as_under_mpirun ARG...: a case works under both, or fails under both. mpirun has one node, and the same device.
 as_under_mpirun () {
-    if limit=60 run_bare "${as_guest[@]}" mpirun --host localhost:4 -n 2 "$mpi" "$@"; then
+    if run_bare "${as_guest[@]}" mpirun --host localhost:4 -n 2 "$mpi" "$@"; then
         over_verbs "$mpi" "$@"
     else
-        echo "mpirun cannot run $1 over $OMPI_MCA_pml either"
+        grep "does not support MPI sessions" err && ! run -N2 "$mpi" "$@" && grep "does not support MPI sessions" err
     fi
 }
 
 export OMPI_MCA_btl=self UCX_TLS=self,rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1
-export OMPI_MCA_mtl=ofi OMPI_MCA_opal_common_ofi_provider_include=verbs FI_PROVIDER='verbs;ofi_rxm' FI_VERBS_IFACE=eth0
+export OMPI_MCA_mtl=ofi OMPI_MCA_opal_common_ofi_provider_include=verbs
 for pml in ucx cm; do
     export OMPI_MCA_pml=$pml
     test_expect_success "start-up over $pml" 'over_verbs -n4 "$mpi" layout && printed "2 2 2 2"'
