@@ -22,6 +22,8 @@ as_under_mpirun () {
 
 export OMPI_MCA_btl=self UCX_TLS=self,rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1
 export OMPI_MCA_mtl=ofi OMPI_MCA_opal_common_ofi_provider_include=verbs
+# libfabric sizes its completion queue for 1024 peers, which is too large for software RoCE.
+export FI_UNIVERSE_SIZE=8
 for pml in ucx cm; do
     export OMPI_MCA_pml=$pml
     test_expect_success "start-up over $pml" 'over_verbs -n4 "$mpi" layout && printed "2 2 2 2"'
