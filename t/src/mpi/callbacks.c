@@ -2,6 +2,8 @@
  * exists. Rank 1 has a pending receive meanwhile, and rank 0 waits for rank 1. */
 #include "world.h"
 
+#include <sys/time.h>
+
 static int token;
 static MPI_Request pending;
 
@@ -88,8 +90,9 @@ CASE (slow_signal_handler)
 {
     start ();
     if (world_rank == 1) {
-        signal (SIGALRM, on_alarm);
-        ualarm (100000, 0);
+        /* This timer counts CPU time, so it cannot expire before the call, however busy the machine is. */
+        signal (SIGPROF, on_alarm);
+        setitimer (ITIMER_PROF, &(struct itimerval) { .it_value.tv_usec = 50000 }, NULL);
         MPI_Recv (NULL, 0, MPI_INT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     } else {
         await_file ("ready.1");
