@@ -36,9 +36,9 @@ done <<'END'
 -n 3 --bind-to none
 -n 4 --map-by package --prtemca hwloc_default_mem_alloc_policy local_only
 END
+flux cancel "$allocation"
 
 test_expect_success 'Open MPI knows which ranks of flux run share a socket' '
-    flux cancel "$allocation" && flux queue idle --quiet &&
     run -N2 -n8 -o cpu-affinity=per-task "$mpi" neighbours && mapfile -t ours <out &&
     run_bare "${as_guest[@]}" mpirun --host localhost:4 -n 4 "$mpi" neighbours && printed "${ours[@]}" && grep "^2 " out
 '
