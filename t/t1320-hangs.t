@@ -13,7 +13,12 @@ fi
 # shellcheck source=t/hangs.sh
 . "$top/t/hangs.sh"
 
-for pml in ob1 ucx; do
+# UCX's queues can be read only with its debugging data, which Debian strips.
+pmls=(ob1)
+if readelf -S "$(dirname "$(command -v mpicc)")/../lib/libucp.so.0" 2>/dev/null | grep -q debug_info; then
+    pmls+=(ucx) && test_set_prereq UCX
+fi
+for pml in "${pmls[@]}"; do
     export OMPI_MCA_pml=$pml
     test_expect_success "over $pml, a wrong tag is named, with the peer as in the world and the name as text" '
         deadlocks -N2 -n4 "$mpi" wrong_tag && said "all 4 ranks wait for each other" &&
@@ -38,7 +43,7 @@ for pml in ob1 ucx; do
         ! grep -E "deadlock|busy outside" err && { test $pml = ucx || reported_nothing; }
     '
 done
-test_expect_success 'all queues of UCX are read' '
+test_expect_success UCX 'all queues of UCX are read' '
     deadlocks -n2 "$mpi" last_queue && said "rank 0 .* from rank 1, tag 331, " && said "rank 1 .* from rank 0, tag 331, "
 '
 export OMPI_MCA_pml=ob1
