@@ -39,8 +39,11 @@ impl<'a> ActiveCall<'a> {
         // If a return address is not in the copy of the stack, the frames below it fill the rest of the copy.
         let slot = |depth: usize| slots[depth].unwrap_or(words.len());
         let (boundary, end) = (slot(entry + 1), slot(slots.len() - 1));
-        let words_within =
-            words[..boundary].iter().chain(&stack.snapshot.registers.all).copied().collect();
+        // On AArch64 a function's variables lie above its return address, up to its caller's stack pointer.
+        let size = stack.steps[entry + 1].stack_pointer().filter(|_| cfg!(target_arch = "aarch64"));
+        let size = size.and_then(|it| it.checked_sub(stack.snapshot.registers.stack_pointer));
+        let words_within = words.iter().take(size.map_or(boundary, |bytes| bytes as usize / 8));
+        let words_within = words_within.chain(&stack.snapshot.registers.all).copied().collect();
         let words_of_callers =
             words.get(boundary.saturating_sub(SAVED_REGISTERS)..end).unwrap_or_default().to_vec();
         Some(Self { stack, name: stack.call_name(entry), entry, words_within, words_of_callers })

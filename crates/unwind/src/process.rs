@@ -41,12 +41,16 @@ pub struct Step {
     /// Whether this is the frame that the kernel has made for a signal's handler to return to.
     pub is_signal_frame: bool,
     /// The first registers in DWARF's order, where they are known.
-    pub registers: [Option<u64>; 16],
+    pub registers: [Option<u64>; if cfg!(target_arch = "aarch64") { 32 } else { 16 }],
 }
 
 impl Step {
     pub fn return_address(&self) -> u64 {
         self.address + 1
+    }
+
+    pub fn stack_pointer(&self) -> Option<u64> {
+        self.registers[POINTERS[0] as usize]
     }
 }
 

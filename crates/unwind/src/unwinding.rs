@@ -52,7 +52,7 @@ pub fn return_slots(snapshot: &Snapshot, steps: &[Step]) -> Vec<Option<usize>> {
     let (words, mut next) = (addresses_on_stack(snapshot), 0);
     let slot = |(depth, step): (usize, &Step)| {
         // A frame's stack pointer is just above the slot, and a search could find a stale copy.
-        let pointer = step.registers[7].filter(|_| cfg!(target_arch = "x86_64"));
+        let pointer = step.stack_pointer().filter(|_| cfg!(target_arch = "x86_64"));
         let known = pointer.and_then(|it| it.checked_sub(snapshot.registers.stack_pointer + 8));
         let from = known.map_or(next, |offset| offset as usize / 8);
         let found = words
