@@ -72,7 +72,7 @@ has_logged () { flux job eventlog -p output "$1" >note && grep -- "$2" note; }
 
 # eventually COMMAND...: waits for something that another process is about to do, for 3/4 of a launch's limit.
 eventually () {
-    local pause=$((limit * 3 / 4 * 1000 / 600))e-3
+    local pause=$((limit * 750 / 600))e-3
     for _ in $(seq 600); do
         "$@" && return
         sleep $pause
