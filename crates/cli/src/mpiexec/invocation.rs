@@ -23,9 +23,9 @@ pub struct Invocation {
     pub rank_file: Vec<RankLine>,
     /// How many slots a node has that is given no number. The default is its CPUs.
     pub slots_per_node: Option<u32>,
-    pub binds_memory: bool,
     /// Whether those CPUs are hardware threads. `HWTCPUS` alone does not make them slots.
     pub counts_hwthreads: bool,
+    pub binds_memory: bool,
     /// How many ranks of several programs together go to each host, whatever its slots.
     pub ranks_per_host: Option<u32>,
     pub stdin: Option<Rank>,
